@@ -1,0 +1,1 @@
+"""muster: decentralized language-model training on Bittensor. The interface is the command line."""

@@ -1,0 +1,1 @@
+"""Subtensor and hotkeys, through the bittensor SDK."""

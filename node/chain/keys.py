@@ -1,0 +1,72 @@
+"""Hotkeys: loading them, signing, and checking signatures."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bittensor import Wallet, sp_core
+
+from node.protocol.errors import ConfigError, printable
+from node.protocol.wire import digest
+
+
+class Key:
+    def __init__(self, pair: Any) -> None:
+        self.pair = pair
+        self.hotkey = str(pair.ss58_address)
+
+    def sign(self, message: bytes) -> bytes:
+        return bytes(self.pair.sign(message))
+
+    @classmethod
+    def from_phrase(cls, phrase: str) -> "Key":
+        """A key that anyone who knows the phrase can make: for demos, never for funds."""
+        return cls(sp_core.Keypair.create_from_seed(bytes.fromhex(digest(phrase.encode()))))
+
+    @classmethod
+    def generate(cls) -> "Key":
+        return cls(sp_core.Keypair.create_from_mnemonic(sp_core.Keypair.generate_mnemonic(12)))
+
+    @classmethod
+    def load(cls, path: Path, wallet: str, hotkey: str, password: str | None = None) -> "Key":
+        file = _keyfile(path, wallet, hotkey)
+        if not file.exists_on_device():
+            raise ConfigError(f"the hotkey file {file.path} does not exist: check [wallet]")
+        try:
+            if file.is_encrypted() and password is None:
+                raise ConfigError(
+                    f"the hotkey {file.path} is encrypted: set MUSTER_WALLET__PASSWORD"
+                )
+            return cls(file.get_keypair(password))
+        except (OSError, ValueError, sp_core.KeyfileError, sp_core.WrongPasswordError) as error:
+            raise ConfigError(f"cannot open the hotkey {file.path}: {printable(error)}") from None
+
+    @classmethod
+    def load_or_create(cls, path: Path, wallet: str, hotkey: str) -> "Key":
+        if not _keyfile(path, wallet, hotkey).exists_on_device():
+            cls.generate().save(path, wallet, hotkey)
+        return cls.load(path, wallet, hotkey)
+
+    def save(self, path: Path, wallet: str, hotkey: str) -> None:
+        _keyfile(path, wallet, hotkey).set_keypair(self.pair, encrypt=False)
+
+
+def _keyfile(path: Path, wallet: str, hotkey: str) -> Any:
+    return Wallet(wallet, hotkey, str(path)).hotkey_file
+
+
+def verify(hotkey: str, message: bytes, signature: bytes) -> bool:
+    # An address does not say which of the two schemes its key uses.
+    for scheme in (sp_core.CRYPTO_SR25519, sp_core.CRYPTO_ED25519):
+        with suppress(ValueError):
+            if sp_core.verify(message, signature, hotkey, scheme):
+                return True
+    return False
+
+
+def is_address(text: str) -> bool:
+    try:
+        sp_core.ss58_decode(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,92 @@
+"""What the commands share."""
+
+import argparse
+import os
+from collections.abc import Callable, Coroutine
+from math import isfinite
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from node.protocol.errors import ConfigError
+
+T = TypeVar("T")
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Options = argparse.Namespace
+
+
+def add(
+    commands: Commands, name: str, command: Callable[[Options], None], summary: str
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        name, help=summary, description=summary[0].upper() + summary[1:] + "."
+    )
+    parser.set_defaults(command=command)
+    return parser
+
+
+def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    default = os.environ.get("MUSTER_CONFIG")
+    parser.add_argument(
+        "--config",
+        type=path,
+        default=default,
+        required=required and not default,
+        metavar="FILE",
+        help="a node's config (default: $MUSTER_CONFIG)",
+    )
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def at_least(least: T, kind: Callable[[str], T]) -> Callable[[str], T]:
+    def number(text: str) -> T:
+        value: Any = kind(text)
+        if not (isfinite(value) and least <= value < 2**31):
+            raise argparse.ArgumentTypeError(f"must be at least {least}, and under 2^31")
+        return kind(text)
+
+    return number
+
+
+def network(text: str) -> str:
+    from node.config import check_network
+
+    try:
+        return check_network(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def address(text: str) -> str:
+    from node.chain.keys import is_address
+
+    if not is_address(text):
+        raise ConfigError(f"{text} is not an SS58 address")
+    return text
+
+
+def run_async(work: Coroutine[Any, Any, T], cancel_on_signal: bool = True) -> T:
+    """Like asyncio.run, but SIGTERM also cleans up, and threads at work are not waited for."""
+    import asyncio
+    import signal
+
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    task = loop.create_task(work)
+
+    def cancel() -> None:
+        if not task.cancelling():  # A second Ctrl-C must not cut the cleaning up short.
+            task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if cancel_on_signal else ():
+        if signal.getsignal(number) is not signal.SIG_IGN or number is not signal.SIGHUP:
+            loop.add_signal_handler(number, cancel)
+    try:
+        return loop.run_until_complete(task)
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    finally:
+        loop.remove_signal_handler(signal.SIGINT)
+        loop.remove_signal_handler(signal.SIGTERM)

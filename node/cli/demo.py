@@ -1,0 +1,95 @@
+"""`muster demo`."""
+
+import json
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from node.cli.common import Commands, Options, add, at_least, path, run_async
+from node.protocol.errors import printable
+
+# Spelled out, since importing the adversaries would slow down --help. A test keeps them in step.
+KINDS = (
+    *("malformed", "nan", "noise", "scaled", "flipped", "copier", "replay", "wrong-data", "lazy"),
+    *("truncated", "overfit", "head-only", "switcher", "bad-reducer"),
+)
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add(commands, "demo", demo, "train a small model with a whole swarm on this machine")
+    option, positive = parser.add_argument, at_least(1, int)
+    option(
+        "--dir",
+        type=path,
+        default="muster-demo",
+        metavar="D",
+        help="where to work (default: %(default)s)",
+    )
+    option("--miners", type=positive, default=3, help="honest miners (default: %(default)s)")
+    option("--validators", type=positive, default=1, help="(default: %(default)s)")
+    option("--rounds", type=positive, default=8, help="(default: %(default)s)")
+    option(
+        "--data",
+        type=path,
+        metavar="FILE_OR_FOLDER",
+        help="text (default: Python's standard library)",
+    )
+    option(
+        "--seed", type=at_least(0, int), default=0, help="for weights, keys and blocks (default: 0)"
+    )
+    option(
+        "--adversary",
+        action="append",
+        default=[],
+        choices=KINDS,
+        metavar="KIND",
+        help=f"add a cheat; repeatable: {', '.join(KINDS)}",
+    )
+    option("--json", action="store_true", help="print nothing but the summary")
+
+
+def demo(options: Options) -> None:
+    from node.devnet.demo import Plan, run_demo
+
+    def say(line: str) -> None:
+        if not options.json:
+            print(line, flush=True)
+
+    plan = Plan(
+        options.dir,
+        options.miners,
+        options.validators,
+        options.rounds,
+        options.data,
+        options.seed,
+        options.adversary,
+    )
+    summary = run_async(run_demo(plan, say))
+    if options.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        _report(summary, options)
+
+
+def _report(summary: dict[str, Any], options: Options) -> None:
+    last, folder = summary["rounds"][-1], Path(summary["checkpoint"]).parent
+    print(f"\n{'UID':>3}  {'node':<12}{'last status':<19}{'reason':<18}chain weight")
+    for uid, kind in summary["nodes"].items():
+        weight = summary["weights"].get(uid, 0)
+        print(
+            f"{uid:>3}  {kind:<12}{last['statuses'][uid]:<19}{last['reasons'][uid]:<18}{weight:.3f}"
+        )
+    print(f"\nAgreed checkpoint:  {summary['checkpoint']}")
+    print(f"Miner's checkpoint: {summary['miner_checkpoint']}")
+    print(f"Summary:            {folder / 'summary.json'}")
+    print(f"Check it:           muster audit {quote(summary['checkpoint'])}")
+    config = quote(str(folder / "nodes" / "0" / "config.toml"))
+    print(f"Ask about a UID:    muster explain {options.validators} --config {config}")
+    print("\nA sample of the model's text:\n", flush=True)
+    from node.training.fresh import sample_text
+
+    text = sample_text(
+        Path(summary["checkpoint"]), "The " if options.data else "def ", 124, options.seed
+    )
+    for line in text.splitlines():
+        print("  | " + " " * (len(line) - len(line.lstrip(" "))) + printable(line))

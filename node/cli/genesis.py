@@ -1,0 +1,79 @@
+"""`muster genesis`."""
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from node.cli.common import Commands, Options, add, address, network, path, run_async
+from node.protocol.errors import ConfigError
+
+
+def add_commands(commands: Commands) -> None:
+    option = add(
+        commands, "genesis", genesis, "make a run from a run spec, and publish it"
+    ).add_argument
+    option("spec", type=path, metavar="FILE", help="the run spec, in TOML")
+    option("--repo", required=True, help="the Hub repo to publish to, as NAMESPACE/NAME")
+    option(
+        "--network",
+        type=network,
+        required=True,
+        help="finney, test, a ws:// node or a devnet's address",
+    )
+    option("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
+    option("--json", action="store_true", help="print the result as one line of JSON")
+
+
+def genesis(options: Options) -> None:
+    from node.chain.connection import Connection
+    from node.chain.subtensor import SubtensorChain
+    from node.config import hub_endpoint, load_recipe
+    from node.hub.client import HubClient
+    from node.protocol.commitment import REPO_PATTERN
+    from node.protocol.record import MICRO
+    from node.protocol.spec import Recipe, tag
+    from node.store.checkpoint import files_in
+
+    recipe, endpoint = load_recipe(options.spec), hub_endpoint(options.network, options.hub)
+    if not re.fullmatch(REPO_PATTERN, options.repo):
+        raise ConfigError(f"--repo must be NAMESPACE/NAME, not {options.repo}")
+    for hotkey in (*recipe.validators.first, *recipe.validators.allowed):
+        address(hotkey)
+    hub = HubClient(endpoint, os.environ.get("MUSTER_HUB__TOKEN"))
+
+    async def scheduled() -> Recipe:
+        async with Connection([options.network]) as connection:
+            head = await connection.head()
+            subnet = await SubtensorChain(connection, recipe.netuid, "").subnet(head)
+        for hotkey in recipe.validators.first:
+            if not (hotkey in subnet.by_hotkey and subnet.by_hotkey[hotkey].permit):
+                raise ConfigError(
+                    f"validators.first: {hotkey} has no permit on subnet {recipe.netuid}"
+                )
+        if recipe.schedule.start_block is not None:
+            return recipe
+        schedule = recipe.schedule.model_copy(
+            update={"start_block": head + recipe.schedule.train_blocks}
+        )
+        return recipe.model_copy(update={"schedule": schedule})
+
+    recipe = run_async(scheduled())
+    from node.tools.genesis import create
+
+    with tempfile.TemporaryDirectory() as name:
+        run = create(recipe, Path(name)).run
+        first = tag(run.id, 0)
+        if first not in run_async(hub.tags(options.repo)):
+            run_async(hub.push(options.repo, files_in(Path(name)), f"Start run {run.id}", first))
+    made, start = run.spec.genesis, run.spec.schedule.start_block
+    if options.json:
+        facts = {"parameters": made.parameters, "loss": made.loss / MICRO, "start_block": start}
+        print(json.dumps({"run": run.id, "repo": options.repo, "tag": first, **facts}))
+    else:
+        print(
+            f"Published {first}: {made.parameters:,} parameters, held-out loss {made.loss / MICRO:.4f}."
+        )
+        print(f"Round 1 opens at block {start}. Put this in each node's config:\n")
+        print(f'[run]\nrepo = "{options.repo}"\nid = "{run.id}"')

@@ -1,0 +1,49 @@
+"""The `muster` command."""
+
+import argparse
+import os
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from typing import NoReturn
+
+from node.cli import daemons, demo, devnet, genesis, reports
+from node.protocol.errors import ConfigError, MusterError, printable
+
+EXIT_CONFIG = 78
+EXIT_INTERRUPTED = 130
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="muster", description="Decentralized language-model training on Bittensor."
+    )
+    root.add_argument("--version", action="version", version=f"muster {version('muster-node')}")
+    commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (demo, daemons, genesis, reports, devnet):
+        module.add_commands(commands)
+    return root
+
+
+def run(arguments: list[str]) -> int:
+    options = parser().parse_args(arguments)
+    try:
+        options.command(options)
+    except (MusterError, OSError) as error:
+        print(f"muster: {printable(error, 1000)}", file=sys.stderr)
+        return EXIT_CONFIG if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    return 0
+
+
+def main() -> NoReturn:
+    # Without this, huggingface_hub calls huggingface.co even when it is pointed elsewhere.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    status = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    # A normal exit would wait for threads that are deep in a training step or an upload. All
+    # files are written atomically, so nothing is lost by not waiting.
+    os._exit(status)

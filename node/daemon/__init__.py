@@ -1,0 +1,1 @@
+"""Puts real adapters under a role, and runs it as a process."""

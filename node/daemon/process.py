@@ -1,0 +1,104 @@
+"""A daemon from start to exit."""
+
+import asyncio
+import importlib
+import os
+import signal
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from node.chain.connection import Connection
+from node.chain.keys import Key, verify
+from node.chain.subtensor import SubtensorChain
+from node.config import NodeConfig, secret
+from node.daemon import startup
+from node.daemon.equipment import equip
+from node.hub.client import HubClient
+from node.observe.events import Emit, Started, Stopped, Trouble
+from node.observe.logs import Log
+from node.protocol.calls import max_message_bytes
+from node.protocol.commitment import Commitment
+from node.protocol.subnet import Neuron
+from node.reduce.exchange import Exchange
+from node.roles.context import Node, registered
+from node.roles.member import Conduct, Member
+from node.roles.tasks import beside
+from node.store.folder import Folder
+
+if TYPE_CHECKING:
+    from node.p2p.transport import Libp2pTransport
+
+
+async def serve(config: NodeConfig, validator: bool, conduct: Conduct) -> None:
+    """Returns when the run ends, or on SIGTERM or SIGINT."""
+    wallet, folder = config.wallet, Folder(config.folder)
+    with folder.locked():
+        key = Key.load(wallet.path, wallet.name, wallet.hotkey, secret(wallet.password))
+        startup.check_settings(config, validator)
+        folder.write_pid()
+        os.environ.setdefault("BITTENSOR_RUNTIME_CACHE_DIR", str(folder.path / "runtime-cache"))
+        emit = Log(folder.log)
+        emit(Stopped(await beside(_signalled(), _live(config, validator, conduct, key, emit))))
+
+
+async def _signalled() -> str:
+    loop = asyncio.get_running_loop()
+    received: asyncio.Queue[str] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, received.put_nowait, number.name)
+    return await received.get()
+
+
+async def _live(config: NodeConfig, validator: bool, conduct: Conduct, key: Key, emit: Emit) -> str:
+    folder = Folder(config.folder)
+    hub = HubClient(config.hub.endpoint, secret(config.hub.token), config.hub.timeout)
+    async with AsyncExitStack() as stack:
+        endpoints = [config.network, *config.chain.fallbacks]
+        connection = await stack.enter_async_context(Connection(endpoints, config.chain.timeout))
+        # Beside the download: both outages then show, and an on-demand devnet waits for us.
+        reached = asyncio.ensure_future(
+            startup.patiently(emit, "reaching the chain", connection.head)
+        )
+        stack.callback(reached.cancel)
+        run, genesis = await startup.load_genesis(config, folder, hub, emit)
+        await reached
+        chain = SubtensorChain(connection, run.spec.netuid, run.id, key)
+
+        async def find_self() -> Neuron:
+            return registered(await chain.subnet(await chain.head()), key.hotkey, run.spec.netuid)
+
+        me = await startup.patiently(emit, "reading the subnet", find_self)
+        equipment = await asyncio.to_thread(equip, config, validator, run, genesis, verify)
+        await asyncio.to_thread(importlib.import_module, "node.p2p.transport")
+        from node.p2p.transport import Libp2pTransport
+
+        database, peer = startup.open_database(folder, emit), startup.peer_key(folder)
+        stack.callback(database.close)
+        exchange = Exchange(run.spec.exchange, genesis.layout.size)
+        transport = Libp2pTransport(
+            folder.identity,
+            startup.listen_address(config, database),
+            max_message_bytes(max(exchange.sizes)),
+            config.p2p.timeout,
+        )
+        node = Node(
+            run, config, key, verify, chain, transport, hub, folder, database, exchange, emit
+        )
+        member = Member(node, equipment, conduct)
+        stack.push_async_callback(transport.stop)
+        await transport.start(member.peers.admits, member.service.handle)
+        database.set_number(startup.PORT, transport.listen.port)
+
+        address = startup.announced(config, transport.listen)
+        shown = f"{address.ip} port {address.port}" if address else "none, outbound only"
+        emit(Started("validator" if validator else "miner", me.uid, key.hotkey, run.id, shown))
+        identity = Commitment(run.id[:16], peer, validator, address, config.hub.repo or "")
+        await beside(_keep_alive(transport, emit), member.run(identity))
+    return "the run is complete"
+
+
+async def _keep_alive(transport: "Libp2pTransport", emit: Emit) -> None:
+    while True:
+        await transport.died()
+        emit(Trouble("p2p", "p2pd exited, and is started again"))
+        await startup.patiently(emit, "p2p", transport.restart)

@@ -1,0 +1,126 @@
+"""What a daemon does before its first round. Outages are waited out; mistakes are refused."""
+
+import asyncio
+import shutil
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from node.config import NodeConfig
+from node.daemon.equipment import trains
+from node.data.text import documents
+from node.observe.events import Emit, Trouble
+from node.p2p.identity import check_port, new_identity, public_key
+from node.protocol.commitment import Address
+from node.protocol.errors import ConfigError, Malformed, Outdated, Refused, Unavailable
+from node.protocol.spec import Run
+from node.protocol.wire import digest
+from node.reduce.state import State
+from node.roles import archive
+from node.roles.ports import Hub
+from node.store import checkpoint
+from node.store.database import Database
+from node.store.files import write_bytes
+from node.store.folder import Folder
+
+T = TypeVar("T")
+PORT = "port"
+
+
+async def patiently(emit: Emit, task: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    pause = 0.5
+    while True:
+        try:
+            return await attempt()
+        except Unavailable as error:
+            emit(Trouble(task, str(error)))
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, 30)
+
+
+def check_settings(config: NodeConfig, validator: bool) -> None:
+    """All that can be known to be wrong without a network."""
+    if validator or trains(config, validator):
+        if not config.data:
+            raise ConfigError("data is not set: name the run's text file or folder")
+        if not any(documents(config.data)):
+            raise ConfigError(f"the data set {config.data} is empty: it holds no text")
+    check_port(config.p2p.host, config.p2p.port)
+    if validator and not announced(config, Address(config.p2p.host, 1)):
+        raise ConfigError(
+            "miners must reach a validator: set p2p.announce to its public IP address"
+        )
+
+
+def announced(config: NodeConfig, listening: Address) -> Address | None:
+    p2p = config.p2p
+    ip = p2p.announce or listening.ip
+    if not p2p.inbound or ip.is_unspecified or not (ip.is_global or p2p.allow_private):
+        return None
+    return Address(ip, p2p.announce_port or listening.port)
+
+
+def listen_address(config: NodeConfig, database: Database) -> Address:
+    """With no port set, keep the last one if it is free: a new one costs a chain write."""
+    port = config.p2p.port or database.number(PORT)
+    try:
+        check_port(config.p2p.host, port)
+    except ConfigError:
+        port = config.p2p.port
+    return Address(config.p2p.host, port)
+
+
+def peer_key(folder: Folder) -> str:
+    """A lost key is simply replaced. Standing belongs to the hotkey, which announces the new one."""
+    if folder.identity.exists() and (key := public_key(folder.identity.read_bytes())):
+        return key
+    write_bytes(folder.identity, new_identity(), mode=0o600)
+    return peer_key(folder)
+
+
+def open_database(folder: Folder, emit: Emit) -> Database:
+    try:
+        return Database(folder.database)
+    except Outdated as error:
+        raise ConfigError(str(error)) from None
+    except Malformed as error:
+        emit(Trouble("opening the database", f"{error}; it is set aside, and a new one is made"))
+    folder.database.replace(folder.database.with_suffix(".damaged"))
+    for suffix in ("-wal", "-shm"):
+        folder.database.with_name(folder.database.name + suffix).unlink(missing_ok=True)
+    return Database(folder.database)
+
+
+async def load_genesis(
+    config: NodeConfig, folder: Folder, hub: Hub, emit: Emit
+) -> tuple[Run, State]:
+    """The run and its starting state. They are downloaded once, so a restart needs no Hub."""
+    repo, run_id = config.run.repo, config.run.id
+    if folder.genesis.exists():
+        try:
+            return await asyncio.to_thread(archive.read_genesis, folder.genesis, run_id)
+        except Malformed as error:
+            _refuse_another_run(folder, run_id)
+            emit(Trouble("loading the run", f"{error}; it will be fetched again"))
+            shutil.rmtree(folder.genesis)
+
+    async def download() -> tuple[Run, State]:
+        with folder.scratch() as scratch:
+            try:
+                await archive.fetch_genesis(hub, repo, run_id, scratch / "genesis")
+                found = await asyncio.to_thread(archive.read_genesis, scratch / "genesis", run_id)
+            except (Refused, Malformed) as error:
+                raise ConfigError(f"cannot get run {run_id[:12]}; check [run]: {error}") from None
+            (scratch / "genesis").replace(folder.genesis)
+            return found
+
+    return await patiently(emit, "fetching the run", download)
+
+
+def _refuse_another_run(folder: Folder, run_id: str) -> None:
+    """An intact genesis of another run means a wrong folder, whose state must not be lost."""
+    try:
+        other = digest(checkpoint.read_part(folder.genesis, checkpoint.RUN))
+        archive.read_genesis(folder.genesis, other)
+    except Malformed:
+        return
+    raise ConfigError(f"the folder {folder.path} belongs to run {other[:12]}, not {run_id[:12]}")

@@ -1,0 +1,1 @@
+"""Text, tokens, and which sequences a block assigns to whom."""

@@ -1,0 +1,1 @@
+"""A local chain and Hub, the demo, and adversaries to rehearse with."""

@@ -1,0 +1,156 @@
+"""Ways to cheat on an update. Each is an honest worker with one part replaced."""
+
+from functools import cached_property
+
+import numpy as np
+
+from node.data.corpus import Batch
+from node.protocol.draws import draw
+from node.reduce.layout import Vector, layer_of
+from node.roles.worker import Worker
+
+
+class Cheat(Worker):
+    effort = 1.0
+    """The compute that it needs at the least, as a share of an honest miner's."""
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng(draw(2**64, self.signer.hotkey))
+
+    def noise(self, norm: float) -> Vector:
+        values = self.random.standard_normal(self.state.layout.size, np.float32)
+        return values * np.float32(norm / np.linalg.norm(values))
+
+    @property
+    def plausible_norm(self) -> float:
+        training = self.run.spec.training
+        return float(
+            0.1 * training.learning_rate * np.sqrt(training.inner_steps * self.state.layout.size)
+        )
+
+
+class Idler(Cheat):
+    """Claims every step, and takes none."""
+
+    effort = 0.0
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        return 0.0
+
+
+class Noise(Idler):
+    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().encode(self.noise(self.plausible_norm))
+
+
+class Malformed(Noise):
+    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+        pieces, residual = super().encode(change)
+        return [piece[:-1] for piece in pieces], residual
+
+
+class NotANumber(Noise):
+    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+        pieces, residual = super().encode(change)
+        return [b"\xff" * len(pieces[0]), *pieces[1:]], residual
+
+
+class Copier(Idler):
+    """Sends a peer's update with noise added."""
+
+    loot: Vector | None = None
+
+    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+        if self.loot is None:
+            return super().encode(self.noise(self.plausible_norm))
+        return super().encode(self.loot + self.noise(0.1 * float(np.linalg.norm(self.loot))))
+
+
+class Replay(Cheat):
+    """Trains for one round, and sends that update ever after."""
+
+    effort = 0.0
+    _first: tuple[list[bytes], Vector] | None = None
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        return 0.0 if self._first else super().learn(batch, rate)
+
+    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+        self._first = self._first or super().encode(change)
+        return self._first
+
+
+class Scaled(Cheat):
+    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().encode(change * np.float32(100))
+
+
+class Flipped(Cheat):
+    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().encode(-change)
+
+
+class WrongData(Cheat):
+    def batch(self, block_hash: str, step: int) -> Batch:
+        return super().batch(block_hash[::-1], step)
+
+
+class Lazy(Cheat):
+    """Takes a third of the steps that it claims."""
+
+    effort = 1 / 3
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        return 0.0 if self.steps % 3 else super().learn(batch, rate)
+
+
+class Truncated(Cheat):
+    """Trains on the first half of every sequence."""
+
+    effort = 1 / 2
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        return super().learn(batch[:, : batch.shape[1] // 2 + 1], rate)
+
+
+class Overfit(Cheat):
+    """Takes one huge step on all of its assigned data."""
+
+    _batches: tuple[Batch, ...] = ()
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        self._batches = (*self._batches, batch) if self.steps else (batch,)
+        if len(self._batches) < self.run.spec.training.inner_steps:
+            return 0.0
+        self.learner.set_optimizer_state({})
+        batches, self._batches = self._batches, ()
+        return super().learn(np.concatenate(batches), rate * len(batches) * 2)
+
+
+class HeadOnly(Cheat):
+    """Sends only what lies outside the transformer layers, which needs no backward pass through them."""
+
+    effort = 1 / 3
+
+    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+        for name, values in self.state.layout.views(change).items():
+            if layer_of(name) is not None:
+                values[...] = 0
+        return super().encode(change)
+
+
+CHEATS: dict[str, type[Cheat]] = {
+    "malformed": Malformed,
+    "nan": NotANumber,
+    "noise": Noise,
+    "scaled": Scaled,
+    "flipped": Flipped,
+    "copier": Copier,
+    "replay": Replay,
+    "wrong-data": WrongData,
+    "lazy": Lazy,
+    "truncated": Truncated,
+    "overfit": Overfit,
+    "head-only": HeadOnly,
+}

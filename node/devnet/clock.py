@@ -1,0 +1,63 @@
+"""When the devnet makes a block: on a timer, or as soon as every connected client wants one."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from node.devnet.ledger import Ledger
+
+NOMINAL_BLOCK_TIME = 1.0
+
+
+class Clock:
+    def __init__(self, ledger: Ledger, block_time: float | None, max_hold: float) -> None:
+        """With no `block_time`, a client that is busy holds the chain for up to `max_hold` seconds."""
+        self._ledger, self._block_time, self._max_hold = ledger, block_time, max_hold
+        self._clients: set[object] = set()
+        self._waiting: set[object] = set()
+        self._overdue: set[object] = set()
+        self._changed, self._sealed = asyncio.Event(), asyncio.Event()
+
+    @property
+    def block_time(self) -> float:
+        return self._block_time or NOMINAL_BLOCK_TIME
+
+    @contextmanager
+    def connected(self, client: object) -> Iterator[None]:
+        self._clients.add(client)
+        try:
+            yield
+        finally:
+            for clients in (self._clients, self._waiting, self._overdue):
+                clients.discard(client)
+            self._changed.set()
+
+    async def next_block(self, client: object, after: int) -> int:
+        self._overdue.discard(client)
+        if self._ledger.head <= after and client in self._clients:
+            self._waiting.add(client)
+            self._changed.set()
+            await self._sealed.wait()
+        return int(self._ledger.head)
+
+    async def run(self) -> None:
+        while True:
+            await (asyncio.sleep(self._block_time) if self._block_time else self._demand())
+            self._ledger.seal()
+            self._waiting.clear()
+            self._sealed.set()
+            self._sealed = asyncio.Event()
+
+    async def _demand(self) -> None:
+        while not self._waiting:
+            await self._change()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._max_hold):
+                while not self._waiting or self._clients - self._waiting - self._overdue:
+                    await self._change()
+        # A frozen client is waited for once, and then not until it asks for a block again.
+        self._overdue = self._clients - self._waiting
+
+    async def _change(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()

@@ -1,0 +1,235 @@
+"""A whole run on this machine, watched from the outside."""
+
+import asyncio
+import json
+import shutil
+import sysconfig
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from node.data.text import documents
+from node.devnet.ledger import MAX_UIDS
+from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
+from node.protocol.errors import ConfigError, MusterError, Unavailable
+from node.protocol.reasons import Status
+from node.protocol.record import MICRO, Record
+from node.protocol.spec import tag
+from node.roles import archive
+from node.store import history
+from node.store.database import Database
+from node.store.files import write_bytes
+from node.store.folder import Folder
+
+MARKER = ".muster-demo"
+CONTENTS = ("devnet", "nodes", "genesis", "checkpoint", "miner_checkpoint")
+FILES = ("genesis.txt", "summary.json", "run.toml")
+PATIENCE_SECONDS = 180
+MAX_VOID_ROUNDS = 10
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    miners: int = 3
+    validators: int = 1
+    rounds: int = 8
+    data: Path | None = None
+    seed: int = 0
+    adversaries: Sequence[str] = ()
+
+    def seats(self) -> list[Seat]:
+        kinds = [VALIDATOR] * self.validators + [MINER] * self.miners + [IDLE, "malformed"]
+        kinds += [*self.adversaries, ABSENT, ABSENT]
+        if len(kinds) > MAX_UIDS:
+            raise ConfigError(f"that makes {len(kinds)} UIDs, and a subnet has {MAX_UIDS}")
+        return [Seat(kind) for kind in kinds]
+
+
+async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
+    swarm = Swarm(plan.folder, plan.seats(), plan.seed)
+    if plan.data and not any(documents(plan.data)):
+        raise ConfigError(f"the data set {plan.data} is empty: it holds no text")
+    _prepare(swarm.folder)
+    data = plan.data or _standard_library(swarm.folder / "stdlib.txt")
+    say(f"Starting a devnet in {swarm.folder}, and making the run")
+    async with swarm.running(swarm.recipe(data, plan.rounds)):
+        spec = swarm.run.spec
+        say(f"Run {swarm.run.id[:12]} at {swarm.address}: {spec.genesis.parameters:,} parameters")
+        say("UIDs: " + ", ".join(f"{uid} {seat.kind}" for uid, seat in enumerate(swarm.seats)))
+        say(f"Starting {len(swarm.daemons)} daemons")
+        await swarm.start_all(strict=False)
+        watcher = Watcher(swarm, say)
+        await watcher.follow()
+        return await watcher.conclude()
+
+
+def _prepare(folder: Path) -> None:
+    """Only what an earlier demo wrote is ever removed."""
+    ours = [folder / name for name in (*CONTENTS, *FILES, "stdlib.txt")]
+    if not (folder / MARKER).exists() and (taken := [path for path in ours if path.exists()]):
+        raise ConfigError(f"the demo would overwrite {taken[0]}: choose another --dir")
+    if (folder / "devnet").exists():
+        with Folder(folder / "devnet").locked():
+            pass
+    try:
+        write_bytes(folder / MARKER, b"")
+    except OSError as error:
+        raise ConfigError(f"cannot use the folder {folder}: {error.strerror}") from None
+    for name in CONTENTS:
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for name in FILES:
+        (folder / name).unlink(missing_ok=True)
+
+
+def _standard_library(path: Path) -> Path:
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    write_bytes(path, "".join(file.read_text("utf-8", "replace") for file in sources).encode())
+    return path
+
+
+class Watcher:
+    """Lets the chain advance round by round, and keeps summary.json."""
+
+    def __init__(self, swarm: Swarm, say: Say) -> None:
+        self._swarm, self._say = swarm, say
+        self.records: list[Record] = []
+        self._summary: dict[str, Any] = {
+            "run": swarm.run.id,
+            "network": swarm.address,
+            "checkpoint": None,
+            "miner_checkpoint": None,
+            "nodes": {str(uid): seat.kind for uid, seat in enumerate(swarm.seats)},
+            "initial_loss": swarm.run.spec.genesis.loss / MICRO,
+        }
+
+    async def follow(self) -> None:
+        swarm, spec = self._swarm, self._swarm.run.spec
+        self._say(f"round 0  loss {self._summary['initial_loss']:.3f}")
+        number = decided = 0
+        while decided < spec.rounds:
+            number += 1
+            await self.play(number)
+            if self.records and self.records[-1].round == number:
+                decided = number
+                self._say(self._line(self.records[-1]))
+                await self._write()
+            elif number - decided >= MAX_VOID_ROUNDS:
+                raise MusterError(
+                    f"{MAX_VOID_ROUNDS} rounds in a row were void: see {swarm.home(0)}"
+                )
+            else:
+                self._say(f"round {number}  void")
+
+    async def play(self, number: int) -> None:
+        """Until every live node has applied the round, but before the next one's training counts."""
+        swarm = self._swarm
+        for block in range(await swarm.chain.head(), swarm.run.spec.schedule.round(number).tally):
+            await self._hold_for_validators()
+            await swarm.chain.wait(block + 1)
+        # Nodes go straight on to train the next round, so the next block would come too late.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await swarm.until(lambda: all(self._has_seen(uid, number) for uid in swarm.daemons))
+        self._read_records()
+
+    def _has_seen(self, uid: int, number: int) -> bool:
+        events = (e for name in ("applied", "void") for e in self._swarm.events(uid, name))
+        return any(event["round"] >= number for event in events) or not self._swarm.alive(uid)
+
+    async def _hold_for_validators(self) -> None:
+        swarm, uids = self._swarm, self._swarm.uids(VALIDATOR)
+
+        def majority() -> bool:
+            return 2 * sum(map(swarm.alive, uids)) > len(uids)
+
+        if not majority():
+            gone = next(uid for uid in uids if not swarm.alive(uid))
+            self._say(
+                "Waiting for a validator. Run: muster " + " ".join(map(str, swarm.command(gone)))
+            )
+            try:
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    await swarm.until(majority)
+                    await swarm.until(lambda: not majority() or all(map(self._has_started, uids)))
+            except TimeoutError:
+                raise MusterError(
+                    f"too few validators are running: see {swarm.home(gone)}"
+                ) from None
+
+    def _has_started(self, uid: int) -> bool:
+        folder = Folder(self._swarm.home(uid))
+        return not self._swarm.alive(uid) or folder.log.stat().st_mtime > folder.pid.stat().st_mtime
+
+    def _read_records(self) -> None:
+        for uid in self._swarm.uids(VALIDATOR, MINER, IDLE):
+            if (path := Folder(self._swarm.home(uid)).database).exists():
+                with (
+                    suppress(Unavailable, OSError),
+                    closing(Database(path, read_only=True)) as database,
+                ):
+                    after = self.records[-1].round if self.records else 0
+                    self.records += [signed.body for signed in database.decided(after, 100)]
+
+    def _line(self, record: Record) -> str:
+        counts = Counter(entry.verdict.status for entry in record.entries)
+        statuses = "  ".join(f"{counts[status]} {status}" for status in Status)
+        sent = 0
+        for uid in self._swarm.daemons:
+            totals = [0, *(event["bytes_sent"] for event in self._swarm.events(uid, "applied"))]
+            sent += totals[-1] - (totals[-2] if len(totals) > 1 and totals[-2] <= totals[-1] else 0)
+        return f"round {record.round}  loss {record.loss / MICRO:.3f}  {statuses}  {sent / 1e3:,.0f} kB sent"
+
+    async def _write(self) -> None:
+        swarm = self._swarm
+        states: dict[int, dict[str, str]] = {record.round: {} for record in self.records}
+        for uid in swarm.daemons:
+            for event in swarm.events(uid, "applied"):
+                states.get(event["round"], {})[str(uid)] = event["state"]
+        subnet = await swarm.chain.subnet(await swarm.chain.head(fresh=True))
+        setter = max(swarm.uids(VALIDATOR), key=lambda uid: subnet.neurons[uid].weights_block)
+        self._summary["rounds"] = [
+            {
+                "round": record.round,
+                "loss": record.loss / MICRO,
+                "statuses": {str(e.finding.uid): e.verdict.status for e in record.entries},
+                "reasons": {str(e.finding.uid): e.verdict.reason for e in record.entries},
+                "credit": {str(e.finding.uid): e.verdict.credit for e in record.entries},
+                "state": states[record.round],
+            }
+            for record in self.records
+        ]
+        self._summary["weights"] = {
+            str(u): w for u, w in (await swarm.chain.weights(setter)).items()
+        }
+        write_bytes(
+            swarm.folder / "summary.json", json.dumps(self._summary, indent=2).encode() + b"\n"
+        )
+
+    async def conclude(self) -> dict[str, Any]:
+        """Let the nodes publish and exit, then download what they pushed."""
+        swarm = self._swarm
+        await swarm.connection.close()  # The chain now waits for the nodes alone.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await swarm.until(lambda: not any(map(swarm.alive, swarm.daemons)))
+        for key, kind in (("checkpoint", VALIDATOR), ("miner_checkpoint", MINER)):
+            found = [
+                (at, -uid)
+                for uid in swarm.uids(kind)
+                for at in history.checkpoints(swarm.run.id, await swarm.hub.tags(swarm.repo(uid)))
+            ]
+            if found:
+                at, repo = max(found)[0], swarm.repo(-max(found)[1])
+                await archive.fetch_checkpoint(swarm.hub, repo, swarm.run, at, swarm.folder / key)
+                self._summary[key] = str(swarm.folder / key)
+                self._summary[f"{key}_source"] = {"repo": repo, "tag": tag(swarm.run.id, *at)}
+        await self._write()
+        if not self._summary["checkpoint"]:
+            raise MusterError(f"no validator pushed a checkpoint: see {swarm.home(0)}")
+        return self._summary

@@ -1,0 +1,227 @@
+"""The routes of the Hugging Face Hub that huggingface_hub and transformers use for a model."""
+
+import base64
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from node.devnet.repos import Repos, Tree
+from node.devnet.tokens import Tokens
+from node.protocol.commitment import REPO_PATTERN
+from node.protocol.errors import printable
+
+MAX_REQUEST_BYTES = 64 << 20
+_INLINE_BYTES = 1 << 20
+_REPO = "{namespace}/{name}"
+_API = f"/api/models/{_REPO}"
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def _missing(code: str) -> web.HTTPNotFound:
+    return web.HTTPNotFound(headers={"X-Error-Code": f"{code}NotFound"})
+
+
+@web.middleware
+async def bad_requests(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise web.HTTPBadRequest(text=printable(error)) from None
+
+
+class HubServer:
+    """Anyone may read. Writing takes the token of the repo's namespace."""
+
+    def __init__(self, repos: Repos, tokens: Tokens) -> None:
+        self._repos, self._tokens = repos, tokens
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/api/repos/create", self._create),
+            web.post("/api/validate-yaml", self._validate),
+            web.get(_API, self._info),
+            web.get(_API + "/revision/{revision}", self._info),
+            web.get(_API + "/refs", self._refs),
+            web.get(_API + "/tree/{revision}", self._tree),
+            web.get(_API + "/tree/{revision}/{path:.*}", self._tree),
+            web.post(_API + "/preupload/{revision}", self._preupload),
+            web.post(_API + "/commit/main", self._commit),
+            web.post(_API + "/tag/{revision}", self._tag),
+            web.delete(_API + "/tag/{revision}", self._untag),
+            web.post(_API + "/super-squash/main", self._squash),
+            web.post(f"/{_REPO}.git/info/lfs/objects/batch", self._batch),
+            web.put("/upload/{sha256}/{size}/{ticket}", self._upload),
+            web.get(f"/{_REPO}/resolve/{{revision}}/{{path:.*}}", self._download),
+        ]
+
+    def _authorize(self, request: web.Request, namespace: str) -> None:
+        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if not self._tokens.allows(token, namespace):
+            raise web.HTTPForbidden() if token else web.HTTPUnauthorized()
+
+    def _open(self, request: web.Request, write: bool = False) -> tuple[str, str, Tree]:
+        """The repo, commit and tree that a request is about."""
+        if write:
+            self._authorize(request, request.match_info["namespace"])
+        if not self._repos.refs(repo := _REPO.format_map(request.match_info)):
+            raise _missing("Repo")
+        if not (found := self._repos.resolve(repo, request.match_info.get("revision", "main"))):
+            raise _missing("Revision")
+        return repo, *found
+
+    async def _create(self, request: web.Request) -> web.Response:
+        body = await request.json()
+        if not re.fullmatch(REPO_PATTERN, repo := f"{body['organization']}/{body['name']}"):
+            raise ValueError("not a repo name")
+        self._authorize(request, str(body["organization"]))
+        if not (exists := bool(self._repos.refs(repo))):
+            self._repos.commit(repo, {})
+        return web.json_response(
+            {"url": f"{request.url.origin()}/{repo}"}, status=409 if exists else 200
+        )
+
+    async def _validate(self, request: web.Request) -> web.Response:
+        """The client asks before it commits a model card. The devnet shows no cards, and takes any."""
+        return web.json_response({})
+
+    async def _info(self, request: web.Request) -> web.Response:
+        repo, commit, tree = self._open(request)
+        return web.json_response(
+            {"id": repo, "sha": commit, "siblings": [{"rfilename": p} for p in tree]}
+        )
+
+    async def _refs(self, request: web.Request) -> web.Response:
+        listing: dict[str, list[Any]] = {
+            "branches": [],
+            "tags": [],
+            "converts": [],
+            "pullRequests": [],
+        }
+        for name, commit in self._repos.refs(self._open(request)[0]).items():
+            kind, prefix = ("branches", "heads") if name == "main" else ("tags", "tags")
+            listing[kind].append(
+                {"name": name, "ref": f"refs/{prefix}/{name}", "targetCommit": commit}
+            )
+        return web.json_response(listing)
+
+    async def _tree(self, request: web.Request) -> web.Response:
+        prefix = (request.match_info.get("path", "").rstrip("/") + "/").lstrip("/")
+        recursive = request.query.get("recursive", "").lower() in ("1", "true")
+        entries = {}
+        for path, blob in self._open(request)[2].items():
+            if path.startswith(prefix):
+                first, slash, _ = path.removeprefix(prefix).partition("/")
+                kind, shown = (
+                    ("directory", prefix + first) if slash and not recursive else ("file", path)
+                )
+                size = self._repos.blob(blob).stat().st_size
+                entries[shown] = {"type": kind, "path": shown, "oid": blob, "size": size}
+        if prefix and not entries:
+            raise _missing("Entry")
+        return web.json_response(list(entries.values()))
+
+    async def _preupload(self, request: web.Request) -> web.Response:
+        self._open(request, write=True)
+        files = [
+            {
+                "path": f["path"],
+                "shouldIgnore": False,
+                "uploadMode": "lfs"
+                if f["size"] > _INLINE_BYTES or f["path"].endswith(".safetensors")
+                else "regular",
+            }
+            for f in (await request.json())["files"]
+        ]
+        return web.json_response({"files": files})
+
+    def _ticket(self, sha256: str, size: object) -> str:
+        """The client sends no token with an upload, so its address carries the permission."""
+        return self._tokens.for_namespace(f"upload/{sha256}/{size}")
+
+    async def _batch(self, request: web.Request) -> web.Response:
+        self._open(request, write=True)
+        objects = []
+        for wanted in (await request.json())["objects"]:
+            sha256, size = wanted["oid"], int(wanted["size"])
+            objects.append({"oid": sha256, "size": size})
+            if not self._repos.blob(sha256).exists():
+                address = (
+                    f"{request.url.origin()}/upload/{sha256}/{size}/{self._ticket(sha256, size)}"
+                )
+                objects[-1]["actions"] = {"upload": {"href": address}}
+        return web.json_response({"transfer": "basic", "objects": objects})
+
+    async def _upload(self, request: web.Request) -> web.Response:
+        sha256, size = request.match_info["sha256"], int(request.match_info["size"])
+        if not Tokens(self._ticket(sha256, size)).allows(request.match_info["ticket"]):
+            raise web.HTTPForbidden()
+        hasher = hashlib.sha256()
+        with tempfile.TemporaryDirectory(dir=self._repos.blobs) as scratch:
+            with (partial := Path(scratch, "upload")).open("wb") as file:
+                async for chunk in request.content.iter_chunked(1 << 20):
+                    if (size := size - len(chunk)) < 0:
+                        raise ValueError("the upload is longer than announced")
+                    hasher.update(chunk)
+                    file.write(chunk)
+            if hasher.hexdigest() != sha256:
+                raise ValueError("the upload does not match its SHA-256")
+            partial.replace(self._repos.blob(sha256))
+        return web.Response()
+
+    async def _commit(self, request: web.Request) -> web.Response:
+        self._open(request, write=True)
+        lines = [json.loads(line) for line in (await request.read()).splitlines()]
+        repo, parent, tree = self._open(request)  # Again: another commit may have come meanwhile.
+        for kind, value in ((line["key"], line["value"]) for line in lines):
+            if kind == "header":
+                if value.get("parentCommit", parent) != parent:
+                    raise web.HTTPPreconditionFailed()
+            elif {"", ".", ".."} & set(re.split(r"[/\\]", path := value["path"])):
+                raise ValueError("a path must stay inside its repo")
+            elif kind == "file":
+                tree[path] = self._repos.add_blob(base64.b64decode(value["content"]))
+            elif kind == "lfsFile" and self._repos.blob(value["oid"]).exists():
+                tree[path] = value["oid"]
+            elif kind == "deletedFile":
+                del tree[path]
+            else:
+                raise ValueError(f"cannot do {kind} for {path}")
+        commit = self._repos.commit(repo, tree)
+        address = f"{request.url.origin()}/{repo}/commit/{commit}"
+        return web.json_response({"commitOid": commit, "commitUrl": address})
+
+    async def _tag(self, request: web.Request) -> web.Response:
+        repo, commit, _ = self._open(request, write=True)
+        if not re.fullmatch(r"[\w.-]{1,100}", name := (await request.json())["tag"]):
+            raise ValueError("not a tag name")
+        if name in self._repos.refs(repo):
+            raise web.HTTPConflict()
+        self._repos.set_ref(repo, name, commit)
+        return web.json_response({})
+
+    async def _untag(self, request: web.Request) -> web.Response:
+        repo, _, _ = self._open(request, write=True)
+        if (name := request.match_info["revision"]) == "main":
+            raise ValueError("main is not a tag")
+        self._repos.set_ref(repo, name, None)
+        return web.json_response({})
+
+    async def _squash(self, request: web.Request) -> web.Response:
+        self._repos.squash(self._open(request, write=True)[0])
+        return web.json_response({})
+
+    async def _download(self, request: web.Request) -> web.StreamResponse:
+        _, commit, tree = self._open(request)
+        if not (blob := tree.get(request.match_info["path"])):
+            error = _missing("Entry")
+            error.headers["X-Repo-Commit"] = commit
+            raise error
+        headers = {"X-Repo-Commit": commit, "X-Linked-Etag": f'"{blob}"'}
+        return web.FileResponse(self._repos.blob(blob), headers=headers)

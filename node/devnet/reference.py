@@ -1,0 +1,39 @@
+"""The reference workload: the small Llama that the demo, the tests and the benchmarks train."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from node.protocol.spec import Recipe
+
+NETUID = 1
+MODEL = {
+    "model_type": "llama",
+    "hidden_size": 96,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+
+
+def recipe(
+    data: Path, validators: Sequence[str], rounds: int, seed: int, /, **changes: Any
+) -> Recipe:
+    """`changes` replaces top-level values, and adds to tables."""
+    fields: dict[str, Any] = {
+        "name": "demo",
+        "netuid": NETUID,
+        "rounds": rounds,
+        "seed": seed,
+        "checkpoint_every": 2,
+        "model": {"config": MODEL},
+        "data": {"path": str(data)},
+        "exchange": {"piece_size": 1 << 15},
+        "schedule": {"start_block": 1},
+        "validators": {"first": validators},
+    }
+    for key, value in changes.items():
+        fields[key] = fields.get(key, {}) | value if isinstance(value, dict) else value
+    return Recipe.model_validate(fields)

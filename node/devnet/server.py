@@ -1,0 +1,98 @@
+"""A devnet: the chain and the Hub, on one port."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+
+from node.chain.connection import Connection
+from node.chain.keys import verify
+from node.devnet.chain_server import ChainServer
+from node.devnet.clock import Clock
+from node.devnet.hub_server import MAX_REQUEST_BYTES, HubServer, bad_requests
+from node.devnet.ledger import Ledger
+from node.devnet.repos import Repos
+from node.devnet.tokens import Tokens
+from node.protocol.errors import ConfigError
+from node.protocol.spec import RAO_PER_TAO
+from node.store.files import write_bytes
+from node.store.folder import Folder
+
+ADDRESS = "address"
+"""The file in a devnet's folder that says where it listens, or last did."""
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str = "127.0.0.1"
+    port: int = 0
+    netuid: int = 1
+    block_time: float | None = None
+    max_hold: float = 300
+    seed: str | None = None
+
+
+@asynccontextmanager
+async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, asyncio.Task[None]]]:
+    """Yields the devnet's address, and the task that makes its blocks."""
+    seed = options.seed or secrets.token_hex(16)
+    with (
+        Folder(folder).locked(),
+        closing(Ledger(folder / "chain.sqlite", options.netuid, seed, verify)) as ledger,
+        closing(Repos(folder / "hub")) as repos,
+    ):
+        tokens, clock = (
+            Tokens.in_folder(folder),
+            Clock(ledger, options.block_time, options.max_hold),
+        )
+        chain = ChainServer(ledger, clock, tokens)
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[bad_requests])
+        app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, tokens).routes()])
+        app.on_shutdown.append(chain.close)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        blocks = asyncio.create_task(clock.run())
+        try:
+            address = await _listen(runner, options)
+            write_bytes(folder / ADDRESS, f"{address}\n".encode())
+            Folder(folder).write_pid()
+            yield address, blocks
+        finally:
+            blocks.cancel()
+            await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, options: Options) -> str:
+    try:
+        await web.TCPSite(runner, options.host, options.port).start()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise ConfigError(f"cannot listen on {options.host} port {options.port}: {cause}") from None
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+
+
+def address_of(folder: Path) -> str:
+    if not (folder / ADDRESS).exists():
+        raise ConfigError(
+            f"no devnet has run in {folder}: start one with `muster devnet --dir {folder}`"
+        )
+    return (folder / ADDRESS).read_text().strip()
+
+
+async def register(
+    connection: Connection,
+    tokens: Tokens,
+    hotkey: str,
+    stake: float = 0,
+    coldkey: str | None = None,
+    replace: int | None = None,
+) -> int:
+    """Returns the UID, which the next block shows."""
+    details = tokens.host, hotkey, coldkey or hotkey, round(stake * RAO_PER_TAO), replace
+    return int(await connection.call(lambda _: connection.substrate.ask("register", *details)))

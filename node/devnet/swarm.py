@@ -1,0 +1,214 @@
+"""A devnet and its nodes on one machine, each in a process of its own."""
+
+import asyncio
+import json
+import subprocess
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from node.chain.connection import Connection
+from node.chain.keys import Key
+from node.chain.subtensor import SubtensorChain
+from node.devnet import reference, server
+from node.devnet.processes import Children
+from node.devnet.tokens import Tokens
+from node.hub.client import HubClient
+from node.protocol.errors import ConfigError, MusterError
+from node.protocol.spec import Recipe, Run, tag
+from node.roles import archive
+from node.store.folder import Folder
+
+VALIDATOR, MINER, IDLE, ABSENT = "validator", "miner", "idle", "absent"
+GENESIS_REPO = "owner/genesis"
+STAKE = 1000
+_POLL = 0.05
+
+
+@dataclass
+class Seat:
+    """One UID. Its kind is one of the four above, or an adversary's."""
+
+    kind: str
+    config: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+    prefix: Sequence[str] = ()
+    """A command to run the daemon under."""
+    process: subprocess.Popen[bytes] | None = None
+    events: list[dict[str, Any]] = field(default_factory=list)
+    read: int = 0
+
+
+class Swarm:
+    run: Run
+    chain: SubtensorChain
+    connection: Connection
+    hub: HubClient
+    address: str
+
+    def __init__(self, folder: Path, seats: Sequence[Seat], seed: int) -> None:
+        self.folder, self.seats, self.seed = folder.resolve(), list(seats), seed
+        self.keys = [Key.from_phrase(f"muster demo {seed} {uid}") for uid in range(len(seats))]
+        self.children = Children()
+
+    def uids(self, *kinds: str) -> list[int]:
+        return [uid for uid, seat in enumerate(self.seats) if seat.kind in kinds]
+
+    @property
+    def daemons(self) -> list[int]:
+        return [uid for uid, seat in enumerate(self.seats) if seat.kind != ABSENT]
+
+    def home(self, uid: int) -> Path:
+        return self.folder / "nodes" / str(uid)
+
+    def repo(self, uid: int) -> str:
+        return f"uid-{uid}/model"
+
+    def recipe(self, data: Path, rounds: int, /, **changes: Any) -> Recipe:
+        validators = [self.keys[uid].hotkey for uid in self.uids(VALIDATOR)]
+        return reference.recipe(data.resolve(), validators, rounds, self.seed, **changes)
+
+    @asynccontextmanager
+    async def running(self, recipe: Recipe, *devnet_options: object) -> AsyncIterator["Swarm"]:
+        """Start the devnet, register every seat, make the run and write the nodes' configs."""
+        try:
+            await self.start_devnet("--port", 0, *(devnet_options or ["--on-demand"]))
+            async with Connection([self.address]) as self.connection:
+                tokens = Tokens.in_folder(self.folder / "devnet")
+                for key, seat in zip(self.keys, self.seats, strict=True):
+                    await server.register(
+                        self.connection, tokens, key.hotkey, STAKE * (seat.kind == VALIDATOR)
+                    )
+                await self.connection.wait(await self.connection.head(fresh=True) + 1)
+                self.hub = HubClient(self.address, None)
+                await self._genesis(recipe, tokens)
+                self.chain = SubtensorChain(self.connection, recipe.netuid, self.run.id)
+                for uid in self.daemons:
+                    self._configure(uid, Path(recipe.data.path or ""), tokens)
+                yield self
+        finally:
+            await self.children.stop()
+
+    async def start_devnet(self, *options: object) -> None:
+        home = self.folder / "devnet"
+        arguments = [
+            "devnet",
+            "--dir",
+            home,
+            "--netuid",
+            reference.NETUID,
+            "--seed",
+            self.seed,
+            *options,
+        ]
+        self.devnet = child = self.children.start(arguments, home / "output.txt")
+        pid = Folder(home).pid
+        while not (pid.exists() and int(pid.read_text()) == child.pid):
+            _require_running(child, "the devnet", home / "output.txt")
+            await asyncio.sleep(_POLL)
+        self.address = server.address_of(home)
+
+    async def _genesis(self, recipe: Recipe, tokens: Tokens) -> None:
+        spec, output = self.folder / "run.toml", self.folder / "genesis.txt"
+        spec.write_text(tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)))
+        arguments = ["genesis", spec, "--repo", GENESIS_REPO, "--network", self.address, "--json"]
+        child = self.children.start(arguments, output, {"MUSTER_HUB__TOKEN": tokens.host})
+        while child.poll() is None:
+            await asyncio.sleep(_POLL)
+        if child.returncode:
+            _require_running(child, "genesis", output)
+        run_id = json.loads(_last_line(output))["run"]
+        self.run = await archive.fetch_run(
+            self.hub, GENESIS_REPO, run_id, tag(run_id, 0), self.folder / "genesis"
+        )
+
+    def _configure(self, uid: int, data: Path, tokens: Tokens) -> None:
+        seat, home = self.seats[uid], self.home(uid)
+        self.keys[uid].save(home / "wallets", "demo", "default")
+        config: dict[str, Any] = {
+            "network": self.address,
+            "data": str(data),
+            "run": {"repo": GENESIS_REPO, "id": self.run.id},
+            "wallet": {"path": "wallets", "name": "demo"},
+            "hub": {"repo": self.repo(uid), "token": tokens.for_namespace(f"uid-{uid}")},
+            "training": {"device": "cpu", "precision": "fp32", "threads": 1},
+        }
+        if seat.kind == VALIDATOR:
+            config["hub"]["publish_updates"] = True
+        if seat.kind == IDLE:
+            config["training"]["enabled"] = False
+        for section, values in seat.config.items():
+            config[section] = config.get(section, {}) | dict(values)
+        (home / "config.toml").write_text(tomli_w.dumps(config))
+
+    def command(self, uid: int) -> list[object]:
+        kind = self.seats[uid].kind
+        words = {VALIDATOR: ["validator"], MINER: ["miner"], IDLE: ["miner"]}
+        return [
+            *words.get(kind, ["devnet", "adversary", kind]),
+            "--config",
+            self.home(uid) / "config.toml",
+        ]
+
+    def start(self, uid: int) -> None:
+        seat = self.seats[uid]
+        environment = {"OMP_NUM_THREADS": "1", **seat.environment}
+        seat.process = self.children.start(
+            self.command(uid), self.home(uid) / "output.txt", environment, seat.prefix
+        )
+
+    async def start_all(self, uids: Sequence[int] | None = None, strict: bool = True) -> None:
+        """An on-demand chain stands still meanwhile, as this process asks for no block."""
+        before = {
+            uid: len(self.events(uid, "started"))
+            for uid in (self.daemons if uids is None else uids)
+        }
+        for uid in before:
+            self.start(uid)
+        for uid, count in before.items():
+            process = self.seats[uid].process
+            while process and len(self.events(uid, "started")) == count:
+                if (process.poll() or 0) < 0 and not strict:
+                    break
+                _require_running(process, f"UID {uid}", self.home(uid) / "output.txt")
+                await asyncio.sleep(_POLL)
+
+    def alive(self, uid: int) -> bool:
+        """Also true of a node that someone else has started again."""
+        process = self.seats[uid].process
+        return bool(process and process.poll() is None) or Folder(self.home(uid)).in_use()
+
+    def events(self, uid: int, name: str) -> list[dict[str, Any]]:
+        """From the node's own log file."""
+        seat, path = self.seats[uid], Folder(self.home(uid)).log
+        if path.exists() and (size := path.stat().st_size) != seat.read:
+            with path.open("rb") as file:
+                seat.read = file.seek(seat.read if size > seat.read else 0)  # It may have rotated.
+                for line in file:
+                    if line.endswith(b"}\n"):
+                        seat.events.append(json.loads(line[line.rindex(b'{"time"') :]))
+                    seat.read += len(line) * line.endswith(b"\n")
+        return [event for event in seat.events if event["event"] == name]
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for something that takes no blocks."""
+        while not condition():
+            await asyncio.sleep(_POLL)
+
+
+def _last_line(path: Path) -> str:
+    return (path.read_text(errors="replace").strip().splitlines() or ["no output"])[-1]
+
+
+def _require_running(child: subprocess.Popen[bytes], name: str, output: Path) -> None:
+    if (status := child.poll()) is not None:
+        cause = _last_line(output).removeprefix("muster: ")
+        raise (
+            ConfigError(cause)
+            if status == 78
+            else MusterError(f"{name} exited with {status}: {cause}")
+        )

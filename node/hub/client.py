@@ -1,0 +1,118 @@
+"""Pushes and downloads, each with a deadline on silence."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import httpx2
+from huggingface_hub import (
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    constants,
+    hf_hub_url,
+    set_client_factory,
+)
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from node.protocol.errors import Malformed, MusterError, Refused, Unavailable, printable
+
+T = TypeVar("T")
+
+
+class HubClient:
+    def __init__(self, endpoint: str | None, token: str | None, timeout: float = 60) -> None:
+        """With an endpoint of its own, the token of `hf auth login` is never sent."""
+        self._api = HfApi(endpoint, token or (False if endpoint else None))
+        self._timeout = timeout
+        self._created: set[str] = set()
+
+        def client() -> httpx2.Client:
+            made = default_client_factory()
+            made.timeout = httpx2.Timeout(timeout)
+            return made
+
+        set_client_factory(client)
+        disable_progress_bars()
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        constants.HF_HUB_DOWNLOAD_TIMEOUT = max(1, round(timeout))
+        if endpoint:
+            # Only huggingface.co speaks Xet, and telemetry would reach out to it.
+            constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_TELEMETRY = True
+
+    async def _run(self, repo: str, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(work)
+        except MusterError:
+            raise
+        except Exception as error:  # noqa: BLE001  The client raises anything on a garbled reply.
+            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+            cause = {401: "not found, or the token is not valid", 403: "the token has no access"}
+            text = cause.get(status or 0) or printable(error, 200) or type(error).__name__
+            kind = Refused if status in (401, 403, 404) else Unavailable
+            raise kind(f"Hub repo {repo} at {self._api.endpoint}: {text}") from None
+
+    async def push(
+        self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None
+    ) -> None:
+        """One commit, then its tag."""
+
+        def push() -> None:
+            if repo not in self._created:
+                self._api.create_repo(repo, exist_ok=True)
+                self._created.add(repo)
+            operations = [CommitOperationAdd(name, path) for name, path in files.items()]
+            commit = self._api.create_commit(repo, operations, commit_message=message)
+            if tag:
+                self._api.create_tag(repo, tag=tag, revision=commit.oid)
+
+        await self._run(repo, push)
+
+    async def tags(self, repo: str) -> list[str]:
+        """Empty if the repo does not exist."""
+        try:
+            refs = await self._run(repo, lambda: self._api.list_repo_refs(repo))
+        except Refused:
+            return []
+        return [tag.name for tag in refs.tags]
+
+    async def files(self, repo: str) -> list[str]:
+        return await self._run(repo, lambda: self._api.list_repo_files(repo))
+
+    async def fetch(
+        self, repo: str, revision: str, names: Iterable[str], folder: Path, max_bytes: int
+    ) -> None:
+        """Download files of one commit. The caller checks their contents."""
+
+        def fetch() -> None:
+            commit = revision
+            for name in names:
+                url = hf_hub_url(repo, name, revision=commit, endpoint=self._api.endpoint)
+                found = self._api.get_hf_file_metadata(url=url, timeout=self._timeout)
+                if found.size is None or found.size > max_bytes or not found.commit_hash:
+                    raise Malformed(f"{name} in {repo} is larger than it can be")
+                # By commit: asked for a branch, the client falls back to stale files on an error.
+                commit = found.commit_hash
+                self._api.hf_hub_download(
+                    repo, name, revision=commit, local_dir=folder, etag_timeout=self._timeout
+                )
+            shutil.rmtree(folder / ".cache", ignore_errors=True)
+
+        await self._run(repo, fetch)
+
+    async def forget(self, repo: str, tags: Iterable[str], files: Iterable[str]) -> None:
+        """Delete tags and files, and squash the history so that their storage is freed."""
+
+        def forget() -> None:
+            for tag in tags:
+                self._api.delete_tag(repo, tag=tag)
+            if deletions := [CommitOperationDelete(name) for name in files]:
+                self._api.create_commit(repo, deletions, commit_message="Remove old updates")
+            self._api.super_squash_history(repo)
+
+        await self._run(repo, forget)

@@ -1,0 +1,151 @@
+"""What a node reports. Every sink consumes these, and nothing else."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from node.protocol.reasons import Reason, Status
+
+
+@dataclass(frozen=True)
+class Event:
+    level: ClassVar[str] = "info"
+    template: ClassVar[str]
+
+    @property
+    def name(self) -> str:
+        return re.sub("(?<!^)([A-Z])", r"_\1", type(self).__name__).lower()
+
+    def text(self) -> str:
+        return self.template.format_map(vars(self))
+
+
+Emit = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    template = "{role} {hotkey} is UID {uid} in run {run:.12}; address: {address}"
+    role: str
+    uid: int
+    hotkey: str
+    run: str
+    address: str
+
+
+@dataclass(frozen=True)
+class Trouble(Event):
+    """Something failed, and the node is dealing with it."""
+
+    level = "warning"
+    template = "{task}: {error}"
+    task: str
+    error: str
+
+
+@dataclass(frozen=True)
+class Trained(Event):
+    template = "round {round}: step {steps}, loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s"
+    round: int
+    steps: int
+    loss: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Committed(Event):
+    template = "round {round}: committed manifest {manifest:.12} for {steps} steps"
+    round: int
+    manifest: str
+    steps: int
+
+
+@dataclass(frozen=True)
+class Delivered(Event):
+    template = "round {round}: validator {validator} gave a receipt for the update"
+    round: int
+    validator: str
+    receipt: str
+
+
+@dataclass(frozen=True)
+class Voted(Event):
+    template = "round {round}: voted for record {record:.12}"
+    round: int
+    record: str
+
+
+@dataclass(frozen=True)
+class Void(Event):
+    level = "warning"
+    template = "round {round}: void, as no record had a majority; all work carries over"
+    round: int
+
+
+@dataclass(frozen=True)
+class Reduced(Event):
+    template = (
+        "round {round}: reduced {reduced} pieces; got {from_miners} from miners, "
+        "{from_validators} from validators"
+    )
+    round: int
+    reduced: int
+    from_miners: int
+    from_validators: int
+
+
+@dataclass(frozen=True)
+class Applied(Event):
+    template = "round {round}: {outcome}, held-out loss {loss:.4f}, state {state:.12}"
+    round: int
+    record: str
+    outcome: str
+    loss: float
+    state: str
+    """The digest that this node computed."""
+    bytes_sent: int
+    bytes_received: int
+
+
+@dataclass(frozen=True)
+class Judged(Event):
+    """This node's own verdict, with the evidence."""
+
+    round: int
+    status: Status
+    reason: Reason
+    credit: int
+    weight: float
+    explanation: str
+
+    def text(self) -> str:
+        return self.explanation
+
+
+@dataclass(frozen=True)
+class Restored(Event):
+    template = "took the state of round {round} from {source}"
+    round: int
+    source: str
+
+
+@dataclass(frozen=True)
+class Published(Event):
+    template = "pushed checkpoint {tag} to {repo}"
+    repo: str
+    tag: str
+
+
+@dataclass(frozen=True)
+class WeightsSet(Event):
+    template = "set the weights of round {round}: {check}"
+    round: int
+    weights: dict[int, float]
+    check: str
+
+
+@dataclass(frozen=True)
+class Stopped(Event):
+    template = "stopped: {cause}"
+    cause: str

@@ -1,0 +1,1 @@
+"""Calls between nodes, over hivemind's libp2p streams."""

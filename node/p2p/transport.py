@@ -1,0 +1,155 @@
+"""One request and one reply per libp2p stream.
+
+Both are a length and a body. The caller then sends one byte to say that it has it all, because
+closing a stream straight after a write can cut the write short.
+"""
+
+import asyncio
+import logging
+import os
+from asyncio import StreamReader, StreamWriter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from hivemind.p2p import P2P, P2PDaemonError, PeerID
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, DispatchFailure
+from hivemind.utils.multiaddr import Multiaddr
+
+from node.p2p.identity import PEER_ID_PREFIX
+from node.p2p.limits import Limits
+from node.protocol.commitment import Address
+from node.protocol.errors import Malformed, Unavailable, printable
+
+PROTOCOL = "/muster/call/1"
+CALLS_PER_PEER = 8
+_FAILURES = (OSError, EOFError, Malformed, ControlFailure, DispatchFailure, P2PDaemonError)
+
+Admit = Callable[[str], Awaitable[bool]]
+Handle = Callable[[str, bytes], Awaitable[bytes]]
+
+logging.getLogger("hivemind").setLevel(logging.CRITICAL)
+
+
+class Libp2pTransport:
+    def __init__(self, identity: Path, listen: Address, max_bytes: int, timeout: float) -> None:
+        self.sent = self.received = 0
+        self.listen = listen
+        self._identity, self._max_bytes, self._timeout = identity, max_bytes, timeout
+        self._limits = Limits()
+        self._gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._p2p: Any = None
+        self._server: asyncio.Server | None = None
+
+    async def start(self, admit: Admit, handle: Handle) -> None:
+        self._admit, self._handle = admit, handle
+        os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # Or two nodes share a port unawares.
+        try:
+            # The defaults would probe the router, relay for strangers and drop connections.
+            self._p2p = p2p = await P2P.create(
+                host_maddrs=[_multiaddr(self.listen)],
+                identity_path=str(self._identity),
+                auto_nat=False,
+                nat_port_map=False,
+                use_relay=False,
+                conn_manager=False,
+                check_if_identity_free=False,
+                dht_mode="client",
+                startup_timeout=60,
+            )
+            control = p2p._client.control
+            # hivemind's own listener has a backlog of 100, and bursts beyond it vanish.
+            self._server = await asyncio.start_unix_server(
+                self._accept, control.listen_maddr["unix"], backlog=4096
+            )
+            await control.stream_handler(PROTOCOL, self._serve)
+            _, addresses = await control.identify()
+        except _FAILURES as error:
+            await self.stop()
+            raise Unavailable(f"cannot start p2pd: {printable(error)}") from None
+        self.listen = Address(self.listen.ip, int(addresses[0]["tcp"]))
+
+    async def died(self) -> None:
+        """Returns when p2pd exits, which hivemind does not notice."""
+        await self._p2p._child.wait()
+
+    async def restart(self) -> None:
+        await self.stop()
+        await self.start(self._admit, self._handle)
+
+    async def stop(self) -> None:
+        server, p2p, self._server, self._p2p = self._server, self._p2p, None, None
+        if server:
+            server.close()
+        if p2p:
+            with suppress(ProcessLookupError):
+                p2p._child.kill()
+            await p2p.shutdown()
+            Path(p2p.daemon_listen_maddr["unix"]).unlink(missing_ok=True)
+
+    async def call(self, peer: str, address: Address | None, request: bytes) -> bytes:
+        """Without an address, the call goes over a connection that the peer has opened."""
+        async with self._gates.setdefault(peer, asyncio.Semaphore(CALLS_PER_PEER)):
+            try:
+                async with asyncio.timeout(self._timeout):
+                    reader, writer = await self._open(peer, address)
+                    try:
+                        await self._write(writer, request)
+                        reply = await self._read(reader)
+                        writer.write(b"\1")
+                        return reply
+                    finally:
+                        _close(writer)
+            except _FAILURES as error:
+                cause = "it closed the stream" if isinstance(error, EOFError) else printable(error)
+                raise Unavailable(cause or f"no answer in {self._timeout:g} s") from None
+
+    async def _open(self, peer: str, address: Address | None) -> tuple[StreamReader, StreamWriter]:
+        if not (p2p := self._p2p):
+            raise Unavailable("p2pd is restarting")
+        peer_id = PeerID(PEER_ID_PREFIX + bytes.fromhex(peer))
+        if address:
+            await p2p._client.connect(peer_id, [Multiaddr(_multiaddr(address))])
+        _, reader, writer = await p2p._client.stream_open(peer_id, (PROTOCOL,))
+        return reader, writer
+
+    async def _accept(self, reader: StreamReader, writer: StreamWriter) -> None:
+        try:
+            with suppress(*_FAILURES, Unavailable):
+                async with asyncio.timeout(self._timeout):
+                    if self._p2p:
+                        await self._p2p._client.control._handler(reader, writer)
+        finally:
+            _close(writer)
+
+    async def _serve(self, stream: Any, reader: StreamReader, writer: StreamWriter) -> None:
+        peer = stream.peer_id.to_bytes().removeprefix(PEER_ID_PREFIX).hex()
+        if await self._admit(peer):
+            with self._limits.stream(peer, asyncio.get_running_loop().time()):
+                await self._write(writer, await self._handle(peer, await self._read(reader)))
+                await reader.read(1)
+
+    async def _read(self, reader: StreamReader) -> bytes:
+        if (size := int.from_bytes(await reader.readexactly(4))) > self._max_bytes:
+            raise Malformed(f"a message of {size} bytes is over the size limit")
+        body = await reader.readexactly(size)
+        self.received += 4 + size
+        return body
+
+    async def _write(self, writer: StreamWriter, body: bytes) -> None:
+        writer.write(len(body).to_bytes(4) + body)
+        await writer.drain()
+        self.sent += 4 + len(body)
+
+
+def _close(writer: StreamWriter) -> None:
+    # close() would wait for ever to hand unsent bytes to a peer that has stopped reading.
+    if writer.transport.get_write_buffer_size():
+        writer.transport.abort()
+    writer.close()
+
+
+def _multiaddr(address: Address) -> str:
+    return f"/ip{address.ip.version}/{address.ip}/tcp/{address.port}"

@@ -1,0 +1,1 @@
+"""Measuring updates, and turning a round's measurements into its record."""

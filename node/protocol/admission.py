@@ -1,0 +1,68 @@
+"""The checks that need no model: who is judged, and whether a manifest is in order."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+from node.protocol.draws import shuffled
+from node.protocol.errors import Malformed
+from node.protocol.messages import Attestation, Manifest, steps_in
+from node.protocol.reasons import Reason
+from node.protocol.record import Finding, Head
+from node.protocol.wire import Verify, unseal
+
+
+def oldest_block(parent: Head, hotkey: str, registered: int) -> int:
+    """The first block that a hotkey may claim on top of this parent."""
+    opened = parent.run.spec.schedule.round(max(1, parent.round)).opens
+    claimed = parent.standing(hotkey, registered).position
+    return max(opened, registered, claimed + 1 if claimed else 0)
+
+
+def manifest_fault(
+    parent: Head, round_number: int, finding: Finding, manifest: Manifest
+) -> Reason | None:
+    spec = parent.run.spec
+    if manifest.signer != finding.hotkey:
+        return Reason.BAD_MANIFEST
+    if (manifest.run, manifest.round, manifest.parent) != (
+        parent.run.id,
+        round_number,
+        parent.digest,
+    ):
+        return Reason.STALE_PARENT
+    blocks = [stretch.block for stretch in manifest.claim]
+    if not (
+        blocks
+        and all(earlier < later for earlier, later in pairwise(blocks))
+        and oldest_block(parent, finding.hotkey, finding.registered) <= blocks[0]
+        and blocks[-1] <= spec.schedule.round(round_number).commit
+        and steps_in(manifest.claim) <= spec.training.allowance(round_number - parent.round)
+    ):
+        return Reason.BAD_BLOCK_LIST
+    return None
+
+
+def convict(parent: Head, accusation: str, verify: Verify | None) -> str:
+    """The hotkey that an accusation proves to have signed a wrong piece of the parent's aggregate."""
+    claim = unseal(Attestation, accusation.encode(), verify).body
+    pieces = parent.record.body.aggregate if parent.record else ()
+    if claim.record != parent.digest or claim.index >= len(pieces):
+        raise Malformed("the accusation is not about the last decided record")
+    if claim.piece == pieces[claim.index]:
+        raise Malformed("the accused piece is right")
+    return claim.signer
+
+
+def exclusions(
+    parent: Head, round_number: int, block_hash: str, submitters: Iterable[str], convicts: set[str]
+) -> dict[str, Reason]:
+    """The submitters that are not judged this round: the banned, and those over the cap."""
+    left_out = {}
+    queue = []
+    for hotkey in shuffled(submitters, "cap", block_hash):
+        known = parent.standings.get(hotkey)
+        if hotkey in convicts or (known and known.banned_until >= round_number):
+            left_out[hotkey] = Reason.BANNED
+        else:
+            queue.append(hotkey)
+    return left_out | dict.fromkeys(queue[parent.run.spec.scoring.max_updates :], Reason.OVER_CAP)

@@ -1,0 +1,66 @@
+"""What nodes ask of each other. A message is a short JSON header, a newline, and a payload."""
+
+from enum import StrEnum
+from typing import Annotated, TypeVar
+
+from pydantic import Field
+
+from node.protocol.errors import Malformed
+from node.protocol.wire import (
+    FORMAT,
+    MAX_DOCUMENT_BYTES,
+    Count,
+    Digest,
+    Hotkey,
+    Model,
+    canonical,
+    parse,
+    read_format,
+)
+
+MAX_HEADER_BYTES = 2048
+
+
+class Method(StrEnum):
+    HEARTBEAT = "heartbeat"
+    DOCUMENT = "document"
+    PIECE = "piece"
+    OFFER = "offer"
+    """Show a manifest. The answer is a receipt, or a byte per piece: 1 if it is still wanted."""
+    PUT = "put"
+    REDUCED = "reduced"
+    """Ask for a piece of a record's aggregate, and wait a while if it is being made."""
+
+
+class Request(Model):
+    format: int = FORMAT
+    method: Method
+    sender: Hotkey
+    digest: Digest | None = None
+    index: Count = 0
+
+
+class Reply(Model):
+    format: int = FORMAT
+    error: Annotated[str, Field(max_length=400)] | None = None
+    busy: bool = False
+    document: Annotated[str, Field(max_length=1024)] | None = None
+    """A receipt or an attestation."""
+
+
+H = TypeVar("H", Request, Reply)
+
+
+def max_message_bytes(piece_bytes: int) -> int:
+    return MAX_HEADER_BYTES + 1 + max(piece_bytes, MAX_DOCUMENT_BYTES)
+
+
+def pack(header: Request | Reply, payload: bytes = b"") -> bytes:
+    return canonical(header) + b"\n" + payload
+
+
+def unpack(model: type[H], message: bytes) -> tuple[H, bytes]:
+    if (end := message.find(b"\n", 0, MAX_HEADER_BYTES + 1)) < 0:
+        raise Malformed("the message has no header")
+    read_format(message[:end], f"the {model.__name__.lower()}")
+    return parse(model, message[:end]), message[end + 1 :]

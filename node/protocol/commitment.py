@@ -1,0 +1,80 @@
+"""What a node keeps in its hotkey's one commitment slot. Each write replaces all of it."""
+
+import re
+import struct
+from dataclasses import dataclass
+from io import BytesIO
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from node.protocol.errors import Malformed
+from node.protocol.wire import FORMAT, require_format
+
+MAX_BYTES = 256
+REPO_PATTERN = r"^[A-Za-z0-9][\w.-]{0,40}/[A-Za-z0-9][\w.-]{0,41}$"
+NIL = "00" * 32
+_HEAD = struct.Struct(">cB8s32sB")
+_POINTER = struct.Struct(">I32s")
+
+
+@dataclass(frozen=True, order=True)
+class Pointer:
+    """Names a manifest or a record. A vote for NIL supports nothing, but keeps a validator active."""
+
+    round: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Address:
+    ip: IPv4Address | IPv6Address
+    port: int
+
+
+@dataclass(frozen=True)
+class Commitment:
+    run: str
+    """The first 16 digits of the run's digest."""
+    peer: str
+    """The node's libp2p public key. The chain's signature binds it to the hotkey."""
+    validator: bool = False
+    address: Address | None = None
+    repo: str = ""
+    submission: Pointer | None = None
+    vote: Pointer | None = None
+    decided: Pointer | None = None
+
+    def encode(self) -> bytes:
+        pointers = (self.submission, self.vote, self.decided)
+        flags = sum(bool(x) << bit for bit, x in enumerate((*pointers, self.validator)))
+        out = _HEAD.pack(b"M", FORMAT, bytes.fromhex(self.run), bytes.fromhex(self.peer), flags)
+        out += b"".join(_POINTER.pack(p.round, bytes.fromhex(p.digest)) for p in pointers if p)
+        address = self.address.ip.packed + self.address.port.to_bytes(2) if self.address else b""
+        return out + bytes([len(address)]) + address + self.repo.encode()
+
+    @classmethod
+    def decode(cls, raw: bytes) -> "Commitment":
+        stream = BytesIO(raw)
+
+        def pointer() -> Pointer:
+            number, name = _POINTER.unpack(stream.read(_POINTER.size))
+            return Pointer(number, name.hex())
+
+        try:
+            magic, version, run, peer, flags = _HEAD.unpack(stream.read(_HEAD.size))
+            if magic != b"M":
+                raise Malformed("not a muster commitment")
+            require_format(version, "the commitment")
+            submission, vote, decided = (pointer() if flags >> i & 1 else None for i in range(3))
+            packed = stream.read(stream.read(1)[0])
+            address = (
+                Address(ip_address(packed[:-2]), int.from_bytes(packed[-2:])) if packed else None
+            )
+            repo = stream.read().decode("ascii")
+        except (struct.error, ValueError, IndexError):
+            raise Malformed("the commitment is cut short or garbled") from None
+        found = cls(
+            run.hex(), peer.hex(), bool(flags & 8), address, repo, submission, vote, decided
+        )
+        if found.encode() != raw or (repo and not re.fullmatch(REPO_PATTERN, repo)):
+            raise Malformed("the commitment is garbled")
+        return found

@@ -1,0 +1,136 @@
+"""Every reason that a UID can be given, with its status and what to do about it."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Status(StrEnum):
+    SUCCESS = "SUCCESS"
+    FAIL = "FAIL"
+    NON_PARTICIPATING = "NON_PARTICIPATING"
+    NOT_ALIVE = "NOT_ALIVE"
+
+
+class Reason(StrEnum):
+    ACCEPTED = "accepted"
+    CLIPPED = "clipped"
+    GRACE = "grace"
+    UNDELIVERED = "undelivered"
+    NOT_AS_COMMITTED = "not_as_committed"
+    BAD_MANIFEST = "bad_manifest"
+    STALE_PARENT = "stale_parent"
+    BAD_BLOCK_LIST = "bad_block_list"
+    MALFORMED = "malformed"
+    NON_FINITE = "non_finite"
+    UNPROVEN = "unproven"
+    HARMFUL = "harmful"
+    BANNED = "banned"
+    PROBATION = "probation"
+    OVER_CAP = "over_cap"
+    NO_SUBMISSION = "no_submission"
+    PAUSED = "paused"
+    SYNCING = "syncing"
+    VALIDATING = "validating"
+    SILENT = "silent"
+
+
+MISSING = frozenset({Reason.UNDELIVERED, Reason.NOT_AS_COMMITTED, Reason.BAD_MANIFEST})
+"""Ways in which the committed update did not arrive. Only a validator that holds it can object."""
+
+
+class Meaning(NamedTuple):
+    status: Status
+    text: str
+    remedy: str = ""
+
+
+_STOCK = "Run an unmodified, current muster."
+
+MEANINGS: dict[Reason, Meaning] = {
+    Reason.ACCEPTED: Meaning(Status.SUCCESS, "The update is in the aggregate."),
+    Reason.CLIPPED: Meaning(
+        Status.SUCCESS, "The update is in the aggregate, scaled down to the others' size."
+    ),
+    Reason.GRACE: Meaning(
+        Status.SUCCESS,
+        "The update is in the aggregate on trust, as the run is new.",
+        "Keep training: the credit follows once the work is proven.",
+    ),
+    Reason.UNDELIVERED: Meaning(
+        Status.FAIL,
+        "A manifest was committed, but no validator got the whole update in time.",
+        "Check that the node stays up, reaches the validators and uploads fast enough.",
+    ),
+    Reason.NOT_AS_COMMITTED: Meaning(
+        Status.FAIL,
+        "The delivered bytes are not the committed ones.",
+        "Run only one node per hotkey, and check the disk.",
+    ),
+    Reason.BAD_MANIFEST: Meaning(
+        Status.FAIL, "The manifest is unreadable, or is not signed by this hotkey.", _STOCK
+    ),
+    Reason.STALE_PARENT: Meaning(
+        Status.FAIL,
+        "The update was not made for this round, on the last decided record.",
+        "Check that the node's chain endpoint is up to date.",
+    ),
+    Reason.BAD_BLOCK_LIST: Meaning(
+        Status.FAIL,
+        "The block_list is empty, out of order, too old, claimed before or has too many steps.",
+        _STOCK,
+    ),
+    Reason.MALFORMED: Meaning(
+        Status.FAIL, "The pieces have the wrong number or size, or change nothing.", _STOCK
+    ),
+    Reason.NON_FINITE: Meaning(
+        Status.FAIL,
+        "The update holds NaN, infinity or absurdly large values.",
+        "Check the device for faults.",
+    ),
+    Reason.UNPROVEN: Meaning(
+        Status.FAIL,
+        "The update fits the assigned data no better than other data, while peers' updates do.",
+        "Train the whole model on all the data that the block_list assigns.",
+    ),
+    Reason.HARMFUL: Meaning(
+        Status.FAIL,
+        "A step along the update clearly or repeatedly raises the loss.",
+        "Use the run's optimizer settings, and check the device for faults.",
+    ),
+    Reason.BANNED: Meaning(
+        Status.FAIL,
+        "The hotkey is banned for repeated bad updates, or for signing a wrong piece.",
+        "Remove the cause, and wait for the ban to expire.",
+    ),
+    Reason.PROBATION: Meaning(
+        Status.NON_PARTICIPATING,
+        "The evidence of work is not yet enough.",
+        "Keep training: the credit follows once the work is proven.",
+    ),
+    Reason.OVER_CAP: Meaning(
+        Status.NON_PARTICIPATING,
+        "There were more updates than a round judges, and this one was not drawn.",
+        "Nothing: the rounds in which it is drawn pay for the others.",
+    ),
+    Reason.NO_SUBMISSION: Meaning(
+        Status.NON_PARTICIPATING,
+        "The node is alive, but had no manifest on chain at the deadline.",
+        "Normal just after a start. Otherwise look in the log for failed steps or chain writes.",
+    ),
+    Reason.PAUSED: Meaning(
+        Status.NON_PARTICIPATING,
+        "The node follows the run without training.",
+        "Set training.enabled = true to earn.",
+    ),
+    Reason.SYNCING: Meaning(
+        Status.NON_PARTICIPATING,
+        "The node is catching up.",
+        "If this lasts, check that it reaches the validators and the Hub.",
+    ),
+    Reason.VALIDATING: Meaning(Status.NON_PARTICIPATING, "A validator that does not train."),
+    Reason.SILENT: Meaning(
+        Status.NOT_ALIVE,
+        "Nothing signed by this hotkey arrived.",
+        "Start the node, and check that it reaches the validators.",
+    ),
+}

@@ -1,0 +1,184 @@
+"""A round's outcome. It holds integers only, so that all nodes can derive the same one."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from node.protocol.commitment import Pointer
+from node.protocol.messages import Accusations, Claim, Presence, steps_in
+from node.protocol.reasons import MISSING, Reason, Status
+from node.protocol.spec import Run
+from node.protocol.wire import Count, Digest, Document, Hotkey, Integer, Model, Signed
+
+MICRO = 10**6
+"""Losses, statistics and evidence are in millionths."""
+NORM_UNIT = 2**24
+FACTOR_UNIT = 2**40
+
+
+class Probe(Model):
+    """What a small step along an update did to the loss."""
+
+    rank: Annotated[int, Field(ge=-MICRO, le=MICRO)]
+    """2 AUC - 1 of the gain on assigned sequences against the gain on decoys."""
+    rank_error: Annotated[int, Field(ge=1, le=MICRO)]
+    """The standard deviation of `rank` if the miner did not train on its data."""
+    gain: Annotated[int, Field(ge=-100 * MICRO, le=100 * MICRO)]
+    """The mean fall in loss on the decoys."""
+    gain_error: Annotated[int, Field(ge=1, le=100 * MICRO)]
+
+
+class Finding(Model):
+    """What the chain shows, and the proposer saw, of one UID. The verdicts follow from these."""
+
+    uid: Count
+    hotkey: Hotkey
+    registered: Count
+    presence: Presence | None = None
+    manifest: Digest | None = None
+    obstacle: Reason | None = None
+    """Why a committed update was not probed."""
+    claim: Claim = ()
+    norm: Count = 0
+    probe: Probe | None = None
+
+    @property
+    def examined(self) -> bool:
+        """Whether the verdict rests on the update's own bytes."""
+        unread = {*MISSING, Reason.BANNED, Reason.OVER_CAP}
+        return self.manifest is not None and self.obstacle not in unread
+
+
+class Verdict(Model):
+    status: Status
+    reason: Reason
+    estimate: Integer = 0
+    """The tokens trained this round, as measured. Noise can make it negative."""
+    confidence: Integer = 0
+    """The evidence of work so far, in standard deviations."""
+    credit: Count = 0
+    """The tokens credited this round, arrears included."""
+    factor: Count = 0
+    """What the update is multiplied by in the aggregate."""
+
+
+class Entry(Model):
+    finding: Finding
+    verdict: Verdict
+
+
+class Standing(Model):
+    """A hotkey's running totals."""
+
+    registered: Count
+    position: Count = 0
+    """The newest block that it has claimed."""
+    evidence: Integer = 0
+    variance: Count = 0
+    harm: Count = 0
+    owed: Integer = 0
+    credit: Count = 0
+    score: Count = 0
+    """The moving average of credit, in millionths of a token."""
+    strikes: Count = 0
+    banned_until: Count = 0
+    """The last round of its ban."""
+
+
+class Outcome(StrEnum):
+    APPLIED = "applied"
+    ROLLED_BACK = "rolled_back"
+    EMPTY = "empty"
+
+
+class Record(Document):
+    kind = "record"
+    parent: Digest
+    parent_round: Count
+    block_hash: Digest
+    """The hash of the commit block, which seeds every draw of the round."""
+    data_hashes: tuple[tuple[Count, Digest], ...]
+    """The hash of each block that the judged updates claim."""
+    accusations: Accusations
+    entries: tuple[Entry, ...]
+    standings: dict[Hotkey, Standing]
+    norm: Count
+    """The size of a typical update: the credit-weighted median of the last accepted ones."""
+    outcome: Outcome
+    aggregate: tuple[Digest, ...]
+    trial_loss: Count
+    """The held-out loss with the aggregate applied."""
+    loss: Count
+    state: Digest
+
+    @property
+    def parent_pointer(self) -> Pointer:
+        return Pointer(self.parent_round, self.parent)
+
+    @property
+    def accepted(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.verdict.status is Status.SUCCESS]
+
+    def entry(self, hotkey: str) -> Entry | None:
+        return next((entry for entry in self.entries if entry.finding.hotkey == hotkey), None)
+
+
+@dataclass(frozen=True)
+class Head:
+    """The newest decided record, or the start of the run, which the run's id names."""
+
+    run: Run
+    record: Signed[Record] | None = None
+
+    @property
+    def round(self) -> int:
+        return self.record.body.round if self.record else 0
+
+    @property
+    def digest(self) -> str:
+        return self.record.digest if self.record else self.run.id
+
+    @property
+    def pointer(self) -> Pointer:
+        return Pointer(self.round, self.digest)
+
+    @property
+    def state(self) -> str:
+        return (self.record.body if self.record else self.run.spec.genesis).state
+
+    @property
+    def loss(self) -> int:
+        return (self.record.body if self.record else self.run.spec.genesis).loss
+
+    @property
+    def norm(self) -> int:
+        return self.record.body.norm if self.record else 0
+
+    @property
+    def standings(self) -> dict[str, Standing]:
+        return self.record.body.standings if self.record else {}
+
+    @property
+    def final(self) -> bool:
+        return self.round >= self.run.spec.rounds
+
+    def standing(self, hotkey: str, registered: int) -> Standing:
+        """A new registration starts from nothing, except that it does not end a ban."""
+        known = self.standings.get(hotkey)
+        if known and known.registered == registered:
+            return known
+        return Standing(registered=registered, banned_until=known.banned_until if known else 0)
+
+    def metadata(self, claim: Claim | None = None) -> dict[str, Any]:
+        """The keys of a checkpoint's config.json: of the agreed state, or of a miner's `claim`."""
+        entries = self.record.body.entries if self.record else ()
+        accepted = self.record.body.accepted if self.record else []
+        claims = [e.finding.claim for e in accepted] if claim is None else [claim]
+        return {
+            "all_reduce_scores": {str(e.finding.uid): e.verdict.status.value for e in entries},
+            "last_allreduce_block": self.run.spec.schedule.round(self.round).tally,
+            "inner_step": max(map(steps_in, claims), default=0),
+            "block_list": sorted({stretch.block for each in claims for stretch in each}),
+        }

@@ -1,0 +1,178 @@
+"""The run spec: all that the nodes of a run must agree on."""
+
+from dataclasses import dataclass
+from math import cos, pi
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from node.protocol.errors import Malformed
+from node.protocol.schedule import Schedule
+from node.protocol.wire import (
+    FORMAT,
+    Count,
+    Digest,
+    Hotkey,
+    Model,
+    canonical,
+    digest,
+    parse,
+    read_format,
+)
+
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")]
+RAO_PER_TAO = 10**9
+
+
+class ModelSpec(Model):
+    config: dict[str, Any] | str | None = None
+    pretrained: str | None = None
+    revision: str | None = None
+    tokenizer: str | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.config is None) == (self.pretrained is None):
+            raise ValueError("give either config (fresh weights) or pretrained")
+        return self
+
+
+class DataSpec(Model):
+    path: str | None = None
+    include: tuple[str, ...] = ("*",)
+    sequence_length: int = Field(128, ge=8)
+    held_out: int = Field(512, ge=1)
+
+
+class TrainingSpec(Model):
+    inner_steps: int = Field(15, ge=1, le=100_000)
+    batch_size: int = Field(4, ge=1, le=100_000)
+    optimizer: Literal["muon", "adamw"] = "muon"
+    learning_rate: float = Field(6e-3, gt=0)
+    warmup_steps: int = Field(20, ge=0)
+    final_fraction: float = Field(0.1, ge=0, le=1)
+    weight_decay: float = Field(0.1, ge=0)
+    gradient_clip: float = Field(1.0, gt=0)
+    overlap_steps: int = Field(0, ge=0)
+    carry_rounds: int = Field(3, ge=2, le=16)
+
+    @model_validator(mode="after")
+    def _overlap_fits(self) -> Self:
+        if self.overlap_steps > self.inner_steps:
+            raise ValueError("overlap_steps cannot exceed inner_steps")
+        return self
+
+    def allowance(self, rounds_since_parent: int) -> int:
+        """The most steps that an update may claim. Void rounds add theirs."""
+        return self.inner_steps * min(rounds_since_parent, self.carry_rounds)
+
+    def rate(self, step: int, rounds: int) -> float:
+        """Linear warm-up, then a cosine down to `final_fraction`."""
+        if step < self.warmup_steps:
+            return self.learning_rate * (step + 1) / self.warmup_steps
+        done = (step - self.warmup_steps) / max(1, rounds * self.inner_steps - self.warmup_steps)
+        height = (1 + cos(pi * min(1, done))) / 2
+        return self.learning_rate * (self.final_fraction + (1 - self.final_fraction) * height)
+
+
+class ExchangeSpec(Model):
+    codec: Literal["2bit", "fp32"] = "2bit"
+    piece_size: int = Field(1 << 18, ge=256, le=1 << 22, multiple_of=256)
+    error_decay: float = Field(0.7, ge=0, le=1)
+    outer_learning_rate: float = Field(1.0, gt=0, le=10)
+    outer_momentum: float = Field(0.6, ge=0, lt=1)
+
+
+class ScoringSpec(Model):
+    max_updates: int = Field(256, ge=1)
+    samples: int = Field(48, ge=8, le=4096)
+    grace_rounds: int = Field(4, ge=0)
+    clip_ratio: float = Field(1.5, ge=1, le=100)
+    harm_margin: float = Field(0.01, ge=0)
+    max_loss_rise: float = Field(0.1, ge=0)
+    strikes: int = Field(3, ge=1)
+    ban_rounds: int = Field(20, ge=1, le=1_000_000)
+    average_rounds: int = Field(10, ge=1)
+
+
+class ValidatorSpec(Model):
+    first: tuple[Hotkey, ...] = Field(min_length=1)
+    allowed: tuple[Hotkey, ...] = ()
+    min_stake: float = Field(0, ge=0)
+    min_deciding_stake: float = Field(0, ge=0)
+    active_rounds: int = Field(4, ge=1)
+
+    @model_validator(mode="after")
+    def _first_are_allowed(self) -> Self:
+        if self.allowed and not set(self.first) <= set(self.allowed):
+            raise ValueError("every hotkey in first must also be in allowed")
+        return self
+
+
+class Recipe(Model):
+    """A run spec as its owner writes it."""
+
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9 ._-]{0,63}$")
+    netuid: int = Field(ge=0, lt=2**16)
+    rounds: int = Field(ge=1, lt=2**31)
+    seed: int = Field(0, ge=0, lt=2**63)
+    checkpoint_every: int = Field(10, ge=1)
+    model: ModelSpec
+    data: DataSpec = DataSpec()
+    training: TrainingSpec = TrainingSpec()
+    exchange: ExchangeSpec = ExchangeSpec()
+    scoring: ScoringSpec = ScoringSpec()
+    schedule: Schedule = Schedule()
+    validators: ValidatorSpec
+
+    @property
+    def step_tokens(self) -> int:
+        return self.training.batch_size * self.data.sequence_length
+
+    def is_checkpoint(self, round_number: int) -> bool:
+        return round_number % self.checkpoint_every == 0 or round_number >= self.rounds
+
+
+class Genesis(Model):
+    """What `muster genesis` pins."""
+
+    state: Digest
+    loss: Count
+    parameters: Count
+    buffers: tuple[str, ...]
+    """Tensors of the weights file that are not trained."""
+    buffers_digest: Digest
+    config: Digest
+    files: dict[FileName, Digest]
+    """The tokenizer and the generation settings."""
+    byte_tokens: bool
+    data: Digest
+
+
+class RunSpec(Recipe):
+    format: int = FORMAT
+    genesis: Genesis
+
+
+@dataclass(frozen=True)
+class Run:
+    """A published run spec. Its id hashes the published bytes, so new defaults cannot rename it."""
+
+    spec: RunSpec
+    id: str
+    raw: bytes
+
+    @classmethod
+    def seal(cls, spec: RunSpec) -> "Run":
+        return cls.read(canonical(spec))
+
+    @classmethod
+    def read(cls, raw: bytes, expected: str | None = None) -> "Run":
+        if expected not in (None, digest(raw)):
+            raise Malformed(f"the run spec is that of run {digest(raw)}, not of {expected}")
+        read_format(raw, "the run spec")
+        return cls(parse(RunSpec, raw), digest(raw), raw)
+
+
+def tag(run_id: str, round_number: int, step: int = 0) -> str:
+    return f"{run_id[:12]}.{round_number}.{step}"

@@ -1,0 +1,65 @@
+"""The subnet as the chain shows it at one finalized block."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from node.protocol.commitment import Commitment
+from node.protocol.errors import Malformed
+
+
+@dataclass(frozen=True)
+class Neuron:
+    uid: int
+    hotkey: str
+    coldkey: str
+    registered: int
+    stake: int
+    """In rao."""
+    permit: bool
+    weights_block: int = 0
+    commitment: Commitment | None = None
+    """Present only if it is well formed and about this run."""
+    commitment_block: int = 0
+
+
+@dataclass(frozen=True)
+class Subnet:
+    block: int
+    hash: str
+    neurons: tuple[Neuron, ...]
+
+    @cached_property
+    def by_hotkey(self) -> dict[str, Neuron]:
+        return {neuron.hotkey: neuron for neuron in self.neurons}
+
+    @cached_property
+    def by_peer(self) -> dict[str, list[Neuron]]:
+        found: dict[str, list[Neuron]] = {}
+        for neuron in self.neurons:
+            if neuron.commitment:
+                found.setdefault(neuron.commitment.peer, []).append(neuron)
+        return found
+
+    def submissions(self, round_number: int) -> dict[str, str]:
+        """Hotkey -> the manifest digest that it has committed for this round."""
+        return {
+            n.hotkey: submission.digest
+            for n in self.neurons
+            if n.commitment and (submission := n.commitment.submission)
+            if submission.round == round_number
+        }
+
+
+def commitment_for(run_id: str, raw: bytes) -> Commitment | None:
+    with suppress(Malformed):
+        if run_id.startswith((commitment := Commitment.decode(raw)).run):
+            return commitment
+    return None
+
+
+@dataclass(frozen=True)
+class WeightRules:
+    rate_limit: int
+    """The blocks that must pass between two of a validator's settings."""
+    commit_reveal: bool

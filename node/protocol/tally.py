@@ -1,0 +1,94 @@
+"""Who validates, and which record the chain's votes decide."""
+
+from collections import Counter
+
+from node.protocol.commitment import NIL, Pointer
+from node.protocol.draws import shuffled
+from node.protocol.spec import RAO_PER_TAO, RunSpec
+from node.protocol.subnet import Neuron, Subnet
+
+
+def eligible(spec: RunSpec, neuron: Neuron) -> bool:
+    rules = spec.validators
+    return (
+        neuron.permit
+        and neuron.stake >= rules.min_stake * RAO_PER_TAO
+        and (not rules.allowed or neuron.hotkey in rules.allowed)
+    )
+
+
+def vote_of(neuron: Neuron) -> Pointer | None:
+    return neuron.commitment.vote if neuron.commitment else None
+
+
+def active(spec: RunSpec, subnet: Subnet, round_number: int) -> list[Neuron]:
+    """The validators whose stake counts in a round. The first ones start as if they had voted."""
+    now = spec.schedule.round_at(subnet.block).number
+
+    def voted_lately(neuron: Neuron) -> bool:
+        vote = vote_of(neuron)
+        if vote and vote.round <= now:
+            return round_number - vote.round <= spec.validators.active_rounds
+        first = neuron.hotkey in spec.validators.first
+        return first and round_number <= spec.validators.active_rounds
+
+    return [n for n in subnet.neurons if eligible(spec, n) and voted_lately(n)]
+
+
+def ranked(spec: RunSpec, subnet: Subnet, round_number: int) -> list[Neuron]:
+    """Those who offer to validate, in the order that the block's hash draws, active ones first."""
+    offers = [
+        n.hotkey
+        for n in subnet.neurons
+        if eligible(spec, n) and n.commitment and n.commitment.validator
+    ]
+    counted = {n.hotkey for n in active(spec, subnet, round_number)}
+    order = sorted(shuffled(offers, "rank", subnet.hash), key=lambda key: key not in counted)
+    return [subnet.by_hotkey[hotkey] for hotkey in order]
+
+
+def support(spec: RunSpec, subnet: Subnet, round_number: int) -> Counter[str]:
+    """Record digest -> the stake that votes for it."""
+    stakes: Counter[str] = Counter()
+    for neuron in active(spec, subnet, round_number):
+        if (vote := vote_of(neuron)) and vote.round == round_number and vote.digest != NIL:
+            stakes[vote.digest] += neuron.stake
+    return stakes
+
+
+def _decides(spec: RunSpec, stake: int, voters: list[Neuron]) -> bool:
+    floor = spec.validators.min_deciding_stake * RAO_PER_TAO
+    return 2 * stake > sum(n.stake for n in voters) and stake >= floor
+
+
+def tally(spec: RunSpec, subnet: Subnet, round_number: int) -> Pointer | None:
+    """The record that these votes decide, or None for a void round."""
+    for name, stake in support(spec, subnet, round_number).most_common(1):
+        if _decides(spec, stake, active(spec, subnet, round_number)):
+            return Pointer(round_number, name)
+    return None
+
+
+def named_by_majority(spec: RunSpec, subnet: Subnet) -> Pointer | None:
+    """The newest decided record, for a node whose missed tally blocks the chain has pruned.
+
+    A validator vouches for the record that it calls decided, and for a vote that has stood
+    unchanged since before its tally: it may have stopped before it could say more.
+    """
+
+    def vouched(neuron: Neuron) -> set[Pointer]:
+        decided, vote = neuron.commitment.decided if neuron.commitment else None, vote_of(neuron)
+        in_time = vote and neuron.commitment_block <= spec.schedule.round(vote.round).tally
+        return {
+            pointer
+            for pointer in (decided, vote if in_time else None)
+            if pointer and pointer.digest != NIL
+            if spec.schedule.round(pointer.round).tally <= subnet.block
+        }
+
+    claims = {n.hotkey: vouched(n) for n in subnet.neurons if eligible(spec, n)}
+    for pointer in sorted(set().union(*claims.values()), reverse=True):
+        voters = active(spec, subnet, pointer.round)
+        if _decides(spec, sum(n.stake for n in voters if pointer in claims[n.hotkey]), voters):
+            return pointer
+    return None

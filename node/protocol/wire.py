@@ -1,0 +1,133 @@
+"""Canonical JSON, digests and signed documents.
+
+A document is named by the digest of its body. The signature stays outside that digest, because
+sr25519 signatures are randomized. Only the canonical spelling is accepted, so a document cannot
+change by one byte and stay valid.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
+
+from blake3 import blake3
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from node.protocol.errors import Malformed, Outdated, printable
+
+FORMAT = 1
+MAX_DOCUMENT_BYTES = 4 << 20
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Hotkey = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{46,50}$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Integer = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Document(Model):
+    kind: ClassVar[str]
+    format: int = FORMAT
+    run: Digest
+    round: Annotated[int, Field(ge=0, lt=2**32)]
+    signer: Hotkey
+
+
+class Signer(Protocol):
+    @property
+    def hotkey(self) -> str: ...
+
+    def sign(self, message: bytes) -> bytes: ...
+
+
+Verify = Callable[[str, bytes, bytes], bool]
+"""(hotkey, message, signature) -> whether the hotkey signed the message."""
+
+M = TypeVar("M", bound=BaseModel)
+D = TypeVar("D", bound=Document)
+
+
+@dataclass(frozen=True)
+class Signed(Generic[D]):
+    body: D
+    digest: str
+    raw: bytes
+
+
+def digest(data: bytes | memoryview) -> str:
+    return blake3(data).hexdigest()
+
+
+def canonical(value: Any) -> bytes:
+    if isinstance(value, BaseModel):
+        value = value.model_dump(mode="json")
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+
+
+def parse(model: type[M], raw: bytes) -> M:
+    """Read hostile JSON. pydantic's parser bounds the nesting."""
+    if len(raw) > MAX_DOCUMENT_BYTES:
+        raise Malformed(f"a {model.__name__} of {len(raw)} bytes is over the size limit")
+    try:
+        return model.model_validate_json(raw, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise Malformed(
+            printable(f"not a valid {model.__name__}: {where} {first['msg']}")
+        ) from None
+
+
+def require_format(found: object, what: str) -> None:
+    if type(found) is not int or found < 1:
+        raise Malformed(f"{what} names no format version")
+    if found > FORMAT:
+        raise Outdated(
+            f"{what} has format {found}: the node that reads only format {FORMAT} must upgrade muster"
+        )
+
+
+class Versioned(Model, extra="ignore"):
+    format: int
+
+
+def read_format(raw: bytes, what: str) -> None:
+    """Check the version first, so that a newer format is not mistaken for a broken one."""
+    require_format(parse(Versioned, raw).format, what)
+
+
+class _Envelope(Model):
+    body: dict[str, Any]
+    signature: Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
+
+
+def _message(kind: str, body_digest: str) -> bytes:
+    return f"muster/{kind}/{body_digest}".encode()
+
+
+def seal(body: D, signer: Signer) -> Signed[D]:
+    name = digest(canonical(body))
+    signature = signer.sign(_message(body.kind, name)).hex()
+    return Signed(
+        body, name, canonical({"body": body.model_dump(mode="json"), "signature": signature})
+    )
+
+
+def unseal(model: type[D], raw: bytes, verify: Verify | None) -> Signed[D]:
+    """Parse a document and check its signature; `verify` is None for bytes checked before."""
+    envelope = parse(_Envelope, raw)
+    require_format(envelope.body.get("format"), f"the {model.kind}")
+    try:
+        encoded = canonical(envelope.body)
+    except ValueError:
+        raise Malformed(f"the {model.kind} holds a number that is not finite") from None
+    if raw != canonical(envelope):
+        raise Malformed(f"the {model.kind} is not in canonical form")
+    body, name = parse(model, encoded), digest(encoded)
+    signature = bytes.fromhex(envelope.signature)
+    if verify and not verify(body.signer, _message(model.kind, name), signature):
+        raise Malformed(f"the {model.kind} is not signed by {body.signer}")
+    return Signed(body, name, raw)

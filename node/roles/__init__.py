@@ -1,0 +1,1 @@
+"""The miner, the validator, and what both do to follow a run."""

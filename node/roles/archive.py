@@ -1,0 +1,79 @@
+"""Reading a run from the Hub. Whatever comes back is checked against a digest from the chain."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from node.protocol.errors import Malformed
+from node.protocol.record import Head
+from node.protocol.spec import Run, tag
+from node.protocol.wire import MAX_DOCUMENT_BYTES
+from node.reduce.state import State
+from node.roles.ports import Hub
+from node.store import checkpoint, history
+
+T = TypeVar("T")
+SMALL_FILE_BYTES = 256 << 20
+
+
+def _tensor_bytes(run: Run) -> int:
+    return 4 * run.spec.genesis.parameters + SMALL_FILE_BYTES
+
+
+async def fetch_run(hub: Hub, repo: str, run_id: str, revision: str, folder: Path) -> Run:
+    await hub.fetch(repo, revision, [checkpoint.RUN], folder, MAX_DOCUMENT_BYTES)
+    return Run.read(checkpoint.read_part(folder, checkpoint.RUN), run_id)
+
+
+async def fetch_genesis(hub: Hub, repo: str, run_id: str, folder: Path) -> None:
+    run = await fetch_run(hub, repo, run_id, tag(run_id, 0), folder)
+    names = [checkpoint.CONFIG, checkpoint.WEIGHTS, *run.spec.genesis.files]
+    await hub.fetch(repo, tag(run_id, 0), names, folder, _tensor_bytes(run))
+
+
+def read_genesis(folder: Path, run_id: str) -> tuple[Run, State]:
+    run = Run.read(checkpoint.read_part(folder, checkpoint.RUN), run_id)
+    checkpoint.check_pinned(folder, run)
+    return run, checkpoint.read_state(folder, Head(run))
+
+
+async def fetch_checkpoint(
+    hub: Hub, repo: str, run: Run, at: tuple[int, int], folder: Path
+) -> None:
+    """All files of the checkpoint at (round, step)."""
+    names = [checkpoint.CONFIG, checkpoint.WEIGHTS, checkpoint.CARD, checkpoint.RUN]
+    names += [checkpoint.CONTENTS, *run.spec.genesis.files]
+    names += [checkpoint.RECORD] * (at[0] > 0) + [checkpoint.MOMENTUM] * (at[1] == 0)
+    await hub.fetch(repo, tag(run.id, *at), names, folder, _tensor_bytes(run))
+
+
+async def fetch_state(hub: Hub, repo: str, head: Head, folder: Path) -> State:
+    names = [checkpoint.WEIGHTS, checkpoint.MOMENTUM]
+    await hub.fetch(repo, tag(head.run.id, head.round), names, folder, _tensor_bytes(head.run))
+    return await asyncio.to_thread(checkpoint.read_state, folder, head)
+
+
+async def fetch_part(
+    hub: Hub,
+    repo: str,
+    run: Run,
+    round_number: int,
+    part: str,
+    folder: Path,
+    read: Callable[[Path], T],
+) -> T:
+    """One of a round's files, read and then removed."""
+    limits = {
+        history.RECORD: MAX_DOCUMENT_BYTES,
+        history.AGGREGATE: _tensor_bytes(run),
+        history.UPDATES: _tensor_bytes(run) * run.spec.scoring.max_updates,
+    }
+    name = history.path(run.id, round_number, part)
+    await hub.fetch(repo, "main", [name], folder, limits[part])
+    try:
+        return await asyncio.to_thread(read, folder / name)
+    except Malformed:
+        raise Malformed(f"{name} in {repo} is not readable") from None
+    finally:
+        (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,132 @@
+"""Keeps a node on the newest decided record and its state."""
+
+import asyncio
+from collections.abc import Callable
+
+from node.observe.events import Applied, Judged, Restored, Trouble, Void
+from node.protocol.errors import ConfigError, Malformed, Outdated, Pruned, Unavailable
+from node.protocol.explanation import explain
+from node.protocol.record import MICRO, Head, Outcome, Record
+from node.protocol.tally import named_by_majority, tally
+from node.protocol.wire import Signed
+from node.reduce.state import State
+from node.roles.allreduce import AllReduce
+from node.roles.context import Node
+from node.roles.peers import Peers
+from node.roles.sources import Sources
+
+REPLAY_ROUNDS = 8
+"""Further behind than this, a checkpoint is less to download than the aggregates."""
+
+
+class Follower:
+    def __init__(
+        self, node: Node, peers: Peers, genesis: State, allreduce: AllReduce | None
+    ) -> None:
+        """Without `allreduce`, as for a validator, aggregates come straight from validators."""
+        self._node, self._peers, self._allreduce = node, peers, allreduce
+        self.head, self.state = Head(node.run), genesis
+        self.listeners: list[Callable[[Head, State], None]] = []
+        if node.folder.state.exists():
+            try:
+                self.head, self.state = node.folder.load_state(node.run, genesis.layout)
+            except Outdated as error:
+                raise ConfigError(str(error)) from None
+            except Malformed as error:
+                node.emit(Trouble("loading the saved state", f"{error}; it will be fetched again"))
+        self.decided = self.head.pointer
+        self._tallied = self.head.round
+        if self.head.record:
+            node.database.add_decided(self.head.record)
+
+    @property
+    def in_sync(self) -> bool:
+        return self.head.digest == self.decided.digest
+
+    async def read_tallies(self, block: int) -> None:
+        """Learn the newest decided record from the chain alone."""
+        node, schedule = self._node, self._node.spec.schedule
+        last = schedule.round_at(block).number - 1
+        if self.decided.round >= node.spec.rounds:
+            return
+        for number in range(last, self._tallied, -1):
+            try:
+                found = tally(
+                    node.spec, await node.chain.subnet(schedule.round(number).tally), number
+                )
+            except Pruned:
+                found = named_by_majority(node.spec, await node.subnet())
+                self.decided = max(self.decided, found or self.decided)
+                break
+            if found:
+                self.decided = found
+                break
+            node.emit(Void(number))
+        self._tallied = max(self._tallied, last)
+
+    async def catch_up(self) -> None:
+        if self.in_sync:
+            return
+        sources = Sources(self._node, self._peers)
+        subnet = await self._peers.refresh()
+        miners = [n.hotkey for n in subnet.neurons if n.commitment and not n.commitment.validator]
+        newest = await sources.record(self.decided, miners[:REPLAY_ROUNDS])
+        try:
+            for record in await self._path(sources, newest):
+                await self._apply(sources, record)
+        except (Unavailable, Malformed) as error:
+            self._node.emit(Trouble("replaying aggregates", f"{error}; asking peers for the state"))
+            await self._restore(newest, await sources.live_state(newest.body), "peers")
+
+    async def _path(self, sources: Sources, newest: Signed[Record]) -> list[Signed[Record]]:
+        """The records to apply, oldest first. From far behind, it jumps to a checkpoint."""
+        far = newest.body.round - self.head.round > REPLAY_ROUNDS
+        checkpoints = await sources.checkpoint_rounds() if far else set()
+        path = [newest]
+        while path[-1].body.parent != self.head.digest:
+            record = path[-1]
+            if record.body.round in checkpoints and (
+                state := await sources.checkpoint(Head(self._node.run, record))
+            ):
+                await self._restore(path.pop(), state, "the Hub")
+                break
+            if record.body.parent_round <= self.head.round:
+                raise Malformed("the decided records do not follow on from this node's")
+            path.append(await sources.record(record.body.parent_pointer, []))
+        return path[::-1]
+
+    async def _apply(self, sources: Sources, record: Signed[Record]) -> None:
+        node, body = self._node, record.body
+        if body.outcome is Outcome.APPLIED:
+            after = node.spec.schedule.round(body.round + 1)
+            deadline = (after.opens + after.commit) // 2
+            if self._allreduce and await node.chain.head() < deadline:
+                with node.tolerating("all-reduce"):
+                    await self._allreduce.run(record, deadline)
+            await sources.aggregate(body)
+        state = await asyncio.to_thread(node.exchange.apply, self.state, body, node.database.piece)
+        await self._adopt(record, state)
+
+    async def _restore(self, record: Signed[Record], state: State, source: str) -> None:
+        await self._adopt(record, state)
+        self._node.emit(Restored(record.body.round, source))
+
+    async def _adopt(self, record: Signed[Record], state: State) -> None:
+        node, head, body = self._node, Head(self._node.run, record), record.body
+        if await asyncio.to_thread(lambda: state.digest) != head.state:
+            raise Malformed(f"this node's state differs from the record of round {head.round}")
+        node.database.add_decided(record)
+        await asyncio.to_thread(node.folder.save_state, head, state)
+        self.head, self.state = head, state
+        traffic = node.transport.sent, node.transport.received
+        node.emit(
+            Applied(
+                head.round, head.digest, body.outcome, body.loss / MICRO, state.digest, *traffic
+            )
+        )
+        if entry := body.entry(node.hotkey):
+            mine = explain(body, entry)
+            words = " ".join(mine.lines())
+            node.emit(Judged(mine.round, mine.status, mine.reason, mine.credit, mine.weight, words))
+        for listener in self.listeners:
+            listener(head, state)

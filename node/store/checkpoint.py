@@ -1,0 +1,150 @@
+"""A checkpoint as a folder: what stock transformers loads, and beside it what a node needs."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from node.protocol.errors import Malformed
+from node.protocol.messages import Claim, steps_in
+from node.protocol.record import MICRO, Head
+from node.protocol.spec import Run, tag
+from node.protocol.wire import Digest, Document, Signer, canonical, digest, seal
+from node.reduce.layout import Layout
+from node.reduce.state import State, digest_tensors
+from node.store.files import Tensors, digest_file, read_tensors, write_bytes, write_tensors
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+CARD = "README.md"
+RUN = "muster/run.json"
+RECORD = "muster/record.json"
+MOMENTUM = "muster/momentum.safetensors"
+CONTENTS = "muster/contents.json"
+METADATA_KEYS = ("all_reduce_scores", "last_allreduce_block", "inner_step", "block_list")
+
+
+class Contents(Document):
+    """The publisher's word on every file of a checkpoint."""
+
+    kind = "contents"
+    claim: Claim | None
+    """For a miner's checkpoint, its steps on top of the round's state."""
+    files: dict[Annotated[str, Field(pattern=r"^(muster/)?\w[\w.-]{0,99}$")], Digest]
+
+
+def config_digest(config: dict[str, Any]) -> str:
+    return digest(canonical({k: v for k, v in config.items() if k not in METADATA_KEYS}))
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    write_bytes(folder / CONFIG, json.dumps(config, indent=2, sort_keys=True).encode() + b"\n")
+
+
+def write_model(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
+    write_config(folder, config)
+    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
+
+
+def describe(folder: Path, head: Head, claim: Claim | None = None) -> None:
+    """Add the run spec, the record and the model card."""
+    spec = head.run.spec
+    write_bytes(folder / RUN, head.run.raw)
+    if head.record:
+        write_bytes(folder / RECORD, head.record.raw)
+    steps = steps_in(claim or ())
+    what = (
+        f"One miner's weights, {steps} steps past the agreed state" if claim else "The agreed state"
+    )
+    card = f"""---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [muster, bittensor]
+---
+
+# {spec.name}
+
+{what} after round {head.round} of {spec.rounds}, trained with muster on subnet {spec.netuid}.
+
+- Run: `{head.run.id}`
+- Tag: `{tag(head.run.id, head.round, steps)}`
+- Parameters: {spec.genesis.parameters:,}
+- Held-out loss of the agreed state: {head.loss / MICRO:.4f}
+"""
+    write_bytes(folder / CARD, card.encode())
+
+
+def write_checkpoint(
+    folder: Path, genesis: Path, head: Head, state: State, signer: Signer, claim: Claim | None
+) -> None:
+    """The agreed state or, with a `claim`, a miner's own weights."""
+    pinned = head.run.spec.genesis
+    tensors: Tensors = dict(state.layout.views(state.weights))
+    if pinned.buffers:
+        original, _ = read_tensors(genesis / WEIGHTS)
+        tensors |= {name: original[name] for name in pinned.buffers}
+    write_model(folder, read_config(genesis) | head.metadata(claim), tensors)
+    if claim is None:
+        write_tensors(folder / MOMENTUM, {"momentum": state.momentum})
+    for name in pinned.files:
+        shutil.copyfile(genesis / name, folder / name)
+    describe(folder, head, claim)
+    files = {name: digest_file(path) for name, path in files_in(folder).items()}
+    contents = Contents(
+        run=head.run.id, round=head.round, signer=signer.hotkey, claim=claim, files=files
+    )
+    write_bytes(folder / CONTENTS, seal(contents, signer).raw)
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*")) if p.is_file()}
+
+
+def read_part(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except OSError as error:
+        raise Malformed(f"cannot read {folder / name}: {error.strerror}") from None
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(read_part(folder, CONFIG))
+        canonical(config)
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise Malformed(f"{folder / CONFIG} is not a JSON object")
+    return config
+
+
+def check_pinned(folder: Path, run: Run) -> None:
+    """The architecture and the tokenizer must be the run's."""
+    if config_digest(read_config(folder)) != run.spec.genesis.config:
+        raise Malformed(f"{CONFIG} describes another model than the run's")
+    for name, expected in run.spec.genesis.files.items():
+        if digest(read_part(folder, name)) != expected:
+            raise Malformed(f"{name} differs from the run's")
+
+
+def read_state(folder: Path, head: Head) -> State:
+    """The state in a checkpoint, which must be the one that `head` names."""
+    pinned = head.run.spec.genesis
+    tensors, _ = read_tensors(folder / WEIGHTS)
+    buffers = {name: tensors.pop(name) for name in pinned.buffers if name in tensors}
+    layout = Layout.of(tensors)
+    whole = layout.size == pinned.parameters and digest_tensors(buffers) == pinned.buffers_digest
+    if not whole or any(tensor.dtype != np.float32 for tensor in tensors.values()):
+        raise Malformed(f"{WEIGHTS} does not hold the run's tensors")
+    state = State.at_rest(layout, layout.flatten(tensors))
+    if head.record:
+        momentum = read_tensors(folder / MOMENTUM)[0].get("momentum")
+        if momentum is None or momentum.dtype != np.float32 or momentum.shape != (layout.size,):
+            raise Malformed(f"{MOMENTUM} does not hold the run's momentum")
+        state = State(layout, state.weights, momentum)
+    if state.digest != head.state:
+        raise Malformed(f"the weights and momentum are not the state of round {head.round}")
+    return state

@@ -1,0 +1,155 @@
+"""Documents and pieces, by digest, in SQLite."""
+
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from node.protocol.errors import Malformed, Unavailable
+from node.protocol.record import Record
+from node.protocol.wire import FORMAT, Document, Signed, digest, require_format, unseal
+
+D = TypeVar("D", bound=Document)
+
+KEPT_RECORDS = 1000
+_SCHEMA = f"""
+PRAGMA auto_vacuum = INCREMENTAL;
+PRAGMA journal_mode = WAL;
+PRAGMA journal_size_limit = 4194304;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS documents (digest TEXT PRIMARY KEY, round INTEGER, raw BLOB);
+CREATE TABLE IF NOT EXISTS decided (round INTEGER PRIMARY KEY, raw BLOB);
+CREATE TABLE IF NOT EXISTS pieces (
+    digest TEXT PRIMARY KEY, round INTEGER, aggregate INTEGER, data BLOB);
+CREATE INDEX IF NOT EXISTS pieces_by_round ON pieces (round, aggregate);
+CREATE TABLE IF NOT EXISTS numbers (name TEXT PRIMARY KEY, value INTEGER);
+PRAGMA user_version = {FORMAT};
+"""
+
+
+class Database:
+    """Safe to use from any thread."""
+
+    def __init__(self, path: Path | str, read_only: bool = False) -> None:
+        self._lock = threading.Lock()
+        self._path = path
+        target = Path(path).resolve().as_uri() + "?mode=ro" if read_only else path
+        self._db = sqlite3.connect(target, check_same_thread=False, uri=read_only)
+        try:
+            require_format(
+                self._db.execute("PRAGMA user_version").fetchone()[0] or FORMAT, str(path)
+            )
+            if not read_only:
+                if self._db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+                    raise sqlite3.DatabaseError("it fails its integrity check")
+                self._db.executescript(_SCHEMA)
+        except sqlite3.OperationalError as error:
+            raise Unavailable(f"cannot open {path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            self._db.close()
+            raise Malformed(f"{path} is damaged: {error}") from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._lock, self._db:
+                yield self._db
+        except sqlite3.DatabaseError as error:
+            raise OSError(f"{self._path}: {error}") from None
+
+    def _one(self, query: str, *values: object) -> Any:
+        with self._transaction() as db:
+            row = db.execute(query, values).fetchone()
+        return row[0] if row else None
+
+    def add_document(self, signed: Signed[Any], round_number: int) -> None:
+        row = signed.digest, round_number, signed.raw
+        self._one("INSERT OR REPLACE INTO documents VALUES (?, ?, ?)", *row)
+
+    def raw_document(self, name: str) -> bytes | None:
+        raw: bytes | None = self._one("SELECT raw FROM documents WHERE digest = ?", name)
+        return raw
+
+    def document(self, model: type[D], name: str) -> Signed[D] | None:
+        try:
+            found = unseal(model, self.raw_document(name) or b"", None)
+        except Malformed:
+            return None
+        return found if found.digest == name else None
+
+    def add_decided(self, record: Signed[Record]) -> None:
+        self.add_document(record, record.body.round)
+        self._one("INSERT OR REPLACE INTO decided VALUES (?, ?)", record.body.round, record.raw)
+
+    def decided(self, after: int, limit: int, newest: bool = False) -> list[Signed[Record]]:
+        """The oldest, or the newest, decided records after a round, in ascending order."""
+        order = "DESC" if newest else "ASC"
+        query = f"SELECT round, raw FROM decided WHERE round > ? ORDER BY round {order} LIMIT ?"
+        with self._transaction() as db:
+            rows = db.execute(query, (after, limit)).fetchall()
+        return [unseal(Record, raw, None) for _, raw in sorted(rows)]
+
+    def add_pieces(
+        self, pieces: Iterable[bytes], round_number: int, aggregate: bool = False
+    ) -> None:
+        rows = [(digest(data), round_number, aggregate, data) for data in pieces]
+        with self._transaction() as db:
+            db.executemany(
+                "INSERT INTO pieces VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+                "round = max(round, excluded.round), aggregate = max(aggregate, excluded.aggregate)",
+                rows,
+            )
+
+    def has_piece(self, name: str) -> bool:
+        return bool(self._one("SELECT 1 FROM pieces WHERE digest = ?", name))
+
+    def find_piece(self, name: str) -> bytes | None:
+        data: bytes | None = self._one("SELECT data FROM pieces WHERE digest = ?", name)
+        if data is not None and digest(data) != name:  # Rotted on disk: have it fetched again.
+            self._one("DELETE FROM pieces WHERE digest = ?", name)
+            return None
+        return data
+
+    def piece(self, name: str) -> bytes:
+        if (data := self.find_piece(name)) is None:
+            raise Unavailable(f"piece {name[:12]} is not on disk")
+        return data
+
+    def number(self, name: str) -> int:
+        return int(self._one("SELECT value FROM numbers WHERE name = ?", name) or 0)
+
+    def set_number(self, name: str, value: int) -> None:
+        self._one("INSERT OR REPLACE INTO numbers VALUES (?, ?)", name, value)
+
+    def size(self) -> int:
+        pages = self._one("PRAGMA page_count") - self._one("PRAGMA freelist_count")
+        return int(pages * self._one("PRAGMA page_size"))
+
+    def prune(self, newest: int, keep_rounds: int, published: int, max_bytes: int) -> None:
+        """Drop old rounds, but aggregates only once published. Over the budget, drop more.
+
+        The newest round is never dropped: peers are fetching it.
+        """
+        last = newest - keep_rounds
+        self._drop(last, min(last, published), newest - KEPT_RECORDS)
+        while self.size() > max_bytes:
+            oldest = self._one("SELECT min(round) FROM pieces")
+            if oldest is None or oldest >= newest:
+                self._drop(newest - 1, newest - 1, newest - 1)
+                break
+            self._drop(oldest, oldest, 0)
+        with self._transaction() as db:
+            db.executescript("PRAGMA incremental_vacuum")
+
+    def _drop(self, updates: int, aggregates: int, records: int) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM pieces WHERE round <= ? AND NOT aggregate", (updates,))
+            db.execute("DELETE FROM pieces WHERE round <= ?", (aggregates,))
+            db.execute("DELETE FROM documents WHERE round <= ?", (aggregates,))
+            db.execute("DELETE FROM decided WHERE round <= ?", (records,))

@@ -1,0 +1,107 @@
+"""A node's folder."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from node.protocol.errors import ConfigError, Malformed
+from node.protocol.record import Head, Record
+from node.protocol.spec import Run
+from node.protocol.wire import FORMAT, require_format, unseal
+from node.reduce.layout import Layout
+from node.reduce.state import State, digest_tensors
+from node.store.files import Tensors, read_tensors, write_bytes, write_tensors
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.database = path / "store.sqlite"
+        self.genesis = path / "genesis"
+        self.identity = path / "peer.key"
+        self.deny = path / "deny.txt"
+        self.log = path / "log.jsonl"
+        self.pid = path / "pid"
+        self.state = path / "state.safetensors"
+        self.work = path / "work.safetensors"
+        self._scratch = path / "scratch"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Refuses a second process. The kernel releases the lock however this one ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / "lock").open("w")
+        except OSError as error:
+            raise ConfigError(f"cannot use the folder {self.path}: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"the folder {self.path} is in use by another process") from None
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            yield
+
+    def in_use(self) -> bool:
+        """Whether the process in the pid file is alive. Trying the lock could turn away its owner."""
+        try:
+            pid = int(self.pid.read_text())
+            os.kill(pid, 0)
+            stat = Path(f"/proc/{pid}/stat")
+            return not (stat.exists() and stat.read_text().rpartition(") ")[2].startswith("Z"))
+        except (OSError, ValueError):
+            return False
+
+    def write_pid(self) -> None:
+        write_bytes(self.pid, f"{os.getpid()}\n".encode())
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as name:
+            yield Path(name)
+
+    def size_without_database(self) -> int:
+        files = (p for p in self.path.glob("*.safetensors"))
+        return sum(p.stat().st_size for p in (*files, *self.genesis.glob("*")))
+
+    def save_state(self, head: Head, state: State) -> None:
+        """The record and its state share a file, so they can never be out of step."""
+        assert head.record
+        tensors = {"weights": state.weights, "momentum": state.momentum}
+        _save(self.state, tensors, {"record": head.record.raw.decode()})
+
+    def load_state(self, run: Run, layout: Layout) -> tuple[Head, State]:
+        tensors, notes = _load(self.state)
+        head = Head(run, unseal(Record, notes.get("record", "").encode(), None))
+        vectors = [t for t in map(tensors.get, ("weights", "momentum")) if t is not None]
+        if [v.shape for v in vectors] == [(layout.size,)] * 2:
+            if (state := State(layout, *vectors)).digest == head.state:
+                return head, state
+        raise Malformed(f"{self.state} does not match its record")
+
+    def save_work(self, tensors: Tensors, manifest: bytes) -> None:
+        _save(
+            self.work, tensors, {"manifest": manifest.decode(), "digest": digest_tensors(tensors)}
+        )
+
+    def load_work(self) -> tuple[Tensors, bytes]:
+        tensors, notes = _load(self.work)
+        if notes.get("digest") != digest_tensors(tensors):
+            raise Malformed(f"{self.work} does not match its digest")
+        return tensors, notes.get("manifest", "").encode()
+
+
+def _save(path: Path, tensors: Tensors, notes: dict[str, str]) -> None:
+    write_tensors(path, tensors, notes | {"muster": str(FORMAT)})
+
+
+def _load(path: Path) -> tuple[Tensors, dict[str, str]]:
+    tensors, notes = read_tensors(path)
+    version = notes.get("muster", "")
+    require_format(int(version) if version.isdecimal() else None, str(path))
+    return tensors, notes

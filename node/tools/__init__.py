@@ -1,0 +1,1 @@
+"""Jobs that run without a daemon."""

@@ -1,0 +1,1 @@
+"""The model and a miner's local training."""

@@ -1,0 +1,93 @@
+"""The starting model and tokenizer of a new run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from node.data.tokens import byte_tokenizer
+from node.protocol.errors import ConfigError, printable
+from node.protocol.spec import ModelSpec
+from node.training.model import LanguageModel
+
+BYTES = "bytes"
+
+
+def tokenizer_name(spec: ModelSpec) -> str:
+    return spec.tokenizer or spec.pretrained or BYTES
+
+
+def load_tokenizer(spec: ModelSpec) -> Any:
+    if (name := tokenizer_name(spec)) == BYTES:
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer())
+    revision = spec.revision if name == spec.pretrained else None
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot load the tokenizer {name}: {printable(error)}") from None
+
+
+def starting_model(spec: ModelSpec, tokenizer: Any, seed: int) -> LanguageModel:
+    torch.manual_seed(seed)
+    options = {"dtype": torch.float32, "trust_remote_code": False}
+    try:
+        if spec.pretrained:
+            module = transformers.AutoModelForCausalLM.from_pretrained(
+                spec.pretrained, revision=spec.revision, use_safetensors=True, **options
+            )
+        else:
+            module = transformers.AutoModelForCausalLM.from_config(
+                _config(spec, tokenizer), **options
+            )
+    except Exception as error:  # Each architecture has errors of its own for a bad config.
+        raise ConfigError(f"cannot build the model: {printable(error)}") from error
+    if (rows := module.get_input_embeddings().num_embeddings) < len(tokenizer):
+        raise ConfigError(f"the tokenizer has {len(tokenizer)} tokens, but vocab_size is {rows}")
+    return LanguageModel(module, torch.device("cpu"))
+
+
+def _config(spec: ModelSpec, tokenizer: Any) -> Any:
+    if not isinstance(spec.config, dict):
+        return transformers.AutoConfig.from_pretrained(
+            spec.config, revision=spec.revision, trust_remote_code=False
+        )
+    if "model_type" not in spec.config:
+        raise ValueError('model.config needs a model_type, such as "llama"')
+    tokens = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos")}
+    return transformers.AutoConfig.for_model(
+        **{"vocab_size": len(tokenizer), **tokens, **spec.config}
+    )
+
+
+def config_json(model: LanguageModel) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(model.module.config.to_json_string())
+    config |= {"architectures": [type(model.module).__name__], "dtype": "float32"}
+    config.pop("auto_map", None)
+    # transformers 4 ignores the new names of these settings, and would silently use defaults.
+    config["torch_dtype"] = "float32"
+    if "rope_theta" in (rope := dict(config.get("rope_parameters") or {})):
+        config["rope_theta"] = rope.pop("rope_theta")
+        if rope.get("rope_type", "default") != "default":
+            config["rope_scaling"] = rope | {"rope_theta": config["rope_theta"]}
+    return config
+
+
+def buffers(model: LanguageModel) -> dict[str, NDArray[Any]]:
+    """The tensors that a checkpoint needs besides the parameters."""
+    trained = dict(model.module.named_parameters(remove_duplicate=False))
+    saved = model.module.state_dict()
+    return {name: tensor.numpy() for name, tensor in saved.items() if name not in trained}
+
+
+def sample_text(folder: Path, prompt: str, tokens: int, seed: int) -> str:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    module = LanguageModel.load(folder, torch.device("cpu")).module
+    torch.manual_seed(seed)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    out = module.generate(ids, max_new_tokens=tokens, do_sample=True, temperature=0.8, top_k=20)
+    return str(tokenizer.decode(out[0]))
