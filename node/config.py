@@ -4,7 +4,7 @@ import tomllib
 from difflib import get_close_matches
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -31,7 +31,8 @@ def check_network(value: str) -> str:
         return value.lower()
     if not value.startswith(("ws://", "wss://", "http://", "https://")):
         raise ValueError(
-            f"{value!r} is not {', '.join(NETWORKS)}, a ws:// or wss:// node, or a devnet's http:// address"
+            f"{value!r} is not {', '.join(NETWORKS)}, a ws:// or wss:// node, "
+            "or a devnet's http:// address"
         )
     return value
 
@@ -125,8 +126,10 @@ def hub_endpoint(network: str | None, endpoint: str | None) -> str | None:
     return chosen and chosen.rstrip("/")
 
 
-class _Environment(BaseSettings, NodeConfig, env_prefix="MUSTER_", env_nested_delimiter="__"):
+class _Environment(BaseSettings, NodeConfig):
     """Only tells pydantic-settings which variables to look for."""
+
+    model_config: ClassVar[Any] = {"env_prefix": "MUSTER_", "env_nested_delimiter": "__"}
 
 
 def load_config(path: Path) -> NodeConfig:

@@ -73,7 +73,9 @@ class SubtensorChain:
             stake=neuron.total_stake.rao,
             permit=neuron.validator_permit,
             weights_block=neuron.last_update,
-            commitment=commitment_for(self._run_id, _raw(written.fields)) if written else None,
+            commitment=commitment_for(self._run_id, plain_bytes(written.fields))
+            if written
+            else None,
             commitment_block=written.block if written else 0,
         )
 
@@ -82,7 +84,7 @@ class SubtensorChain:
         await self._write(lambda c, **how: c.submit_call(call, signer="hotkey", **how))
 
     async def set_weights(self, weights: Mapping[int, float]) -> dict[int, float]:
-        """Returns the shares that the chain will show, after the subnet's cap on any one of them."""
+        """Returns the shares that the chain will show, after the subnet's cap on any one."""
         version, cap = await self._items(_ITEMS.WeightsVersionKey, _ITEMS.MaxWeightsLimit)
         uids, values = list(weights), list(weights.values())
         intent = SetWeights(self._netuid, uids, values, version_key=version or 0)
@@ -123,7 +125,7 @@ def commitment_call(netuid: int, raw: bytes) -> Any:
     return bt.calls.Commitments.set_commitment(netuid=netuid, info={"fields": [fields]})
 
 
-def _raw(fields: list[Any]) -> bytes:
+def plain_bytes(fields: list[Any]) -> bytes:
     """The bytes of a commitment's plain fields. Strangers may have written any other kind."""
     return b"".join(
         bytes.fromhex(value.removeprefix("0x"))

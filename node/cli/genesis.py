@@ -63,7 +63,7 @@ def genesis(options: Options) -> None:
     from node.tools.genesis import create
 
     with tempfile.TemporaryDirectory() as name:
-        run = create(recipe, Path(name)).run
+        run = create(recipe, options.repo, Path(name)).run
         first = tag(run.id, 0)
         if first not in run_async(hub.tags(options.repo)):
             run_async(hub.push(options.repo, files_in(Path(name)), f"Start run {run.id}", first))
@@ -72,8 +72,6 @@ def genesis(options: Options) -> None:
         facts = {"parameters": made.parameters, "loss": made.loss / MICRO, "start_block": start}
         print(json.dumps({"run": run.id, "repo": options.repo, "tag": first, **facts}))
     else:
-        print(
-            f"Published {first}: {made.parameters:,} parameters, held-out loss {made.loss / MICRO:.4f}."
-        )
+        print(f"Published {first}: {made.parameters:,} parameters, loss {made.loss / MICRO:.4f}.")
         print(f"Round 1 opens at block {start}. Put this in each node's config:\n")
         print(f'[run]\nrepo = "{options.repo}"\nid = "{run.id}"')

@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
 
-from node.cli import daemons, demo, devnet, genesis, reports
+from node.cli import audit, daemons, demo, deny, devnet, explain, genesis
 from node.protocol.errors import ConfigError, MusterError, printable
 
 EXIT_CONFIG = 78
@@ -20,7 +20,7 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"muster {version('muster-node')}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, daemons, genesis, reports, devnet):
+    for module in (demo, daemons, genesis, explain, audit, deny, devnet):
         module.add_commands(commands)
     return root
 

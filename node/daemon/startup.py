@@ -70,7 +70,7 @@ def listen_address(config: NodeConfig, database: Database) -> Address:
 
 
 def peer_key(folder: Folder) -> str:
-    """A lost key is simply replaced. Standing belongs to the hotkey, which announces the new one."""
+    """A lost key is simply replaced. Standing belongs to the hotkey, not to this key."""
     if folder.identity.exists() and (key := public_key(folder.identity.read_bytes())):
         return key
     write_bytes(folder.identity, new_identity(), mode=0o600)

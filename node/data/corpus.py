@@ -62,4 +62,4 @@ class Corpus:
 
     def _rows(self, sequences: NDArray[np.int64]) -> Batch:
         positions = sequences[:, None] * self._length + np.arange(self._length + 1)
-        return self._tokens[positions].astype(np.int64)
+        return np.asarray(self._tokens[positions], np.int64)

@@ -129,7 +129,7 @@ class Overfit(Cheat):
 
 
 class HeadOnly(Cheat):
-    """Sends only what lies outside the transformer layers, which needs no backward pass through them."""
+    """Sends only what lies outside the layers, which needs no backward pass through them."""
 
     effort = 1 / 3
 

@@ -11,7 +11,7 @@ NOMINAL_BLOCK_TIME = 1.0
 
 class Clock:
     def __init__(self, ledger: Ledger, block_time: float | None, max_hold: float) -> None:
-        """With no `block_time`, a client that is busy holds the chain for up to `max_hold` seconds."""
+        """With no `block_time`, a busy client holds the chain for up to `max_hold` seconds."""
         self._ledger, self._block_time, self._max_hold = ledger, block_time, max_hold
         self._clients: set[object] = set()
         self._waiting: set[object] = set()

@@ -127,7 +127,7 @@ class Watcher:
                 self._say(f"round {number}  void")
 
     async def play(self, number: int) -> None:
-        """Until every live node has applied the round, but before the next one's training counts."""
+        """Let the chain run to the round's tally, and wait until every live node has seen it."""
         swarm = self._swarm
         for block in range(await swarm.chain.head(), swarm.run.spec.schedule.round(number).tally):
             await self._hold_for_validators()
@@ -183,7 +183,8 @@ class Watcher:
         for uid in self._swarm.daemons:
             totals = [0, *(event["bytes_sent"] for event in self._swarm.events(uid, "applied"))]
             sent += totals[-1] - (totals[-2] if len(totals) > 1 and totals[-2] <= totals[-1] else 0)
-        return f"round {record.round}  loss {record.loss / MICRO:.3f}  {statuses}  {sent / 1e3:,.0f} kB sent"
+        loss = record.loss / MICRO
+        return f"round {record.round}  loss {loss:.3f}  {statuses}  {sent / 1e3:,.0f} kB sent"
 
     async def _write(self) -> None:
         swarm = self._swarm

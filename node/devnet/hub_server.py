@@ -88,7 +88,7 @@ class HubServer:
         )
 
     async def _validate(self, request: web.Request) -> web.Response:
-        """The client asks before it commits a model card. The devnet shows no cards, and takes any."""
+        """The client asks before it commits a model card. The devnet takes any."""
         return web.json_response({})
 
     async def _info(self, request: web.Request) -> web.Response:

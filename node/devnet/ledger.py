@@ -45,7 +45,8 @@ class Ledger:
         self._db = db = sqlite3.connect(path, isolation_level=None)
         require_format(db.execute("PRAGMA user_version").fetchone()[0] or FORMAT, str(path))
         db.executescript(
-            f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = {FORMAT};
+            f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+            PRAGMA user_version = {FORMAT};
             CREATE TABLE IF NOT EXISTS chain (netuid INTEGER, seed TEXT, head INTEGER);
             CREATE TABLE IF NOT EXISTS states (block INTEGER PRIMARY KEY, state TEXT);"""
         )

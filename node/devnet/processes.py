@@ -25,7 +25,7 @@ class Children:
         environment: Mapping[str, str] | None = None,
         prefix: Sequence[str] = (),
     ) -> subprocess.Popen[bytes]:
-        """Run `muster ARGUMENTS`. It gets a session of its own, so Ctrl-C reaches only the parent."""
+        """Run `muster ARGUMENTS`, detached from the terminal, so that Ctrl-C reaches only us."""
         # The user's own MUSTER_* settings would point these nodes at other wallets and networks.
         inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("MUSTER_")}
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """The reference workload: the small Llama that the demo, the tests and the benchmarks train."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ MODEL = {
 def recipe(
     data: Path, validators: Sequence[str], rounds: int, seed: int, /, **changes: Any
 ) -> Recipe:
-    """`changes` replaces top-level values, and adds to tables."""
     fields: dict[str, Any] = {
         "name": "demo",
         "netuid": NETUID,
@@ -34,6 +33,12 @@ def recipe(
         "schedule": {"start_block": 1},
         "validators": {"first": validators},
     }
-    for key, value in changes.items():
-        fields[key] = fields.get(key, {}) | value if isinstance(value, dict) else value
-    return Recipe.model_validate(fields)
+    return Recipe.model_validate(amended(fields, changes))
+
+
+def amended(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes replace top-level values, and add to tables."""
+    return dict(fields) | {
+        key: fields.get(key, {}) | value if isinstance(value, dict) else value
+        for key, value in changes.items()
+    }

@@ -1,17 +1,19 @@
-"""Rounds in one process, for measuring the judge: real workers and examiner, without the network."""
+"""Rounds in one process, for measuring the judge: the real parts, without the network."""
 
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from node.chain.keys import Key, verify
 from node.data.corpus import Corpus
 from node.devnet.cheats import Copier
 from node.proof.examiner import Docket, Examiner
-from node.proof.prober import Prober
+from node.proof.prober import Prober, Setting
 from node.protocol.messages import Presence
-from node.protocol.record import Finding, Head, Record
+from node.protocol.record import NORM_UNIT, Finding, Head, Probe, Record
 from node.protocol.spec import Recipe
 from node.protocol.wire import canonical, digest, seal
 from node.reduce.exchange import Exchange
@@ -28,7 +30,7 @@ class Player:
 
 class Rehearsal:
     def __init__(self, recipe: Recipe, folder: Path) -> None:
-        made = create(recipe, folder)
+        made = create(recipe, "rehearsal/genesis", folder)
         self.run, self.state, self.model = made.run, made.state, made.model
         self.corpus: Corpus = made.corpus
         self.head = Head(self.run)
@@ -54,13 +56,16 @@ class Rehearsal:
         data_hash, seed = (
             digest(canonical([self.run.spec.seed, b])) for b in (now.opens, now.commit)
         )
-        arrivals, manifests, blobs = [], {}, {}
+        arrivals, manifests = [], {}
+        blobs: dict[str, bytes] = {}
         first: list[bytes] = []
         for uid, player in enumerate(self.players.values()):
             worker = player.worker
             if isinstance(worker, Copier) and first:  # An accomplice: it sees this round's update.
                 worker.loot = self.exchange.decode_all(first)
-            while worker.steps < player.steps:
+            # A banned miner's update is never opened, so there is no need to spend time on it.
+            banned = self.head.standing(worker.signer.hotkey, 0).banned_until >= now.number
+            while worker.steps < (0 if banned else player.steps):
                 worker.step(now.opens, data_hash)
             submission, pieces = worker.submit(now.number)
             first = first or pieces
@@ -85,3 +90,22 @@ class Rehearsal:
         for player in self.players.values():
             player.worker.settle(self.head, self.state)
         return draft.record
+
+    def probe_honest(self, batch_size: int, draws: int) -> list[Probe]:
+        """Probes of one honest round at another batch size, from the current state."""
+        training = self.run.spec.training.model_copy(update={"batch_size": batch_size})
+        run = replace(self.run, spec=self.run.spec.model_copy(update={"training": training}))
+        trainer = Trainer(deepcopy(self.model), training, micro_batch=32)
+        veteran = next(iter(self.players.values())).worker
+        trainer.set_optimizer_state(veteran.learner.optimizer_state())
+        worker = Worker(
+            veteran.signer, trainer, self.corpus, Head(run, self.head.record), self.state
+        )
+        hashes = {0: digest(canonical(batch_size))}
+        for _ in range(training.inner_steps):
+            worker.step(0, hashes[0])
+        submission, pieces = worker.submit(self.head.round + 1)
+        update, prober = self.exchange.decode_all(pieces), Prober(run, self.corpus, self.model)
+        norm = round(float(np.linalg.norm(update)) * NORM_UNIT)
+        settings = (Setting(self.state, str(seed), hashes, norm) for seed in range(draws))
+        return [prober.probe(each, submission.manifest.body, update, norm) for each in settings]

@@ -1,4 +1,4 @@
-"""The devnet Hub's storage. Files lie under their SHA-256, so no client ever names a path on disk."""
+"""The devnet Hub's storage. Files lie under their SHA-256, so no client names a path on disk."""
 
 import hashlib
 import json
@@ -21,7 +21,8 @@ class Repos:
         self._db = db = sqlite3.connect(folder / "repos.sqlite")
         require_format(db.execute("PRAGMA user_version").fetchone()[0] or FORMAT, str(folder))
         db.executescript(
-            f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA user_version = {FORMAT};
+            f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+            PRAGMA user_version = {FORMAT};
             CREATE TABLE IF NOT EXISTS commits (repo, id, tree, PRIMARY KEY (repo, id));
             CREATE TABLE IF NOT EXISTS refs (repo, name, id, PRIMARY KEY (repo, name));"""
         )
@@ -67,7 +68,8 @@ class Repos:
         before = self._blobs_in_use()
         with self._db:
             self._db.execute(
-                "DELETE FROM commits WHERE repo = ? AND id NOT IN (SELECT id FROM refs WHERE repo = ?)",
+                "DELETE FROM commits WHERE repo = ? "
+                "AND id NOT IN (SELECT id FROM refs WHERE repo = ?)",
                 (repo, repo),
             )
         for name in before - self._blobs_in_use():

@@ -34,7 +34,7 @@ class Seat:
     """One UID. Its kind is one of the four above, or an adversary's."""
 
     kind: str
-    config: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     prefix: Sequence[str] = ()
     """A command to run the daemon under."""
@@ -141,9 +141,7 @@ class Swarm:
             config["hub"]["publish_updates"] = True
         if seat.kind == IDLE:
             config["training"]["enabled"] = False
-        for section, values in seat.config.items():
-            config[section] = config.get(section, {}) | dict(values)
-        (home / "config.toml").write_text(tomli_w.dumps(config))
+        (home / "config.toml").write_text(tomli_w.dumps(reference.amended(config, seat.config)))
 
     def command(self, uid: int) -> list[object]:
         kind = self.seats[uid].kind

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from node.proof.prober import Prober, Setting
 from node.protocol.admission import convict, exclusions, manifest_fault
 from node.protocol.agreement import check_findings, check_loss, check_record
-from node.protocol.judge import judge, weighted_median
+from node.protocol.calibration import weighted_median
+from node.protocol.judge import judge
 from node.protocol.messages import Manifest
 from node.protocol.reasons import Reason, Status
-from node.protocol.record import MICRO, Finding, Head, Outcome, Probe, Record
+from node.protocol.record import Finding, Head, Outcome, Probe, Record
 from node.protocol.wire import Verify, digest
 from node.reduce.exchange import Exchange
 from node.reduce.state import State
@@ -24,7 +25,7 @@ class Docket:
     round: int
     block_hash: str
     arrivals: Sequence[Finding]
-    """Per UID: who it is, its heartbeat, its commitment, and why its update is missing, if it is."""
+    """Per UID: who it is, its heartbeat, its commitment, and any reason its update is missing."""
     manifests: Mapping[str, Manifest]
     """By digest, the updates that are held in full."""
     read: Callable[[str], bytes]
@@ -72,7 +73,9 @@ class Examiner:
         )
         findings = [self._inspect(docket, f, left_out.get(f.hotkey)) for f in docket.arrivals]
         # Strangers' norms set the step only until an accepted round has given a better one.
-        typical = docket.parent.norm or weighted_median([(f.norm, 1) for f in findings if f.norm])
+        typical = docket.parent.norm or weighted_median(
+            [(f.norm, 1) for f in findings if f.norm], 0
+        )
         setting = Setting(docket.state, docket.block_hash, docket.block_hashes, typical)
         return [self._probe(docket, setting, finding) for finding in findings]
 
@@ -124,7 +127,7 @@ class Examiner:
             if their_loss is not None:
                 check_loss(their_loss, trial_loss)
                 trial_loss = their_loss
-            if trial_loss > parent.loss + parent.run.spec.scoring.max_loss_rise * MICRO:
+            if parent.worsened_by(trial_loss):
                 outcome = Outcome.ROLLED_BACK
                 state = State.at_rest(state.layout, docket.state.weights)
         claimed = {stretch.block for finding in findings for stretch in finding.claim}

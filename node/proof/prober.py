@@ -11,15 +11,13 @@ from node.data.corpus import Batch, Corpus
 from node.proof.statistics import Gains, rank_test
 from node.protocol.draws import draw, sample
 from node.protocol.messages import Manifest
-from node.protocol.record import MICRO, NORM_UNIT, Probe
+from node.protocol.record import MICRO, NORM_UNIT, WINDOWS, Probe
 from node.protocol.spec import Run
 from node.reduce.layout import Vector
 from node.reduce.state import State
 
 STEP = 0.25
 """The probing step, as a share of a typical update."""
-WINDOWS = 4
-"""Stretches of a sequence that are ranked apart, so that training a part earns only a part."""
 BANDS = 4
 """One in this many layers is stepped along."""
 RESOLUTION = 1e-4
@@ -71,7 +69,7 @@ class Prober:
         gains = before - _losses(self._scale, self._step_in_band(setting, update), batch)
         windows = np.stack([w.mean(axis=1) for w in np.array_split(gains, WINDOWS, axis=1)], axis=1)
         ticks = np.round(windows / RESOLUTION)
-        rank, rank_error = rank_test(ticks[: len(assigned)], ticks[len(assigned) :])
+        ranks, rank_error = rank_test(ticks[: len(assigned)], ticks[len(assigned) :])
 
         # Harm is measured on the update as it would be averaged: whole, and clipped.
         kept = min(1.0, self._run.spec.scoring.clip_ratio * setting.typical_norm / norm)
@@ -79,7 +77,7 @@ class Prober:
         after = _losses(self._scale, stepped, batch[len(assigned) :])
         decoy_gains = (before[len(assigned) :] - after).mean(axis=1)
         return Probe(
-            rank=round(rank * MICRO),
+            ranks=tuple(round(rank * MICRO) for rank in ranks),
             # Ties shrink the deviation. The floor stops a few untied rows from counting for much.
             rank_error=round(max(rank_error, 0.25 / sqrt(len(assigned))) * MICRO),
             gain=round(float(decoy_gains.mean()) * MICRO),
@@ -87,7 +85,7 @@ class Prober:
         )
 
     def _draw(self, setting: Setting, manifest: Manifest) -> tuple[list[int], list[int]]:
-        """Sequences spread evenly over all the claimed steps, and decoys from outside that sample."""
+        """Sequences spread evenly over all claimed steps, and decoys from outside that sample."""
         spec, hotkey = self._run.spec, manifest.signer
         slots = [(s.block, s.steps * spec.training.batch_size) for s in manifest.claim]
         claimed = sum(count for _, count in slots)

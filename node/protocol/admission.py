@@ -43,7 +43,7 @@ def manifest_fault(
 
 
 def convict(parent: Head, accusation: str, verify: Verify | None) -> str:
-    """The hotkey that an accusation proves to have signed a wrong piece of the parent's aggregate."""
+    """The hotkey that is proven to have signed a wrong piece of the parent's aggregate."""
     claim = unseal(Attestation, accusation.encode(), verify).body
     pieces = parent.record.body.aggregate if parent.record else ()
     if claim.record != parent.digest or claim.index >= len(pieces):

@@ -39,7 +39,12 @@ def check_findings(theirs: Sequence[Finding], ours: Sequence[Finding]) -> None:
 def _gaps(uid: int, their: Probe, our: Probe) -> tuple[float, float]:
     gaps = (their.rank - our.rank) / our.rank_error, (their.gain - our.gain) / our.gain_error
     ratios = their.rank_error / our.rank_error, their.gain_error / our.gain_error
-    if max(map(abs, gaps)) > MAX_ERROR or max(max(r, 1 / r) for r in ratios) > MAX_ERROR_RATIO:
+    # A window has a quarter of the tokens, and so about twice the error.
+    windows = [(a - b) / (2 * our.rank_error) for a, b in zip(their.ranks, our.ranks, strict=True)]
+    if (
+        max(map(abs, [*gaps, *windows])) > MAX_ERROR
+        or max(max(r, 1 / r) for r in ratios) > MAX_ERROR_RATIO
+    ):
         raise Malformed(f"its measurements of UID {uid} are off")
     return gaps
 

@@ -7,7 +7,11 @@ they stand out in this round. It is read off the miners themselves.
 Only +, -, *, / and sqrt appear here. IEEE 754 fixes their results, so all machines agree.
 """
 
+from collections.abc import Sequence
 from math import copysign, sqrt
+from typing import TypeVar
+
+N = TypeVar("N", int, float)
 
 
 def expected_rank(work: float, signal: float) -> float:
@@ -30,3 +34,12 @@ def estimate_work(rank: float, claimed: float, signal: float) -> float:
     shown, power = (rank * claimed) * (rank * claimed), signal * signal
     work = (shown + sqrt(shown * shown + 4 * shown * power * power)) / (2 * power)
     return copysign(min(work, claimed), rank)
+
+
+def weighted_median(pairs: Sequence[tuple[N, int]], default: N) -> N:
+    """The lower median of (value, weight) pairs."""
+    remaining = sum(weight for _, weight in pairs)
+    for value, weight in sorted(pairs):
+        if (remaining := remaining - 2 * weight) <= 0:
+            return value
+    return default

@@ -18,7 +18,7 @@ _POINTER = struct.Struct(">I32s")
 
 @dataclass(frozen=True, order=True)
 class Pointer:
-    """Names a manifest or a record. A vote for NIL supports nothing, but keeps a validator active."""
+    """Names a manifest or a record. A vote for NIL backs nothing, but keeps its voter active."""
 
     round: int
     digest: str

@@ -1,4 +1,4 @@
-"""Random choices that every node can repeat. BLAKE3 is the generator, so no library can change it."""
+"""Random choices that every node can repeat. They come from BLAKE3, which no upgrade changes."""
 
 from collections.abc import Iterable, Iterator
 from itertools import count, islice

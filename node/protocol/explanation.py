@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from node.protocol.judge import PROVEN
+from node.protocol.evidence import PROVEN
 from node.protocol.messages import steps_in
 from node.protocol.reasons import MEANINGS, Reason, Status
 from node.protocol.record import MICRO, NORM_UNIT, Entry, Record, Standing
@@ -22,13 +22,13 @@ class Explanation:
     estimate: int
     confidence: float
     credit: int
-    owed: int
+    pending: int
     weight: float
     banned_until: int | None
     remedy: str
 
     def lines(self) -> list[str]:
-        owed = f", {self.owed:,} more once proven" if self.owed > 0 else ""
+        owed = f", with claims of {self.pending:,} awaiting proof" if self.pending else ""
         parts = {
             "Arrived": self.arrived,
             "Evidence": self.evidence,
@@ -55,7 +55,7 @@ def explain(record: Record, entry: Entry) -> Explanation:
         estimate=verdict.estimate,
         confidence=verdict.confidence / MICRO,
         credit=verdict.credit,
-        owed=standing.owed,
+        pending=standing.arrears.tokens,
         weight=weights(record).get(finding.uid, 0.0),
         banned_until=standing.banned_until if standing.banned_until >= record.round else None,
         remedy=MEANINGS[verdict.reason].remedy,

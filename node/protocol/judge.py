@@ -2,23 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import sqrt
 
-from node.protocol.calibration import estimate_work, expected_rank, implied_signal
-from node.protocol.messages import Presence, steps_in
+from node.protocol.calibration import estimate_work, expected_rank, weighted_median
+from node.protocol.credit import accrue, settle
+from node.protocol.evidence import (
+    CLEARLY,
+    PROVEN,
+    Reading,
+    expecting,
+    level,
+    read,
+    reference_signal,
+    usual_signal,
+)
+from node.protocol.messages import Presence
 from node.protocol.reasons import MEANINGS, Reason, Status
-from node.protocol.record import FACTOR_UNIT, MICRO, Entry, Finding, Head, Probe, Standing, Verdict
+from node.protocol.record import (
+    FACTOR_UNIT,
+    MICRO,
+    Arrears,
+    Entry,
+    Finding,
+    Head,
+    Standing,
+    Track,
+    Verdict,
+)
 
-PROVEN = 4.0
-"""Standard deviations of evidence that prove work. Chance reaches them once in 30,000 rounds."""
-MEMORY = 0.9
-"""The share of evidence that lasts from one judged round to the next."""
-CLEARLY = 3.0
-"""Standard errors of doubt that a miner is given before a round counts against it."""
-LEAST_SHARE = 0.3
+LEAST_SHARE = 0.25
 """An update is unproven if it clearly shows less than this share of what its peers' show."""
-REPEATED_HARM = 6.0
-"""Standard errors of harm, summed over rounds, that count like one clear case."""
 
 _STRIKES = {Reason.MALFORMED, Reason.NON_FINITE, Reason.HARMFUL}
 _WITHOUT_UPDATE = {
@@ -38,37 +50,6 @@ class Judgement:
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """One probe, added to its miner's history."""
-
-    work: float
-    rank: float
-    error: float
-    evidence: float
-    variance: float
-    harm: float
-    harmful: bool
-
-    @property
-    def confidence(self) -> float:
-        return self.evidence / sqrt(self.variance)
-
-
-@dataclass(frozen=True)
-class _Terms:
-    """What holds for all miners in a round."""
-
-    grace: bool
-    round_tokens: int
-    sampling: float
-    """Submissions per judged update. It scales the pay, so that the cap costs nobody anything."""
-    best_signal: float
-    """Sets the pay. Claiming more than one did can only lower a signal, so the best is honest."""
-    usual_signal: float
-    """Sets the bar for FAIL. One outlier cannot raise it."""
-
-
-@dataclass(frozen=True)
 class _Ruling:
     reason: Reason
     standing: Standing
@@ -82,16 +63,20 @@ def judge(
     parent: Head, round_number: int, findings: Sequence[Finding], convicts: set[str]
 ) -> Judgement:
     before = {f.hotkey: parent.standing(f.hotkey, f.registered) for f in findings}
-    readings = {f.hotkey: _read(parent, f, f.probe, before[f.hotkey]) for f in findings if f.probe}
-    terms = _terms(parent, findings, list(readings.values()))
+    spec = parent.run.spec
+    readings = {
+        f.hotkey: read(spec, f.claim, f.probe, before[f.hotkey].track) for f in findings if f.probe
+    }
+    # Submissions per judged update. It scales the pay, so that the cap costs nobody anything.
+    sampling = 1 + sum(f.obstacle is Reason.OVER_CAP for f in findings) / spec.scoring.max_updates
     rulings = [
-        _rule(f, readings[f.hotkey], before[f.hotkey], terms)
+        _rule(parent, f, readings, before[f.hotkey], sampling)
         if f.probe
         else _Ruling(f.obstacle or _WITHOUT_UPDATE[f.presence], before[f.hotkey])
         for f in findings
     ]
     cases = list(zip(findings, rulings, strict=True))
-    norm = weighted_median([(f.norm, r.weight) for f, r in cases if r.weight]) or parent.norm
+    norm = weighted_median([(f.norm, r.weight) for f, r in cases if r.weight], parent.norm)
     ceiling = int(norm * parent.run.spec.scoring.clip_ratio)
     total = sum(ruling.weight for ruling in rulings)
     entries = tuple(Entry(finding=f, verdict=_verdict(f, r, total, ceiling)) for f, r in cases)
@@ -109,76 +94,45 @@ def judge(
     return Judgement(entries, standings, norm)
 
 
-def weighted_median(pairs: Sequence[tuple[int, int]]) -> int:
-    """The lower median of (value, weight) pairs, or 0 if there are none."""
-    remaining = sum(weight for _, weight in pairs)
-    for value, weight in sorted(pairs):
-        if (remaining := remaining - 2 * weight) <= 0:
-            return value
-    return 0
+def _rule(
+    parent: Head, finding: Finding, readings: dict[str, Reading], before: Standing, sampling: float
+) -> _Ruling:
+    spec, reading = parent.run.spec, readings[finding.hotkey]
+    peers = [
+        other for key, other in readings.items() if key != finding.hotkey and not other.harmful
+    ]
+    signal = reference_signal(peers, spec.scoring.samples)
+    track = expecting(reading, signal)
+    round_tokens = spec.training.inner_steps * spec.step_tokens
 
-
-def _read(parent: Head, finding: Finding, probe: Probe, before: Standing) -> _Reading:
-    spec = parent.run.spec
-    harm = (-probe.gain - spec.scoring.harm_margin * MICRO) / probe.gain_error
-    # Good rounds pay off earlier harm, but build no store of goodwill.
-    harm_so_far = min(max(0.0, MEMORY * before.harm / MICRO + harm), 2 * REPEATED_HARM)
-    return _Reading(
-        work=steps_in(finding.claim) / spec.training.inner_steps,
-        rank=probe.rank / MICRO,
-        error=probe.rank_error / MICRO,
-        evidence=MEMORY * before.evidence / MICRO + probe.rank / probe.rank_error,
-        variance=MEMORY * MEMORY * before.variance / MICRO + 1,
-        harm=harm_so_far,
-        harmful=harm >= CLEARLY or (harm > 0 and harm_so_far >= REPEATED_HARM),
-    )
-
-
-def _terms(parent: Head, findings: Sequence[Finding], readings: list[_Reading]) -> _Terms:
-    spec = parent.run.spec
-    useful = [r for r in readings if not r.harmful]
-    # Half an error is taken off, since the best of several noisy figures is too high.
-    signals = [implied_signal(r.rank - r.error / 2, r.work) for r in useful]
-    proven = sorted(s for s, r in zip(signals, useful, strict=True) if r.confidence >= PROVEN)
-    passed_over = sum(f.obstacle is Reason.OVER_CAP for f in findings)
-    return _Terms(
-        grace=parent.round < spec.scoring.grace_rounds,
-        round_tokens=spec.training.inner_steps * spec.step_tokens,
-        sampling=1 + passed_over / spec.scoring.max_updates,
-        # Below this floor, all that the best signal shows is noise.
-        best_signal=max([*signals, 0.5 / sqrt(spec.scoring.samples)]),
-        usual_signal=proven[(len(proven) - 1) // 2] if proven else 0.0,
-    )
-
-
-def _rule(finding: Finding, reading: _Reading, before: Standing, terms: _Terms) -> _Ruling:
     def tokens(rank: float) -> int:
-        return round(estimate_work(rank, reading.work, terms.best_signal) * terms.round_tokens)
+        return round(estimate_work(rank, reading.work, signal) * round_tokens)
 
-    estimate = tokens(reading.rank)
-    owed, evidence = before.owed + round(estimate * terms.sampling), reading.evidence
+    grace, proven = parent.round < spec.scoring.grace_rounds, reading.confidence >= PROVEN
     # With the benefit of the doubt, so that noise does not make honest miners' weights unequal.
-    weight = terms.round_tokens if terms.grace else tokens(reading.rank + 2 * reading.error)
-    bar = LEAST_SHARE * expected_rank(reading.work, terms.usual_signal)
+    weight = round_tokens if grace else tokens(reading.rank + 2 * reading.error)
+    arrears = accrue(before.arrears, reading, signal, round(reading.work * round_tokens * sampling))
+    bar = LEAST_SHARE * expected_rank(reading.work, usual_signal(peers))
+    idle_now = reading.rank + CLEARLY * reading.error < bar
+    idle_all_along = not proven and level(track, doubt=CLEARLY) < LEAST_SHARE
     credit = 0
-    if reading.harmful or reading.rank + CLEARLY * reading.error < bar:
-        reason = Reason.HARMFUL if reading.harmful else Reason.UNPROVEN
-        weight, owed, evidence = 0, min(owed, before.owed, 0), min(evidence, 0.0)
-    elif reading.confidence >= PROVEN and weight > 0:
-        reason, credit, owed = Reason.ACCEPTED, max(owed, 0), min(owed, 0)
-    elif terms.grace:
+    if reading.harmful or idle_now or idle_all_along:
+        reason, weight, arrears = (
+            Reason.HARMFUL if reading.harmful else Reason.UNPROVEN,
+            0,
+            Arrears(),
+        )
+        if reading.harmful or idle_now:  # Earlier work no longer vouches for this hotkey.
+            track = track.model_copy(update={"evidence": min(track.evidence, 0)})
+    elif proven and weight > 0:
+        reason = Reason.ACCEPTED
+        credit, arrears = settle(arrears, track, reading.work, signal)
+    elif grace:
         reason = Reason.GRACE
     else:
         reason, weight = Reason.PROBATION, 0
-    totals = {
-        "position": finding.claim[-1].block,
-        # Bounded, so that a long bad streak can be worked off in a few rounds.
-        "evidence": round(max(evidence, -PROVEN) * MICRO),
-        "variance": round(reading.variance * MICRO),
-        "harm": round(reading.harm * MICRO),
-        "owed": max(owed, -terms.round_tokens),
-    }
-    confidence = round(reading.confidence * MICRO)
+    totals = {"position": finding.claim[-1].block, "track": track, "arrears": arrears}
+    estimate, confidence = tokens(reading.rank), round(reading.confidence * MICRO)
     return _Ruling(reason, before.model_copy(update=totals), estimate, confidence, credit, weight)
 
 
@@ -205,12 +159,18 @@ def _account(parent: Head, round_number: int, ruling: _Ruling, convicted: bool) 
     if MEANINGS[ruling.reason].status is Status.SUCCESS:
         strikes = max(0, strikes - 1)
     span = rules.average_rounds
-    totals = {
+    totals: dict[str, object] = {
         "credit": standing.credit + ruling.credit,
         "score": (standing.score * (span - 1) + ruling.credit * MICRO) // span,
         "strikes": strikes,
     }
     if convicted or strikes >= rules.strikes:
         until = round_number + rules.ban_rounds
-        totals |= {"banned_until": until, "strikes": 0, "score": 0, "harm": 0}
+        totals |= {
+            "banned_until": until,
+            "strikes": 0,
+            "score": 0,
+            "track": Track(),
+            "arrears": Arrears(),
+        }
     return standing.model_copy(update=totals)

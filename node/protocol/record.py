@@ -16,18 +16,26 @@ MICRO = 10**6
 """Losses, statistics and evidence are in millionths."""
 NORM_UNIT = 2**24
 FACTOR_UNIT = 2**40
+WINDOWS = 4
+"""Stretches of a sequence that are ranked apart, so that training a part earns only a part."""
+
+_Rank = Annotated[int, Field(ge=-MICRO, le=MICRO)]
 
 
 class Probe(Model):
     """What a small step along an update did to the loss."""
 
-    rank: Annotated[int, Field(ge=-MICRO, le=MICRO)]
-    """2 AUC - 1 of the gain on assigned sequences against the gain on decoys."""
+    ranks: Annotated[tuple[_Rank, ...], Field(min_length=WINDOWS, max_length=WINDOWS)]
+    """Per window: 2 AUC - 1 of the gain on assigned sequences against the gain on decoys."""
     rank_error: Annotated[int, Field(ge=1, le=MICRO)]
-    """The standard deviation of `rank` if the miner did not train on its data."""
+    """The standard deviation of their mean, if the miner did not train on its data."""
     gain: Annotated[int, Field(ge=-100 * MICRO, le=100 * MICRO)]
     """The mean fall in loss on the decoys."""
     gain_error: Annotated[int, Field(ge=1, le=100 * MICRO)]
+
+    @property
+    def rank(self) -> int:
+        return sum(self.ranks) // WINDOWS
 
 
 class Finding(Model):
@@ -43,6 +51,11 @@ class Finding(Model):
     claim: Claim = ()
     norm: Count = 0
     probe: Probe | None = None
+
+    def on_arrival(self) -> "Finding":
+        """As it stood before the update was opened."""
+        missing = self.obstacle if self.obstacle in MISSING else None
+        return self.model_copy(update={"obstacle": missing, "claim": (), "norm": 0, "probe": None})
 
     @property
     def examined(self) -> bool:
@@ -69,16 +82,41 @@ class Entry(Model):
     verdict: Verdict
 
 
+class Track(Model):
+    """Sums over a hotkey's probes, in millionths. Older probes count for less."""
+
+    trials: Count = 0
+    evidence: Integer = 0
+    """Of the rank statistic in standard deviations. `variance` is that of this sum by chance."""
+    variance: Count = 0
+    shown: Annotated[tuple[Integer, ...], Field(min_length=WINDOWS, max_length=WINDOWS)] = (
+        0,
+    ) * WINDOWS
+    """Per window, of the statistic times the claimed work. `noise` is their mean's variance."""
+    noise: Count = 0
+    expected: Count = 0
+    """What `shown` would be if all claimed work had been done."""
+    harm: Count = 0
+
+
+class Arrears(Model):
+    """Claims that have been probed but not yet credited. These sums do not fade."""
+
+    tokens: Count = 0
+    shown: Integer = 0
+    expected: Count = 0
+    headroom: Count = 0
+    """Tokens claimed earlier and not credited. A lucky probe can earn these, and no more."""
+
+
 class Standing(Model):
     """A hotkey's running totals."""
 
     registered: Count
     position: Count = 0
     """The newest block that it has claimed."""
-    evidence: Integer = 0
-    variance: Count = 0
-    harm: Count = 0
-    owed: Integer = 0
+    track: Track = Track()
+    arrears: Arrears = Arrears()
     credit: Count = 0
     score: Count = 0
     """The moving average of credit, in millionths of a token."""
@@ -163,6 +201,10 @@ class Head:
     @property
     def final(self) -> bool:
         return self.round >= self.run.spec.rounds
+
+    def worsened_by(self, loss: int) -> bool:
+        """Whether an aggregate that gives this held-out loss must be rolled back."""
+        return loss > self.loss + self.run.spec.scoring.max_loss_rise * MICRO
 
     def standing(self, hotkey: str, registered: int) -> Standing:
         """A new registration starts from nothing, except that it does not end a ban."""

@@ -23,3 +23,8 @@ def weights(
     }
     total = sum(scores.values())
     return {uid: score / total for uid, score in scores.items()}
+
+
+def same_weights(expected: dict[int, float], shown: dict[int, float]) -> bool:
+    """Up to the chain's rounding to 16 bits."""
+    return all(abs(expected.get(uid, 0) - shown.get(uid, 0)) < 1e-4 for uid in {*expected, *shown})

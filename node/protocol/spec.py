@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from node.protocol.commitment import REPO_PATTERN
 from node.protocol.errors import Malformed
 from node.protocol.schedule import Schedule
 from node.protocol.wire import (
@@ -86,7 +87,7 @@ class ExchangeSpec(Model):
 class ScoringSpec(Model):
     max_updates: int = Field(256, ge=1)
     samples: int = Field(48, ge=8, le=4096)
-    grace_rounds: int = Field(4, ge=0)
+    grace_rounds: int = Field(5, ge=0)
     clip_ratio: float = Field(1.5, ge=1, le=100)
     harm_margin: float = Field(0.01, ge=0)
     max_loss_rise: float = Field(0.1, ge=0)
@@ -136,6 +137,7 @@ class Recipe(Model):
 class Genesis(Model):
     """What `muster genesis` pins."""
 
+    repo: str = Field(pattern=REPO_PATTERN)
     state: Digest
     loss: Count
     parameters: Count

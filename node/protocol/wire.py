@@ -86,7 +86,7 @@ def require_format(found: object, what: str) -> None:
         raise Malformed(f"{what} names no format version")
     if found > FORMAT:
         raise Outdated(
-            f"{what} has format {found}: the node that reads only format {FORMAT} must upgrade muster"
+            f"{what} has format {found}: the node that reads only format {FORMAT} must upgrade"
         )
 
 

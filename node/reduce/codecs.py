@@ -19,7 +19,7 @@ class Codec(Protocol):
     def encode(self, values: Vector) -> bytes: ...
 
     def decode(self, data: bytes, count: int) -> Vector:
-        """`data` must have the right size. Any such bytes decode, though maybe not to finite values."""
+        """`data` must have the right size. Any such bytes decode, but maybe to NaN."""
 
 
 class Float32:

@@ -9,6 +9,7 @@ from math import sqrt
 
 import numpy as np
 
+from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
 from node.protocol.record import FACTOR_UNIT, NORM_UNIT, Outcome, Record
 from node.protocol.spec import ExchangeSpec
@@ -93,7 +94,10 @@ class Exchange:
     def apply(self, state: State, record: Record, read: Callable[[str], bytes]) -> State:
         """The state after a record. The caller compares its digest with the record's."""
         if record.outcome is Outcome.APPLIED:
-            return self.step(state, map(read, record.aggregate))
+            pieces = list(map(read, record.aggregate))
+            if list(map(len, pieces)) != self.sizes:
+                raise Malformed("the aggregate's pieces have the wrong number or size")
+            return self.step(state, pieces)
         if record.outcome is Outcome.ROLLED_BACK:
             return State.at_rest(state.layout, state.weights)
         return state

@@ -15,7 +15,7 @@ Vector = NDArray[np.float32]
 
 
 def layer_of(name: str) -> int | None:
-    """The transformer layer that a tensor belongs to; None for embeddings, the head and the like."""
+    """The transformer layer that a tensor belongs to; None for embeddings and the head."""
     match = re.search(r"(?:^|\.)(\d+)\.", name)
     return int(match[1]) if match else None
 

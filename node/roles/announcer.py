@@ -41,7 +41,11 @@ class Announcer:
 
     def _with(self, **changes: Any) -> Commitment:
         old = self._written or self.identity
-        kept = {"submission": old.submission, "vote": old.vote, "decided": self._decided}
+        kept: dict[str, Any] = {
+            "submission": old.submission,
+            "vote": old.vote,
+            "decided": self._decided,
+        }
         return replace(self.identity, **kept | changes)
 
     async def _write(self, commitment: Commitment) -> None:

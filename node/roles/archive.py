@@ -21,7 +21,7 @@ def _tensor_bytes(run: Run) -> int:
     return 4 * run.spec.genesis.parameters + SMALL_FILE_BYTES
 
 
-async def fetch_run(hub: Hub, repo: str, run_id: str, revision: str, folder: Path) -> Run:
+async def fetch_run(hub: Hub, repo: str, run_id: str | None, revision: str, folder: Path) -> Run:
     await hub.fetch(repo, revision, [checkpoint.RUN], folder, MAX_DOCUMENT_BYTES)
     return Run.read(checkpoint.read_part(folder, checkpoint.RUN), run_id)
 

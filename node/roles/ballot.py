@@ -55,7 +55,7 @@ class Ballot:
         """The first record that holds: the one with a majority already, then these validators'."""
         votes = {key: _standing_vote(subnet, key, self._now.number) for key in self._ranking}
         leading = tally(self._node.spec, subnet, self._now.number)
-        for name in dict.fromkeys([leading and leading.digest, *map(votes.get, hotkeys)]):
+        for name in dict.fromkeys([leading.digest if leading else None, *map(votes.get, hotkeys)]):
             voters = [hotkey for hotkey, vote in votes.items() if vote == name]
             if name and self._bench and await self._bench.approves(name, voters):
                 return name

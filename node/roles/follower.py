@@ -3,20 +3,38 @@
 import asyncio
 from collections.abc import Callable
 
-from node.observe.events import Applied, Judged, Restored, Trouble, Void
+from node.observe.events import Applied, Emit, Judged, Restored, Trouble, Void
+from node.protocol.commitment import Pointer
 from node.protocol.errors import ConfigError, Malformed, Outdated, Pruned, Unavailable
 from node.protocol.explanation import explain
 from node.protocol.record import MICRO, Head, Outcome, Record
+from node.protocol.spec import RunSpec
 from node.protocol.tally import named_by_majority, tally
 from node.protocol.wire import Signed
 from node.reduce.state import State
 from node.roles.allreduce import AllReduce
 from node.roles.context import Node
 from node.roles.peers import Peers
+from node.roles.ports import Chain
 from node.roles.sources import Sources
 
 REPLAY_ROUNDS = 8
 """Further behind than this, a checkpoint is less to download than the aggregates."""
+
+
+async def newest_decided(
+    chain: Chain, spec: RunSpec, last: int, after: int, emit: Emit
+) -> Pointer | None:
+    """Look at the tallies from round `last` back to the one after `after`."""
+    for number in range(last, after, -1):
+        try:
+            found = tally(spec, await chain.subnet(spec.schedule.round(number).tally), number)
+        except Pruned:
+            return named_by_majority(spec, await chain.subnet(await chain.head()))
+        if found:
+            return found
+        emit(Void(number))
+    return None
 
 
 class Follower:
@@ -45,24 +63,12 @@ class Follower:
 
     async def read_tallies(self, block: int) -> None:
         """Learn the newest decided record from the chain alone."""
-        node, schedule = self._node, self._node.spec.schedule
-        last = schedule.round_at(block).number - 1
-        if self.decided.round >= node.spec.rounds:
-            return
-        for number in range(last, self._tallied, -1):
-            try:
-                found = tally(
-                    node.spec, await node.chain.subnet(schedule.round(number).tally), number
-                )
-            except Pruned:
-                found = named_by_majority(node.spec, await node.subnet())
-                self.decided = max(self.decided, found or self.decided)
-                break
-            if found:
-                self.decided = found
-                break
-            node.emit(Void(number))
-        self._tallied = max(self._tallied, last)
+        node = self._node
+        if self.decided.round < node.spec.rounds:
+            last = node.spec.schedule.round_at(block).number - 1
+            found = await newest_decided(node.chain, node.spec, last, self._tallied, node.emit)
+            self.decided = max(self.decided, found or self.decided)
+            self._tallied = max(self._tallied, last)
 
     async def catch_up(self) -> None:
         if self.in_sync:

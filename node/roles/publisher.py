@@ -79,7 +79,9 @@ class Publisher:
             and records[-1].body.round < waiting.head.round
         ):
             waiting = None
-        name = waiting and tag(node.run.id, waiting.head.round, steps_in(waiting.claim or ()))
+        name = (
+            tag(node.run.id, waiting.head.round, steps_in(waiting.claim or ())) if waiting else None
+        )
         due = waiting if name and name not in await node.hub.tags(self._repo) else None
         if records or due:
             with node.folder.scratch() as folder:
@@ -133,7 +135,7 @@ class Publisher:
         return blobs
 
     async def _forget(self, keep: int) -> None:
-        """Records, aggregates and the starting checkpoint stay, so the run can still be replayed."""
+        """Records, aggregates and the starting checkpoint stay, so the run can be replayed."""
         hub, run_id = self._node.hub, self._node.run.id
         found = [
             at for at in history.checkpoints(run_id, await hub.tags(self._repo)) if at != (0, 0)

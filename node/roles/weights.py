@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from node.observe.events import WeightsSet
 from node.protocol.errors import Refused, Unavailable
 from node.protocol.record import Record
-from node.protocol.rewards import weights
+from node.protocol.rewards import same_weights, weights
 from node.protocol.schedule import EPOCH_BLOCKS
 from node.roles.context import Node
 from node.roles.follower import Follower
@@ -72,7 +72,7 @@ class WeightSetter:
         shown = await chain.weights(me.uid)
         if rules.commit_reveal:
             check = self._check_revealed(written, expected, shown)
-        elif _same(expected, shown):
+        elif same_weights(expected, shown):
             check = "read back"
         else:
             raise Unavailable("the chain does not show the weights that were set")
@@ -86,17 +86,14 @@ class WeightSetter:
         self, block: int, expected: dict[int, float], shown: dict[int, float]
     ) -> str:
         """Under commit-reveal the chain shows weights an epoch or so later, or silently never."""
-        revealed = max((at for at, earlier in self._hidden if _same(earlier, shown)), default=None)
+        revealed = max(
+            (at for at, earlier in self._hidden if same_weights(earlier, shown)), default=None
+        )
         while revealed is not None and self._hidden and self._hidden[0][0] <= revealed:
             self._hidden.popleft()
         self._hidden.append((block, expected))
         if revealed is not None:
             return f"committed; those of block {revealed} are revealed and read back"
         if block - self._hidden[0][0] > REVEAL_BLOCKS:
-            return f"committed, but none since block {self._hidden[0][0]} were revealed: check the stake"
+            return f"committed, but none since block {self._hidden[0][0]} were revealed"
         return "committed, to be revealed"
-
-
-def _same(expected: dict[int, float], shown: dict[int, float]) -> bool:
-    """Up to the chain's rounding to 16 bits."""
-    return all(abs(expected.get(uid, 0) - shown.get(uid, 0)) < 1e-4 for uid in {*expected, *shown})

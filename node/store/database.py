@@ -102,7 +102,8 @@ class Database:
         with self._transaction() as db:
             db.executemany(
                 "INSERT INTO pieces VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-                "round = max(round, excluded.round), aggregate = max(aggregate, excluded.aggregate)",
+                "round = max(round, excluded.round), "
+                "aggregate = max(aggregate, excluded.aggregate)",
                 rows,
             )
 

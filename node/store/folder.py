@@ -47,7 +47,7 @@ class Folder:
             yield
 
     def in_use(self) -> bool:
-        """Whether the process in the pid file is alive. Trying the lock could turn away its owner."""
+        """Whether the pid file's process lives. Trying the lock could turn a starting node away."""
         try:
             pid = int(self.pid.read_text())
             os.kill(pid, 0)
@@ -79,9 +79,9 @@ class Folder:
         tensors, notes = _load(self.state)
         head = Head(run, unseal(Record, notes.get("record", "").encode(), None))
         vectors = [t for t in map(tensors.get, ("weights", "momentum")) if t is not None]
-        if [v.shape for v in vectors] == [(layout.size,)] * 2:
-            if (state := State(layout, *vectors)).digest == head.state:
-                return head, state
+        whole = [(v.shape, v.dtype.name) for v in vectors] == [((layout.size,), "float32")] * 2
+        if whole and (state := State(layout, *vectors)).digest == head.state:
+            return head, state
         raise Malformed(f"{self.state} does not match its record")
 
     def save_work(self, tensors: Tensors, manifest: bytes) -> None:

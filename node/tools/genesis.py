@@ -27,8 +27,8 @@ class Created:
     corpus: Corpus
 
 
-def create(recipe: Recipe, folder: Path) -> Created:
-    """Write the starting checkpoint into an empty folder."""
+def create(recipe: Recipe, repo: str, folder: Path) -> Created:
+    """Write the starting checkpoint, which is to be pushed to `repo`, into an empty folder."""
     if recipe.data.path is None:
         raise ConfigError("the run spec needs data.path: a text file, or a folder of them")
     tokenizer = fresh.load_tokenizer(recipe.model)
@@ -53,6 +53,7 @@ def create(recipe: Recipe, folder: Path) -> Created:
     if State.at_rest(model.layout, model.weights()).digest != state.digest:
         raise ConfigError("transformers does not load this architecture's weights back unchanged")
     genesis = Genesis(
+        repo=repo,
         state=state.digest,
         loss=held_out_loss(model, corpus, state.weights),
         parameters=state.layout.size,

@@ -1,0 +1,79 @@
+"""How `explain` and `audit` find a published run."""
+
+import argparse
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from node.cli.common import Options, add_config, network
+from node.protocol.errors import ConfigError, Unavailable
+
+if TYPE_CHECKING:
+    from node.roles.ports import Chain
+    from node.tools.published import Published
+
+CHAIN_TIMEOUT = 30
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    add_config(parser, required=False)
+    parser.add_argument("--repo", help="a validator's Hub repo, or with --network the run's own")
+    parser.add_argument("--run", metavar="ID", help="the run's id (default: the repo's newest run)")
+    parser.add_argument(
+        "--network", type=network, help="finney, test, a ws:// node or a devnet's address"
+    )
+    parser.add_argument("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
+
+
+@asynccontextmanager
+async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain | None"]]:
+    from node.chain.connection import Connection
+    from node.chain.subtensor import SubtensorChain
+    from node.config import hub_endpoint, load_config, secret
+    from node.hub.client import HubClient
+    from node.protocol.spec import tag
+    from node.protocol.tally import ranked
+    from node.roles.archive import fetch_run
+    from node.tools.published import Published
+
+    token, own = os.environ.get("MUSTER_HUB__TOKEN"), None
+    if options.config:
+        config = load_config(options.config)
+        options.network, options.hub = (
+            options.network or config.network,
+            options.hub or config.hub.endpoint,
+        )
+        if not options.repo:
+            options.repo, options.run, own = config.run.repo, config.run.id, config.hub.repo
+        token = secret(config.hub.token) if options.hub == config.hub.endpoint else None
+    if not options.repo:
+        raise ConfigError("name the run with --repo, or with a node's --config")
+    hub = HubClient(hub_endpoint(options.network, options.hub), token)
+    pinned = options.run and tag(options.run, 0) in await hub.tags(options.repo)
+    async with Connection([options.network or ""], CHAIN_TIMEOUT) as connection:
+        with TemporaryDirectory() as scratch:
+            revision = tag(options.run, 0) if pinned else "main"
+            run = await fetch_run(hub, options.repo, options.run, revision, Path(scratch))
+            chain = SubtensorChain(connection, run.spec.netuid, run.id) if options.network else None
+            published = Published(hub, run, Path(scratch))
+            await published.add([options.repo])
+            if not published.rounds():
+                repos = [own]
+                with suppress(Unavailable):
+                    if chain:
+                        subnet = await chain.subnet(await chain.head())
+                        validators = ranked(
+                            run.spec, subnet, run.spec.schedule.round_at(subnet.block).number
+                        )
+                        repos += [n.commitment.repo for n in validators if n.commitment]
+                for repo in filter(None, dict.fromkeys(repos)):
+                    with suppress(Unavailable):
+                        await published.add([repo])
+            if not published.rounds():
+                raise Unavailable(
+                    f"no records of run {run.id[:12]} were found: name a validator's --repo"
+                )
+            yield published, chain

@@ -1,0 +1,1 @@
+"""A seeded simulator: the real roles on virtual time, with faults."""

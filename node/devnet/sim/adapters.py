@@ -1,0 +1,246 @@
+"""The chain, the network and the Hub in memory, as seen over one node's faulty link."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from node.chain.subtensor import commitment_call, plain_bytes
+from node.devnet.ledger import WEIGHTS_RATE_LIMIT, Ledger
+from node.protocol.commitment import Address
+from node.protocol.errors import Pruned, Refused, Unavailable
+from node.protocol.schedule import KEPT_BLOCKS
+from node.protocol.subnet import Neuron, Subnet, WeightRules, commitment_for
+
+TIMEOUT = 3.0
+
+
+@dataclass(eq=False)
+class Link:
+    """What is wrong with one node's surroundings just now."""
+
+    side: int = 0
+    """Nodes on different sides of a partition cannot reach each other."""
+    delay: float = 0.02
+    corruption: float = 0.0
+    """The share of its messages in which a byte is flipped."""
+    inbound: bool = True
+    chain_up: bool = True
+    hub_up: bool = True
+    thawed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def __post_init__(self) -> None:
+        self.thawed.set()
+
+
+class SharedChain:
+    """The devnet's ledger, with finality that lags behind."""
+
+    def __init__(self, seed: int, lag: int) -> None:
+        self.ledger = Ledger(":memory:", 1, str(seed), lambda *_: True)
+        self.lag, self.run_id = lag, ""
+        self._timers: dict[int, asyncio.Event] = {}
+        self._subnets: dict[int, Subnet] = {}
+
+    @property
+    def final(self) -> int:
+        return max(0, int(self.ledger.head) - self.lag)
+
+    def seal(self) -> None:
+        self.ledger.seal()
+        self._subnets.pop(self.final - KEPT_BLOCKS, None)
+        if timer := self._timers.pop(self.final, None):
+            timer.set()
+
+    async def reached(self, block: int) -> None:
+        if block > self.final:
+            await self._timers.setdefault(block, asyncio.Event()).wait()
+
+    def subnet(self, block: int) -> Subnet:
+        if block <= self.ledger.head - KEPT_BLOCKS:
+            raise Pruned(f"block {block} is pruned")
+        if block not in self._subnets:
+            name = self.ledger.block_hash(block)
+            graph = self.ledger.query("SubnetInfoRuntimeApi.get_metagraph", [1], name)
+            written = dict(self.ledger.query("Commitments.CommitmentOf", [1], name))
+            columns = (
+                "hotkeys",
+                "coldkeys",
+                "block_at_registration",
+                "total_stake",
+                "validator_permit",
+                "last_update",
+            )
+            neurons = []
+            for uid, row in enumerate(zip(*map(graph.get, columns), strict=True)):
+                slot = written.get(row[0], {"block": 0, "info": {"fields": []}})
+                commitment = commitment_for(self.run_id, plain_bytes(slot["info"]["fields"]))
+                fields: list[Any] = [uid, *row, commitment, slot["block"]]
+                neurons.append(Neuron(*fields))
+            self._subnets[block] = Subnet(block, name[2:], tuple(neurons))
+        return self._subnets[block]
+
+
+class SimChain:
+    def __init__(self, shared: SharedChain, link: Link, hotkey: str) -> None:
+        self._shared, self._ledger, self._link, self._hotkey = shared, shared.ledger, link, hotkey
+
+    async def _reach(self) -> None:
+        await self._link.thawed.wait()
+        if not self._link.chain_up:
+            await asyncio.sleep(TIMEOUT)
+            raise Unavailable("the chain does not answer")
+
+    async def head(self, fresh: bool = False) -> int:
+        await self._reach()
+        return self._shared.final
+
+    async def wait(self, block: int) -> None:
+        await self._shared.reached(block)
+        await self._reach()
+
+    async def reached(self, block: int) -> None:
+        await self._shared.reached(block)
+        await self._link.thawed.wait()
+
+    async def block_hash(self, block: int) -> str:
+        await self._reach()
+        return self._ledger.block_hash(block)[2:]
+
+    async def subnet(self, block: int) -> Subnet:
+        await self._reach()
+        return self._shared.subnet(block)
+
+    async def _write(self, call: list[object]) -> None:
+        await self._reach()
+        self._ledger.submit(self._hotkey, call, self._ledger.nonce(self._hotkey), "")
+        await asyncio.sleep(1)
+        await self._reach()  # The answer can be lost after the write has landed.
+
+    async def commit(self, raw: bytes) -> None:
+        await self._write(list(commitment_call(1, raw)))
+
+    async def set_weights(self, weights: Mapping[int, float]) -> dict[int, float]:
+        values = [round(share / max(weights.values()) * 65535) for share in weights.values()]
+        params = {"netuid": 1, "dests": list(weights), "weights": values}
+        await self._write(["SubtensorModule", "set_mechanism_weights", params])
+        return dict(weights)
+
+    async def weights(self, uid: int) -> dict[int, float]:
+        await self._reach()
+        row = dict(dict(self._ledger.query("SubtensorModule.Weights", [1], None)).get(uid, []))
+        return {target: value / sum(row.values()) for target, value in row.items()}
+
+    async def weight_rules(self) -> WeightRules:
+        await self._reach()
+        return WeightRules(WEIGHTS_RATE_LIMIT, commit_reveal=False)
+
+
+class SimTransport:
+    """Lives as long as its process."""
+
+    admit: Callable[[str], Awaitable[bool]]
+    handle: Callable[[str, bytes], Awaitable[bytes]]
+
+    def __init__(
+        self, network: dict[str, "SimTransport"], peer: str, link: Link, random: Random
+    ) -> None:
+        self._network, self._peer, self._link, self._random = network, peer, link, random
+        self._connected: set[SimTransport] = set()
+        self._serving: dict[asyncio.Task[bytes | None], None] = {}
+        self.sent = self.received = 0
+
+    def close(self) -> None:
+        self._network.pop(self._peer, None)
+        self._connected.clear()
+        for task in self._serving:
+            task.cancel()
+
+    async def call(self, peer: str, address: Address | None, request: bytes) -> bytes:
+        await self._link.thawed.wait()
+        await asyncio.sleep(self._random.uniform(0, self._link.delay))
+        other = self._network.get(peer)
+        if not other or not (other in self._connected or (address and other._link.inbound)):
+            raise Unavailable("connection refused")
+        if other._link.side != self._link.side:
+            await asyncio.sleep(TIMEOUT)
+            raise Unavailable("no route")
+        self._connected.add(other)
+        other._connected.add(self)
+        task = asyncio.ensure_future(other._serve(self._peer, self._send(request)))
+        other._serving[task] = None
+        task.add_done_callback(other._serving.pop)
+        await asyncio.wait([task], timeout=TIMEOUT)
+        task.cancel()
+        if not task.done() or task.cancelled() or (reply := task.result()) is None:
+            raise Unavailable("no answer")
+        self.received += len(reply)
+        return reply
+
+    async def _serve(self, peer: str, request: bytes) -> bytes | None:
+        await self._link.thawed.wait()
+        if not await self.admit(peer):
+            return None
+        self.received += len(request)
+        reply = await self.handle(peer, request)
+        await asyncio.sleep(self._random.uniform(0, self._link.delay))
+        return self._send(reply)
+
+    def _send(self, data: bytes) -> bytes:
+        self.sent += len(data)
+        if self._link.corruption and self._random.random() < self._link.corruption:
+            at = int(self._random.random() * len(data))
+            return data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]
+        return data
+
+
+Repos = dict[str, dict[str, dict[str, bytes]]]
+"""Repo -> `main` or a tag -> path -> contents."""
+
+
+class SimHub:
+    def __init__(self, repos: Repos, link: Link) -> None:
+        self._repos, self._link = repos, link
+
+    async def _reach(self) -> None:
+        await self._link.thawed.wait()
+        await asyncio.sleep(0.5)
+        if not self._link.hub_up:
+            raise Unavailable("the Hub answers 503")
+
+    async def push(
+        self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None
+    ) -> None:
+        await self._reach()
+        refs = self._repos.setdefault(repo, {"main": {}})
+        refs["main"] = refs["main"] | {name: path.read_bytes() for name, path in files.items()}
+        await self._reach()
+        if tag:
+            refs[tag] = refs["main"]
+
+    async def tags(self, repo: str) -> list[str]:
+        await self._reach()
+        return [name for name in self._repos.get(repo, {}) if name != "main"]
+
+    async def files(self, repo: str) -> list[str]:
+        await self._reach()
+        return list(self._repos.get(repo, {}).get("main", {}))
+
+    async def fetch(
+        self, repo: str, revision: str, names: Iterable[str], folder: Path, max_bytes: int
+    ) -> None:
+        await self._reach()
+        for name in names:
+            if (data := self._repos.get(repo, {}).get(revision, {}).get(name)) is None:
+                raise Refused(f"{name} is not in {repo} at {revision}")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+
+    async def forget(self, repo: str, tags: Iterable[str], files: Iterable[str]) -> None:
+        await self._reach()
+        refs, gone = self._repos[repo], set(files)
+        for name in tags:
+            del refs[name]
+        refs["main"] = {name: data for name, data in refs["main"].items() if name not in gone}

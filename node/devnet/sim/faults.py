@@ -1,0 +1,166 @@
+"""A seed's story: who takes part, and what goes wrong when."""
+
+import asyncio
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from random import Random
+
+from node.devnet.sim.liars import LIARS
+from node.devnet.sim.world import IDLE, MINER, VALIDATOR, Actor, World, cast
+from node.observe.events import Judged
+from node.protocol.reasons import Status
+
+FAULTY_ROUNDS = 4
+CALM_ROUNDS = 3
+_CHEATS = ("malformed", "noise", "switcher", "bad-reducer", "copier")
+_FAULTS = (
+    "crash",
+    "crash",
+    "freeze",
+    "partition",
+    "delay",
+    "corrupt",
+    "chain",
+    "hub",
+    "disk",
+    "turnover",
+)
+
+
+def build(folder: Path, seed: int, miners: int) -> World:
+    random = Random(f"cast {seed}")
+    kinds = [VALIDATOR, VALIDATOR, random.choice([VALIDATOR, VALIDATOR, *LIARS])] + [MINER] * miners
+    actors = cast(*kinds, *[random.choice([IDLE, *_CHEATS])] * (len(kinds) < 256))
+    if random.random() < 0.3:
+        actors[0].config["training"] = {"enabled": True}
+    if random.random() < 0.4:  # One miner cannot be dialled, and may not know it.
+        actors[3].link.inbound = False
+        actors[3].config["p2p"] = {"inbound": random.random() < 0.5}
+    return World(
+        folder,
+        seed,
+        actors,
+        lag=random.randint(0, 2),
+        rounds=FAULTY_ROUNDS + CALM_ROUNDS,
+        training={"overlap_steps": random.choice([0, 1])},
+        # As the docs advise: a floor keeps a minority from deciding after a long outage.
+        validators={"min_deciding_stake": 1501},
+    )
+
+
+class Story:
+    def __init__(self, world: World, seed: int) -> None:
+        self._world, self._random = world, Random(f"faults {seed}")
+        self._busy: set[Actor] = set()
+        self.fired: Counter[str] = Counter()
+
+    async def tell(self) -> None:
+        world, random = self._world, self._random
+        world.start()
+        calm = world.round(FAULTY_ROUNDS).tally
+        async with asyncio.TaskGroup() as faults:
+            for _ in range(random.randint(3, 9)):
+                start = random.uniform(0, calm - 10)
+                length = min(
+                    random.choice([2, 10, 40, 150, 350]) * random.uniform(0.5, 1), calm - 5 - start
+                )
+                faults.create_task(self._fault(random.choice(_FAULTS), start, length))
+        last = world.run.spec.rounds
+        await world.finished(last + 2)
+        for actor in world.actors:
+            verdicts = [event for event in actor.seen(Judged) if event.round == last]
+            if actor.kind == MINER and [event.status for event in verdicts] != [Status.SUCCESS]:
+                world.promises.broken(
+                    f"no progress: {actor.name} is not back in round {last}: {verdicts}"
+                )
+
+    async def _fault(self, kind: str, start: float, length: float) -> None:
+        await asyncio.sleep(start)
+        world, random = self._world, self._random
+        free = [
+            a
+            for a in world.actors
+            if a not in self._busy and (kind != "turnover" or a.kind == MINER)
+        ]
+        if not free:
+            return
+        count = random.randint(1, max(1, len(free) // 2)) if kind in ("partition", "hub") else 1
+        victims = random.sample(free, count)
+        self.fired[kind] += 1
+        self._busy |= set(victims)
+        for actor in victims:
+            if kind != "hub":  # The margin is for pauses between retries, which outlast a fault.
+                world.promises.disturb(
+                    actor.key.hotkey, world.chain.final, world.chain.final + int(length) + 40
+                )
+        if kind in ("crash", "disk", "turnover"):
+            await self._outage(kind, victims[0], length)
+        else:
+            with _impaired(kind, victims):
+                await asyncio.sleep(length)
+        self._busy -= set(victims)
+
+    async def _outage(self, kind: str, actor: Actor, length: float) -> None:
+        world = self._world
+        await world.crash(actor)
+        if kind == "disk":
+            self._damage(actor)
+        if kind == "turnover":
+            uid, length = world.actors.index(actor), max(length, 4)
+            world.actors[uid] = actor = Actor(f"{actor.name}-heir", MINER)
+            self._busy.add(actor)
+            world.register(actor, replace=uid)
+            world.promises.turnovers.add(uid)
+            world.promises.disturb(
+                actor.key.hotkey, world.chain.final, world.chain.final + int(length)
+            )
+        await asyncio.sleep(length)
+        world.start(actor)
+        self._busy.discard(actor)
+
+    def _damage(self, actor: Actor) -> None:
+        folder = self._world.folder(actor)
+        self._world.promises.lost_disk(actor.key.hotkey)
+        path = self._random.choice([folder.state, folder.work, folder.database, folder.path])
+        if path.is_dir():
+            shutil.rmtree(path)
+            actor.peer_keys_lost += 1
+        elif path.exists():
+            path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@contextmanager
+def _impaired(kind: str, actors: list[Actor]) -> Iterator[None]:
+    changes: dict[str, tuple[str, object]] = {
+        "partition": ("side", 1),
+        "delay": ("delay", 4.0),
+        "corrupt": ("corruption", 0.3),
+        "chain": ("chain_up", False),
+        "hub": ("hub_up", False),
+        "freeze": ("side", 0),
+    }
+    name, value = changes[kind]
+    before = [getattr(actor.link, name) for actor in actors]
+    for actor in actors:
+        setattr(actor.link, name, value)
+        if kind == "freeze":
+            actor.link.thawed.clear()
+    yield
+    for actor, old in zip(actors, before, strict=True):
+        setattr(actor.link, name, old)
+        actor.link.thawed.set()
+
+
+def simulate(folder: Path, seed: int, miners: int = 3, trace: bool = False) -> Counter[str]:
+    """Returns how often each fault fired. Raises if a promise is broken."""
+    world = build(folder, seed, miners)
+    if trace:
+        world.watchers.append(
+            lambda a, event: print(f"{world.chain.final:5} {a.name:16} {event.text()}")
+        )
+    story = Story(world, seed)
+    world.play(story.tell())
+    return story.fired + Counter(decided=len(world.promises.states))

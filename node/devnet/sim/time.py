@@ -1,0 +1,39 @@
+"""An event loop on virtual time."""
+
+import asyncio
+import selectors
+from collections.abc import Callable
+from typing import Any
+
+WORK_SECONDS = 0.05
+
+
+class _Skipping(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        if timeout is None:
+            raise RuntimeError("deadlock: every task waits, and no timer is set")
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Jumps to the next timer instead of sleeping, and does threads' work itself, in order."""
+
+    def __init__(self) -> None:
+        self._clock = _Skipping()
+        super().__init__(self._clock)
+
+    def time(self) -> float:
+        return self._clock.now
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
+        async def work() -> Any:
+            # Time passes on both sides, so that a crash can fall before the work or after it.
+            await asyncio.sleep(WORK_SECONDS)
+            result = func(*args)
+            await asyncio.sleep(WORK_SECONDS)
+            return result
+
+        return work()

@@ -1,0 +1,104 @@
+"""A run small enough to simulate by the thousand: a table of which token follows which."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node.data.corpus import Batch, Corpus
+from node.devnet.reference import amended
+from node.proof.prober import held_out_loss
+from node.protocol.record import Head
+from node.protocol.spec import DataSpec, Genesis, Run, RunSpec
+from node.reduce.layout import Layout, Vector
+from node.reduce.state import State, digest_tensors
+from node.store import checkpoint
+
+TOKENS = 48
+LAYOUT = Layout((("table", (TOKENS, TOKENS)),))
+DATA = DataSpec(sequence_length=16, held_out=16)
+REPO = "owner/genesis"
+
+
+def _log_probabilities(weights: Vector) -> Vector:
+    table = weights.reshape(TOKENS, TOKENS)
+    result: Vector = table - np.log(np.exp(table).sum(axis=1, keepdims=True))
+    return result
+
+
+class Bigram:
+    """Both a learner and a scale."""
+
+    micro_batch = 1
+
+    def __init__(self) -> None:
+        self._weights = np.zeros(LAYOUT.size, np.float32)
+        self._velocity = np.zeros(LAYOUT.size, np.float32)
+
+    def weights(self) -> Vector:
+        return self._weights.copy()
+
+    def set_weights(self, weights: Vector) -> None:
+        self._weights = weights.copy()
+
+    def measure(self, weights: Vector, batch: Batch) -> Vector:
+        return -_log_probabilities(weights)[batch[:, :-1], batch[:, 1:]]
+
+    def step(self, batch: Batch, rate: float) -> float:
+        pairs = (batch[:, :-1] * TOKENS + batch[:, 1:]).ravel()
+        counts = np.bincount(pairs, minlength=LAYOUT.size).reshape(TOKENS, TOKENS)
+        logs = _log_probabilities(self._weights)
+        gradient = np.exp(logs) * counts.sum(axis=1, keepdims=True) - counts
+        self._velocity = (0.05 * self._velocity + gradient.ravel()).astype(np.float32)
+        self._weights -= np.float32(rate) * self._velocity
+        return float(-(logs * counts).sum() / len(pairs))
+
+    def optimizer_state(self) -> dict[str, NDArray[Any]]:
+        return {"velocity": self._velocity}
+
+    def set_optimizer_state(self, tensors: Mapping[str, NDArray[Any]]) -> None:
+        self._velocity = tensors.get("velocity", np.zeros(LAYOUT.size, np.float32))
+
+
+def corpus() -> Corpus:
+    strides = np.random.default_rng(0).integers(0, TOKENS * 3 // 4, 60_000)
+    return Corpus((np.cumsum(strides) % TOKENS).astype(np.uint32), DATA)
+
+
+def create(
+    folder: Path, text: Corpus, validators: Sequence[str], /, **changes: Any
+) -> tuple[Run, State]:
+    """Write a starting checkpoint."""
+    state, config = State.at_rest(LAYOUT, Bigram().weights()), {"model_type": "bigram"}
+    genesis = Genesis(
+        repo=REPO,
+        state=state.digest,
+        loss=held_out_loss(Bigram(), text, state.weights),
+        parameters=LAYOUT.size,
+        buffers=(),
+        buffers_digest=digest_tensors({}),
+        config=checkpoint.config_digest(config),
+        files={},
+        byte_tokens=True,
+        data=text.digest,
+    )
+    fields: dict[str, Any] = {
+        "name": "toy",
+        "netuid": 1,
+        "rounds": 10,
+        "checkpoint_every": 4,
+        "model": {"config": config},
+        "data": DATA,
+        "training": {"inner_steps": 2, "batch_size": 8, "learning_rate": 0.05, "warmup_steps": 0},
+        "exchange": {"piece_size": 768},
+        "scoring": {"samples": 16, "grace_rounds": 1},
+        "schedule": {"start_block": 4, "train_blocks": 40, "deliver_blocks": 20, "slot_blocks": 10},
+        "validators": {"first": validators},
+        "genesis": genesis,
+    }
+    head = Head(Run.seal(RunSpec.model_validate(amended(fields, changes))))
+    checkpoint.write_model(folder, config | head.metadata(), dict(LAYOUT.views(state.weights)))
+    checkpoint.describe(folder, head)
+    return head.run, state

@@ -1,0 +1,203 @@
+"""Replays a published run from its starting weights, and checks all that it claims."""
+
+import shutil
+from pathlib import Path
+
+from node.chain.keys import verify
+from node.proof.examiner import Docket, Examiner
+from node.protocol.admission import convict
+from node.protocol.errors import Malformed, Pruned, Unavailable
+from node.protocol.judge import judge
+from node.protocol.messages import Manifest
+from node.protocol.record import Head, Outcome, Record
+from node.protocol.rewards import same_weights, weights
+from node.protocol.tally import active, tally
+from node.protocol.wire import unseal
+from node.reduce.exchange import Exchange
+from node.reduce.state import State
+from node.roles import archive
+from node.roles.follower import newest_decided
+from node.roles.ports import Chain
+from node.store import history
+from node.tools.audit_checkpoint import Say, audit_checkpoint, require_pieces
+from node.tools.published import Published, require_parent
+
+WEIGHT_HISTORY = 32
+"""Chain weights lag, by the rate limit and by commit-reveal. They may be this many records old."""
+
+
+class Audit:
+    """Each step raises Malformed with the first thing that does not hold."""
+
+    def __init__(self, published: Published, say: Say) -> None:
+        self._published, self._say = published, say
+        self._run, self._scratch = published.run, published.scratch
+        self._exchange = Exchange(self._run.spec.exchange, self._run.spec.genesis.parameters)
+        self.head = Head(self._run)
+        self._digests = {0: self._run.id}
+        self._weights: list[tuple[int, dict[int, float]]] = []
+
+    async def replay(self, data: Path | None) -> None:
+        published, genesis = self._published, self._scratch / "genesis"
+        await archive.fetch_genesis(
+            published.hub, self._run.spec.genesis.repo, self._run.id, genesis
+        )
+        _, state = archive.read_genesis(genesis, self._run.id)
+        self._say(f"the starting weights are those of run {self._run.id}")
+        examiner, rejudged = self._examiner(data, genesis) if data else None, 0
+        for number in published.rounds():
+            record = await published.record(number)
+            if record.body.parent_round > self.head.round:
+                raise Unavailable(
+                    f"the record of round {record.body.parent_round} is not published"
+                )
+            require_parent(record.body, self.head.pointer)
+            try:
+                _check_verdicts(self.head, record.body)
+                if examiner and published.has(number, history.UPDATES):
+                    await self._rejudge(examiner, record.body, state)
+                    rejudged += 1
+                state = await self._apply(record.body, state)
+            except Malformed as error:
+                raise Malformed(f"round {number}: {error}") from None
+            self.head, self._digests[number] = Head(self._run, record), record.digest
+            self._weights = [*self._weights[-WEIGHT_HISTORY:], (number, weights(record.body))]
+        count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
+        self._say(
+            f"{count} records are signed, linked, and have the verdicts that their findings give"
+        )
+        self._say(f"their aggregates replay to state {state.digest[:12]}, bit for bit")
+        if examiner:
+            self._say(
+                f"{rejudged} of {count} rounds still have their updates, and judge the same again"
+            )
+        else:
+            self._say(
+                f"not checked: the judging of the {kept} rounds whose updates are kept; give --data"
+            )
+
+    def _examiner(self, data: Path, genesis: Path) -> Examiner:
+        from node.data.corpus import Corpus
+        from node.proof.prober import Prober
+        from node.training.devices import pick_device
+        from node.training.model import LanguageModel
+
+        corpus = Corpus.for_run(self._run, data, genesis)
+        prober = Prober(self._run, corpus, LanguageModel.load(genesis, pick_device("auto")))
+        return Examiner(self._exchange, prober, verify)
+
+    async def _rejudge(self, examiner: Examiner, record: Record, state: State) -> None:
+        blobs = await self._published.part(record.round, history.UPDATES, history.read_bundle)
+        findings, manifests = [entry.finding for entry in record.entries], {}
+        for finding in findings:
+            if finding.manifest and finding.examined:
+                manifest = unseal(Manifest, blobs.get(finding.manifest, b""), verify)
+                if manifest.digest != finding.manifest:
+                    raise Malformed(f"the manifest of UID {finding.uid} is not the one on record")
+                require_pieces(
+                    blobs,
+                    self._exchange.needed(manifest.body.pieces),
+                    f"UID {finding.uid}'s update",
+                )
+                manifests[manifest.digest] = manifest.body
+        docket = Docket(
+            parent=self.head,
+            state=state,
+            round=record.round,
+            block_hash=record.block_hash,
+            arrivals=[finding.on_arrival() for finding in findings],
+            manifests=manifests,
+            read=blobs.__getitem__,
+            block_hashes=dict(record.data_hashes),
+            accusations=record.accusations,
+        )
+        try:
+            examiner.check(docket, record)
+        except KeyError as error:
+            raise Malformed(f"it lacks the hash of block {error}") from None
+
+    async def _apply(self, record: Record, state: State) -> State:
+        blobs: dict[str, bytes] = {}
+        if record.outcome is Outcome.APPLIED:
+            blobs = await self._published.part(record.round, history.AGGREGATE, history.read_bundle)
+            require_pieces(blobs, record.aggregate, "the aggregate")
+        state = self._exchange.apply(state, record, blobs.__getitem__)
+        if state.digest != record.state:
+            raise Malformed("the aggregate does not lead to the state on record")
+        return state
+
+    async def checkpoints(self) -> None:
+        hub, folder, count = self._published.hub, self._scratch / "checkpoint", 0
+        for repo in self._published.repos:
+            for number, step in history.checkpoints(self._run.id, await hub.tags(repo)):
+                if step or not 0 < number <= self.head.round:  # It may be newer than the listing.
+                    continue
+                await archive.fetch_checkpoint(hub, repo, self._run, (number, 0), folder)
+                try:
+                    if audit_checkpoint(
+                        folder, lambda _: None, self._run.id, agreed=True
+                    ).digest != self._digests.get(number):
+                        raise Malformed("its record is not the run's")
+                except Malformed as error:
+                    raise Malformed(f"checkpoint {number} in {repo}: {error}") from None
+                shutil.rmtree(folder)
+                count += 1
+        self._say(
+            f"{count} checkpoints hold the replayed bits, and metadata that fits their records"
+        )
+
+    def report_weights(self) -> None:
+        shares = self._weights[-1][1] if self._weights else {}
+        listed = ", ".join(f"UID {uid} {share:.4f}" for uid, share in shares.items())
+        self._say(
+            f"the chain weights that follow: {listed or 'none, as nobody has earned anything'}"
+        )
+
+    async def compare_weights(self, chain: Chain) -> None:
+        subnet = await chain.subnet(await chain.head())
+        for neuron in active(self._run.spec, subnet, self.head.round):
+            shown = await chain.weights(neuron.uid)
+            rounds = [number for number, shares in self._weights if same_weights(shares, shown)]
+            verdict = f"are those of round {rounds[-1]}" if rounds else "fit no recent record"
+            self._say(f"the weights that UID {neuron.uid} has on chain {verdict}")
+
+
+def _check_verdicts(parent: Head, record: Record) -> None:
+    findings = [entry.finding for entry in record.entries]
+    if any(f.probe and not (f.claim and f.norm) for f in findings):
+        raise Malformed("it has a probe of an update without steps")
+    judged = judge(
+        parent, record.round, findings, {convict(parent, a, verify) for a in record.accusations}
+    )
+    for theirs, ours in zip(record.entries, judged.entries, strict=True):
+        if theirs != ours:
+            raise Malformed(
+                f"the verdict on UID {ours.finding.uid} does not follow from its findings"
+            )
+    if (record.standings, record.norm) != (judged.standings, judged.norm):
+        raise Malformed("the running totals do not follow from the verdicts")
+    outcome = Outcome.ROLLED_BACK if parent.worsened_by(record.trial_loss) else Outcome.APPLIED
+    outcome = outcome if record.accepted else Outcome.EMPTY
+    if (record.outcome, record.loss) != (
+        outcome,
+        record.trial_loss if outcome is Outcome.APPLIED else parent.loss,
+    ):
+        raise Malformed("the outcome does not follow from the losses")
+
+
+async def compare_votes(chain: Chain, head: Head, say: Say) -> None:
+    spec = head.run.spec
+    block = await chain.head()
+    if spec.schedule.round(head.round).tally > block:
+        raise Malformed(f"the chain has not reached the tally of round {head.round}")
+    try:
+        found = tally(spec, await chain.subnet(spec.schedule.round(head.round).tally), head.round)
+    except Pruned:
+        found = await newest_decided(
+            chain, spec, spec.schedule.round_at(block).number - 1, 0, lambda _: None
+        )
+        if not found or found.round > head.round:
+            return say(f"not checked: the chain no longer shows the votes of round {head.round}")
+    if found != head.pointer:
+        raise Malformed(f"the chain's votes did not decide this record of round {head.round}")
+    say(f"the chain's votes decided this record of round {head.round}")
