@@ -14,7 +14,7 @@ from node.config import NodeConfig, secret
 from node.daemon import startup
 from node.daemon.equipment import equip
 from node.hub.client import HubClient
-from node.observe.events import Emit, Started, Stopped, Trouble
+from node.observe.events import Emit, Reconnected, Started, Stopped, Trouble
 from node.observe.logs import Log
 from node.protocol.calls import max_message_bytes
 from node.protocol.commitment import Commitment
@@ -100,5 +100,6 @@ async def _live(config: NodeConfig, validator: bool, conduct: Conduct, key: Key,
 async def _keep_alive(transport: "Libp2pTransport", emit: Emit) -> None:
     while True:
         await transport.died()
-        emit(Trouble("p2p", "p2pd exited, and is started again"))
+        emit(Trouble("p2p", "p2pd exited"))
         await startup.patiently(emit, "p2p", transport.restart)
+        emit(Reconnected())

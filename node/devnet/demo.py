@@ -5,8 +5,8 @@ import json
 import shutil
 import sysconfig
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,12 @@ from typing import Any
 from node.data.text import documents
 from node.devnet.ledger import MAX_UIDS
 from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
-from node.protocol.errors import ConfigError, MusterError, Unavailable
+from node.protocol.errors import ConfigError, MusterError
 from node.protocol.reasons import Status
 from node.protocol.record import MICRO, Record
 from node.protocol.spec import tag
 from node.roles import archive
 from node.store import history
-from node.store.database import Database
 from node.store.files import write_bytes
 from node.store.folder import Folder
 
@@ -93,6 +92,12 @@ def _standard_library(path: Path) -> Path:
     return path
 
 
+async def _patiently(work: Awaitable[None]) -> None:
+    """A frozen node must not hang the demo."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(work, PATIENCE_SECONDS)
+
+
 class Watcher:
     """Lets the chain advance round by round, and keeps summary.json."""
 
@@ -127,20 +132,12 @@ class Watcher:
                 self._say(f"round {number}  void")
 
     async def play(self, number: int) -> None:
-        """Let the chain run to the round's tally, and wait until every live node has seen it."""
         swarm = self._swarm
         for block in range(await swarm.chain.head(), swarm.run.spec.schedule.round(number).tally):
             await self._hold_for_validators()
             await swarm.chain.wait(block + 1)
-        # Nodes go straight on to train the next round, so the next block would come too late.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                await swarm.until(lambda: all(self._has_seen(uid, number) for uid in swarm.daemons))
-        self._read_records()
-
-    def _has_seen(self, uid: int, number: int) -> bool:
-        events = (e for name in ("applied", "void") for e in self._swarm.events(uid, name))
-        return any(event["round"] >= number for event in events) or not self._swarm.alive(uid)
+        await _patiently(swarm.play(number))
+        self.records += swarm.records(self.records[-1].round if self.records else 0)
 
     async def _hold_for_validators(self) -> None:
         swarm, uids = self._swarm, self._swarm.uids(VALIDATOR)
@@ -166,16 +163,6 @@ class Watcher:
         folder = Folder(self._swarm.home(uid))
         return not self._swarm.alive(uid) or folder.log.stat().st_mtime > folder.pid.stat().st_mtime
 
-    def _read_records(self) -> None:
-        for uid in self._swarm.uids(VALIDATOR, MINER, IDLE):
-            if (path := Folder(self._swarm.home(uid)).database).exists():
-                with (
-                    suppress(Unavailable, OSError),
-                    closing(Database(path, read_only=True)) as database,
-                ):
-                    after = self.records[-1].round if self.records else 0
-                    self.records += [signed.body for signed in database.decided(after, 100)]
-
     def _line(self, record: Record) -> str:
         counts = Counter(entry.verdict.status for entry in record.entries)
         statuses = "  ".join(f"{counts[status]} {status}" for status in Status)
@@ -188,10 +175,7 @@ class Watcher:
 
     async def _write(self) -> None:
         swarm = self._swarm
-        states: dict[int, dict[str, str]] = {record.round: {} for record in self.records}
-        for uid in swarm.daemons:
-            for event in swarm.events(uid, "applied"):
-                states.get(event["round"], {})[str(uid)] = event["state"]
+        states = swarm.states()
         subnet = await swarm.chain.subnet(await swarm.chain.head(fresh=True))
         setter = max(swarm.uids(VALIDATOR), key=lambda uid: subnet.neurons[uid].weights_block)
         self._summary["rounds"] = [
@@ -201,7 +185,7 @@ class Watcher:
                 "statuses": {str(e.finding.uid): e.verdict.status for e in record.entries},
                 "reasons": {str(e.finding.uid): e.verdict.reason for e in record.entries},
                 "credit": {str(e.finding.uid): e.verdict.credit for e in record.entries},
-                "state": states[record.round],
+                "state": {str(uid): s for uid, s in states.get(record.round, {}).items()},
             }
             for record in self.records
         ]
@@ -215,10 +199,7 @@ class Watcher:
     async def conclude(self) -> dict[str, Any]:
         """Let the nodes publish and exit, then download what they pushed."""
         swarm = self._swarm
-        await swarm.connection.close()  # The chain now waits for the nodes alone.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                await swarm.until(lambda: not any(map(swarm.alive, swarm.daemons)))
+        await _patiently(swarm.finish())
         for key, kind in (("checkpoint", VALIDATOR), ("miner_checkpoint", MINER)):
             found = [
                 (at, -uid)

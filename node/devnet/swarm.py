@@ -4,7 +4,7 @@ import asyncio
 import json
 import subprocess
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,11 @@ from node.devnet import reference, server
 from node.devnet.processes import Children
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
-from node.protocol.errors import ConfigError, MusterError
+from node.protocol.errors import ConfigError, MusterError, Unavailable
+from node.protocol.record import Record
 from node.protocol.spec import Recipe, Run, tag
 from node.roles import archive
+from node.store.database import KEPT_RECORDS, Database
 from node.store.folder import Folder
 
 VALIDATOR, MINER, IDLE, ABSENT = "validator", "miner", "idle", "absent"
@@ -191,6 +193,37 @@ class Swarm:
                         seat.events.append(json.loads(line[line.rindex(b'{"time"') :]))
                     seat.read += len(line) * line.endswith(b"\n")
         return [event for event in seat.events if event["event"] == name]
+
+    async def play(self, number: int) -> None:
+        """Let the chain run to a round's tally, and wait until every live node has seen it."""
+        await self.chain.wait(self.run.spec.schedule.round(number).tally)
+        await self.until(lambda: all(self._has_seen(uid, number) for uid in self.daemons))
+
+    def _has_seen(self, uid: int, number: int) -> bool:
+        events = (event for name in ("applied", "void") for event in self.events(uid, name))
+        return any(event["round"] >= number for event in events) or not self.alive(uid)
+
+    async def finish(self) -> None:
+        """Let the run go to its end."""
+        await self.connection.close()  # An on-demand chain now waits for the nodes alone.
+        await self.until(lambda: not any(map(self.alive, self.daemons)))
+
+    def states(self) -> dict[int, dict[int, str]]:
+        """Round -> UID -> the digest of the state that it computed."""
+        found: dict[int, dict[int, str]] = {}
+        for uid in self.daemons:
+            for event in self.events(uid, "applied"):
+                found.setdefault(event["round"], {})[uid] = event["state"]
+        return found
+
+    def records(self, after: int = 0) -> list[Record]:
+        """From the nodes' own databases."""
+        found: dict[int, Record] = {}
+        for uid in self.uids(VALIDATOR, MINER, IDLE):
+            if (path := Folder(self.home(uid)).database).exists():
+                with suppress(Unavailable, OSError), closing(Database(path, True)) as database:
+                    found |= {r.body.round: r.body for r in database.decided(after, KEPT_RECORDS)}
+        return [found[number] for number in sorted(found)]
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for something that takes no blocks."""

@@ -45,6 +45,11 @@ class Trouble(Event):
 
 
 @dataclass(frozen=True)
+class Reconnected(Event):
+    template = "p2pd is running again"
+
+
+@dataclass(frozen=True)
 class Trained(Event):
     template = "round {round}: step {steps}, loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s"
     round: int

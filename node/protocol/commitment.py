@@ -10,7 +10,7 @@ from node.protocol.errors import Malformed
 from node.protocol.wire import FORMAT, require_format
 
 MAX_BYTES = 256
-REPO_PATTERN = r"^[A-Za-z0-9][\w.-]{0,40}/[A-Za-z0-9][\w.-]{0,41}$"
+REPO_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,40}/[A-Za-z0-9][A-Za-z0-9_.-]{0,41}$"
 NIL = "00" * 32
 _HEAD = struct.Struct(">cB8s32sB")
 _POINTER = struct.Struct(">I32s")

@@ -114,6 +114,6 @@ def level(track: Track, doubt: float = 0) -> float:
 def coverage(track: Track) -> float:
     """The most that a miner can have done in its weakest window, as a share of its claims.
 
-    A window's error is about twice the mean's, and honest windows differ by up to a quarter.
+    A window's error is about twice the mean's, and honest windows differ by up to a fifth.
     """
-    return (min(track.shown) + CLEARLY * sqrt(track.noise * MICRO)) / (0.75 * track.expected)
+    return (min(track.shown) + 2 * sqrt(track.noise * MICRO)) / (0.8 * track.expected)

@@ -55,7 +55,7 @@ def explain(record: Record, entry: Entry) -> Explanation:
         estimate=verdict.estimate,
         confidence=verdict.confidence / MICRO,
         credit=verdict.credit,
-        pending=standing.arrears.tokens,
+        pending=0 if verdict.credit else standing.arrears.tokens,
         weight=weights(record).get(finding.uid, 0.0),
         banned_until=standing.banned_until if standing.banned_until >= record.round else None,
         remedy=MEANINGS[verdict.reason].remedy,

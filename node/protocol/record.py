@@ -100,11 +100,14 @@ class Track(Model):
 
 
 class Arrears(Model):
-    """Claims that have been probed but not yet credited. These sums do not fade."""
+    """Claims that have been probed but not yet closed. These sums do not fade."""
 
     tokens: Count = 0
     shown: Integer = 0
+    noise: Count = 0
     expected: Count = 0
+    paid: Count = 0
+    """Credit that was advanced on them."""
     headroom: Count = 0
     """Tokens claimed earlier and not credited. A lucky probe can earn these, and no more."""
 

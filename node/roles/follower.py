@@ -47,7 +47,9 @@ class Follower:
         self.listeners: list[Callable[[Head, State], None]] = []
         if node.folder.state.exists():
             try:
-                self.head, self.state = node.folder.load_state(node.run, genesis.layout)
+                self.head, self.state = node.folder.load_state(
+                    node.run, genesis.layout, node.verify
+                )
             except Outdated as error:
                 raise ConfigError(str(error)) from None
             except Malformed as error:

@@ -19,7 +19,7 @@ from node.roles.miner import Miner
 from node.roles.peers import Peers
 from node.roles.publisher import PUBLISHED, Publisher
 from node.roles.service import Service
-from node.roles.tasks import beside
+from node.roles.tasks import beside, together
 from node.roles.validator import Validator
 from node.roles.weights import WeightSetter
 from node.roles.worker import Learner, Worker
@@ -85,10 +85,8 @@ class Member:
 
     async def _live(self) -> None:
         node = self._node
-        await (beside(self._weights.run(), self._follow()) if self._weights else self._follow())
+        await together(self._follow(), *([self._weights.run()] if self._weights else []))
         await self._publisher.drained()
-        if self._weights:
-            await self._weights.finish()
         # Peers may still be fetching the last aggregate.
         with node.tolerating("waiting for peers to finish"):
             after = node.spec.schedule.round(self.follower.head.round + 1)

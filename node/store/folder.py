@@ -11,7 +11,7 @@ from pathlib import Path
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.record import Head, Record
 from node.protocol.spec import Run
-from node.protocol.wire import FORMAT, require_format, unseal
+from node.protocol.wire import FORMAT, Verify, require_format, unseal
 from node.reduce.layout import Layout
 from node.reduce.state import State, digest_tensors
 from node.store.files import Tensors, read_tensors, write_bytes, write_tensors
@@ -75,9 +75,9 @@ class Folder:
         tensors = {"weights": state.weights, "momentum": state.momentum}
         _save(self.state, tensors, {"record": head.record.raw.decode()})
 
-    def load_state(self, run: Run, layout: Layout) -> tuple[Head, State]:
+    def load_state(self, run: Run, layout: Layout, verify: Verify) -> tuple[Head, State]:
         tensors, notes = _load(self.state)
-        head = Head(run, unseal(Record, notes.get("record", "").encode(), None))
+        head = Head(run, unseal(Record, notes.get("record", "").encode(), verify))
         vectors = [t for t in map(tensors.get, ("weights", "momentum")) if t is not None]
         whole = [(v.shape, v.dtype.name) for v in vectors] == [((layout.size,), "float32")] * 2
         if whole and (state := State(layout, *vectors)).digest == head.state:

@@ -154,7 +154,8 @@ class SimTransport:
 
     def close(self) -> None:
         self._network.pop(self._peer, None)
-        self._connected.clear()
+        while self._connected:
+            self._connected.pop()._connected.discard(self)
         for task in self._serving:
             task.cancel()
 

@@ -1,0 +1,82 @@
+import codecs
+
+import numpy as np
+import pytest
+
+from node.data.corpus import Corpus
+from node.data.tokens import byte_tokenizer, byte_tokens
+from node.protocol.errors import ConfigError
+from node.protocol.spec import DataSpec
+
+SPEC = DataSpec(sequence_length=8, held_out=20)
+TEXT = "".join(f"línea {number}\n" for number in range(200))
+
+
+def read(path):
+    return Corpus.read(path, SPEC, byte_tokens)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\n\n  \n").encode(),
+        TEXT.encode("utf-16"),
+        TEXT.rstrip().encode(),
+    ],
+    ids=["bom", "crlf", "blank lines", "utf-16", "no last newline"],
+)
+def test_the_same_text_gives_the_same_samples_however_it_was_saved(tmp_path, raw):
+    (tmp_path / "clean").write_text(TEXT)
+    (tmp_path / "other").write_bytes(raw)
+    assert read(tmp_path / "other").digest == read(tmp_path / "clean").digest
+
+
+def test_a_folder_is_read_in_name_order_without_hidden_and_binary_files(tmp_path):
+    (folder := tmp_path / "data" / "sub").mkdir(parents=True)
+    for name, text in {"b.txt": TEXT, "a.txt": "first\n", ".hidden": "x", "c.bin": "\0"}.items():
+        (folder / name).write_text(text)
+    (tmp_path / "joined").write_text("first\n" + TEXT)
+    assert read(folder.parent).digest == read(tmp_path / "joined").digest
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (None, "does not exist"),
+        (b" \n", "is empty"),
+        (b"short", "too small"),
+        (b"a\n\xe9\n", "line 2: not UTF-8"),
+        (b"\0", "binary"),
+    ],
+)
+def test_unusable_data_is_refused_with_the_cause(tmp_path, raw, cause):
+    if raw:
+        (tmp_path / "data").write_bytes(raw)
+    with pytest.raises(ConfigError, match=cause):
+        read(tmp_path / "data")
+
+
+def test_held_out_sequences_are_never_trained_on():
+    corpus = Corpus(np.arange(801, dtype=np.uint32), SPEC)
+    trained, held = set(corpus.batch(range(len(corpus)))[:, 0]), set(corpus.held_out[:, 0])
+    assert (len(trained), len(held), trained & held) == (80, 20, set())
+
+
+def test_an_assignment_depends_on_the_run_the_hotkey_the_block_and_the_counter():
+    corpus = Corpus(np.zeros(800_000, np.uint32), SPEC)
+    inputs = [
+        ("r", "h", "b", 0),
+        ("R", "h", "b", 0),
+        ("r", "H", "b", 0),
+        ("r", "h", "B", 0),
+        ("r", "h", "b", 1),
+    ]
+    assert len({corpus.assigned(*each) for each in inputs * 2}) == 5
+
+
+def test_the_published_tokenizer_gives_byte_tokens():
+    text = "".join(map(chr, range(600))) + "日本語 🙂"
+    ids = byte_tokenizer().encode(text).ids
+    assert ids == list(byte_tokens(text)) and byte_tokenizer().decode(ids) == text

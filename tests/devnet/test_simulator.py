@@ -1,0 +1,83 @@
+import pytest
+
+from node.devnet.sim.faults import Story, build, simulate
+from node.devnet.sim.promises import BrokenPromise
+from node.protocol import rewards
+from node.roles import ballot, follower, weights
+from node.store.folder import Folder
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_promises_hold_under_random_faults(tmp_path, seed):
+    assert simulate(tmp_path, seed)["decided"] >= 3
+
+
+def test_a_seed_replays_exactly(tmp_path):
+    def trace(name):
+        world, lines = build(tmp_path / name, 5, 3), []
+        world.watchers.append(
+            lambda a, e: lines.append((world.chain.final, a.name, e.name, getattr(e, "state", "")))
+        )
+        world.play(Story(world, 5).tell())
+        return lines
+
+    assert trace("first") == trace("second")
+
+
+def vote_without_checking(patch):
+    async def approves(self, name, voters):
+        return True
+
+    patch.setattr(ballot.Bench, "approves", approves)
+
+
+def forget_to_save_the_state(patch):
+    patch.setattr(Folder, "save_state", lambda *_: None)
+
+
+def skip_the_state_check_and_apply_twice_when_behind(patch):
+    original = follower.Follower._apply
+
+    async def apply(self, sources, record):
+        if record.body.round == self.decided.round:
+            return await original(self, sources, record)
+        await sources.aggregate(record.body)
+        for _ in range(2):
+            self.state = self._node.exchange.apply(
+                self.state, record.body, self._node.database.piece
+            )
+        self.head = follower.Head(self._node.run, record)
+        self._node.emit(
+            follower.Applied(record.body.round, record.digest, "", 0, self.state.digest, 0, 0)
+        )
+
+    patch.setattr(follower.Follower, "_apply", apply)
+
+
+def let_weights_depend_on_when_they_are_set(patch):
+    calls = iter(range(10**9))
+
+    def drifting(record, holders=None):
+        shares = {
+            uid: share + next(calls) * 1e-6
+            for uid, share in rewards.weights(record, holders).items()
+        }
+        return {uid: share / sum(shares.values()) for uid, share in shares.items()}
+
+    patch.setattr(weights, "weights", drifting)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (vote_without_checking, "honest, connected miner failed|no progress"),
+        (forget_to_save_the_state, "applied round . again"),
+        (skip_the_state_check_and_apply_twice_when_behind, "two states"),
+        (let_weights_depend_on_when_they_are_set, "different weights"),
+    ],
+)
+def test_a_planted_bug_is_caught(tmp_path, monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(BrokenPromise, match=symptom):
+        for seed in range(30):
+            simulate(tmp_path / str(seed), seed)

@@ -1,0 +1,269 @@
+"""`muster demo`, and the commands that read what it leaves behind."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from node.chain.keys import Key
+from node.devnet.repos import Repos
+from node.protocol.record import Record
+from node.protocol.wire import seal, unseal
+from node.store import history
+from tests.support import muster, processes_mentioning
+
+ROUNDS = 7
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    cheats = ["--adversary", "copier", "--adversary", "bad-reducer"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("HF_HUB_DISABLE_XET", raising=False)
+        done = muster(
+            "demo",
+            "--dir",
+            folder,
+            "--rounds",
+            ROUNDS,
+            "--json",
+            *cheats,
+            MUSTER_NETWORK="ws://127.0.0.1:1",
+        )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(done.stdout) == json.loads((folder / "summary.json").read_text())
+    return folder, json.loads(done.stdout)
+
+
+@contextmanager
+def devnet_again(folder):
+    command = [
+        sys.executable,
+        "-m",
+        "node",
+        "devnet",
+        "--dir",
+        folder / "devnet",
+        "--on-demand",
+        "--port",
+        "0",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+def test_all_four_statuses_appear_and_honest_miners_always_succeed(demo):
+    folder, summary = demo
+    assert list(summary["nodes"].values()) == [
+        "validator",
+        *["miner"] * 3,
+        "idle",
+        "malformed",
+        "copier",
+        "bad-reducer",
+        "absent",
+        "absent",
+    ]
+    assert [played["round"] for played in summary["rounds"]] == list(range(1, ROUNDS + 1))
+    for played in summary["rounds"]:
+        statuses = [played["statuses"][uid] for uid in "01234589"]
+        assert statuses == [
+            "NON_PARTICIPATING",
+            *["SUCCESS"] * 3,
+            "NON_PARTICIPATING",
+            "FAIL",
+            *["NOT_ALIVE"] * 2,
+        ]
+        assert set(played["state"]) == set("01234567") and len(set(played["state"].values())) == 1
+    assert summary["rounds"][-1]["loss"] < summary["initial_loss"] - 3
+    assert not processes_mentioning(folder)
+
+
+def test_only_honest_miners_get_weight_on_chain(demo):
+    _, summary = demo
+    assert summary["weights"] == pytest.approx(dict.fromkeys("123", 1 / 3), abs=0.08)
+    assert summary["rounds"][-1]["reasons"]["7"] == "banned"
+    assert summary["rounds"][-1]["reasons"]["6"] in ("unproven", "probation", "harmful")
+
+
+def test_both_checkpoints_carry_the_metadata_and_pass_the_audit(demo):
+    _, summary = demo
+    for name, played in (("checkpoint", -1), ("miner_checkpoint", -2)):
+        config = json.loads(Path(summary[name], "config.json").read_text())
+        assert config["all_reduce_scores"] == summary["rounds"][played]["statuses"]
+        assert config["last_allreduce_block"] == 1 + 100 * summary["rounds"][played]["round"]
+        assert (config["inner_step"], config["block_list"]) == (15, [601])
+        done = muster("audit", summary[name])
+        assert done.returncode == 0 and "not checked: the chain's votes" in done.stdout
+
+
+def test_stock_transformers_loads_a_tag_from_the_devnet_and_generates(demo, tmp_path):
+    folder, summary = demo
+    program = """
+import sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+repo, tag = sys.argv[1:]
+tokenizer = AutoTokenizer.from_pretrained(repo, revision=tag)
+model = AutoModelForCausalLM.from_pretrained(repo, revision=tag)
+prompt = tokenizer("        return self.value", return_tensors="pt")
+print(model(**prompt, labels=prompt.input_ids).loss.item(), model.config.inner_step)
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens=9, do_sample=False)[0]))
+"""
+    with devnet_again(folder) as address:
+        environment = {k: v for k, v in os.environ.items() if k != "HF_HUB_DISABLE_XET"}
+        environment |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-c", program, *summary["checkpoint_source"].values()]
+        figures, text = subprocess.check_output(command, env=environment, text=True).split("\n", 1)
+    assert float(figures.split()[0]) < 3 and figures.split()[1] == "15"
+    assert text.startswith("        return self.value") and len(text) == 25 + 9 + 1
+
+
+def flip(path, marker=b"", offset=-9):
+    raw = bytearray(path.read_bytes())
+    raw[raw.index(marker) + offset] ^= 1
+    path.write_bytes(raw)
+
+
+@pytest.mark.parametrize(
+    ("name", "marker", "offset", "cause"),
+    [
+        ("model.safetensors", b"", -9, "not the state of round 7"),
+        ("model.safetensors", b'"pt"', 1, "model.safetensors is not the file"),
+        ("muster/momentum.safetensors", b"", -9, "not the state of round 7"),
+        ("muster/record.json", b'"credit":', 9, "record of round 7 is not valid"),
+        ("muster/run.json", b'"demo"', 1, "run.json is not the run spec"),
+        ("config.json", b"FAIL", 0, "all_reduce_scores[5] is GAIL, but the record says FAIL"),
+        ("config.json", b'"inner_step": ', 15, "inner_step is 14"),
+        ("config.json", b'"silu"', 1, "another model"),
+        ("tokenizer.json", b"BPE", 0, "tokenizer.json differs"),
+    ],
+)
+def test_one_changed_byte_fails_the_audit_of_a_checkpoint(
+    demo, tmp_path, name, marker, offset, cause
+):
+    copy = shutil.copytree(demo[1]["checkpoint"], tmp_path / "copy")
+    flip(copy / name, marker, offset)
+    done = muster("audit", copy)
+    assert done.returncode == 1 and cause in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_the_audit_replays_and_rejudges_the_whole_run_without_a_wallet(demo):
+    folder, _ = demo
+    with devnet_again(folder) as address:
+        full = muster(
+            "audit",
+            "--repo",
+            "owner/genesis",
+            "--network",
+            address,
+            "--data",
+            folder / "stdlib.txt",
+        )
+        blind = muster(
+            "audit", "--repo", "uid-0/model", "--hub", address, "--network", "http://127.0.0.1:1"
+        )
+    assert (full.returncode, blind.returncode) == (0, 0), full.stderr + blind.stderr
+    assert "7 of 7 rounds" in full.stdout and "not checked" not in full.stdout
+    assert (
+        "votes decided this record of round 7" in full.stdout
+        and "are those of round 7" in full.stdout
+    )
+    assert "not checked: the chain's votes" in blind.stdout
+
+
+def resign(path, change):
+    """What a validator could do: it holds the key."""
+    body = unseal(Record, path.read_bytes(), None).body
+    path.write_bytes(
+        seal(body.model_copy(update=change(body)), Key.from_phrase("muster demo 0 0")).raw
+    )
+
+
+def more_credit(record):
+    entry = record.entries[1]
+    paid = entry.model_copy(update={"verdict": entry.verdict.model_copy(update={"credit": 10**6})})
+    return {"entries": (record.entries[0], paid, *record.entries[2:])}
+
+
+@pytest.mark.parametrize(
+    ("number", "part", "tamper", "cause"),
+    [
+        (3, history.RECORD, lambda path: flip(path, b"FAIL", 0), "record of round 3 is not valid"),
+        (3, history.AGGREGATE, flip, "round 3: piece"),
+        (
+            3,
+            history.RECORD,
+            lambda path: resign(path, more_credit),
+            "round 3: the verdict on UID 1",
+        ),
+        (
+            3,
+            history.RECORD,
+            lambda path: resign(path, lambda r: {"block_hash": "0" * 64}),
+            "round 4 does not follow",
+        ),
+    ],
+)
+def test_a_tampered_history_fails_the_audit(demo, tmp_path, number, part, tamper, cause):
+    folder, summary = demo
+    shutil.copytree(folder / "devnet", tmp_path / "devnet")
+    repos = Repos(tmp_path / "devnet" / "hub")
+    tamper(
+        repos.blob(
+            repos.resolve("uid-0/model", "main")[1][history.path(summary["run"], number, part)]
+        )
+    )
+    repos.close()
+    with devnet_again(tmp_path) as address:
+        done = muster("audit", "--repo", "uid-0/model", "--network", address)
+    assert done.returncode == 1 and cause in done.stderr
+
+
+def test_explain_and_the_miners_own_log_say_the_same(demo):
+    folder, summary = demo
+    config = folder / "nodes/0/config.toml"
+    told = json.loads(muster("explain", 5, "--config", config, "--json").stdout)
+    assert [each["reason"] for each in told] == [
+        played["reasons"]["5"] for played in summary["rounds"]
+    ]
+    with devnet_again(folder) as address:
+        assert (
+            json.loads(
+                muster("explain", 5, "--repo", "uid-0/model", "--hub", address, "--json").stdout
+            )
+            == told
+        )
+    text = " ".join(muster("explain", 1, "--dir", folder).stdout.split())
+    events = map(json.loads, (folder / "nodes/1/log.jsonl").read_text().splitlines())
+    logged = [event["message"] for event in events if event["event"] == "judged"]
+    assert len(logged) == ROUNDS and all(message in text for message in logged)
+    assert "UID 99 is in no record" in muster("explain", 99, "--config", config).stderr
+
+
+def test_no_secret_reaches_a_log_or_the_hub(demo):
+    folder, _ = demo
+    import tomllib
+
+    secrets = [(folder / "devnet/token").read_text().strip()]
+    secrets += [
+        tomllib.loads(path.read_text())["hub"]["token"]
+        for path in folder.glob("nodes/*/config.toml")
+    ]
+    files = [
+        *folder.glob("nodes/*/log.jsonl"),
+        *folder.glob("nodes/*/output.txt"),
+        *folder.glob("devnet/hub/blobs/*"),
+    ]
+    assert len(files) > 50 and not [
+        f for f in files if any(s.encode() in f.read_bytes() for s in secrets)
+    ]

@@ -1,0 +1,110 @@
+"""Real p2pd processes on loopback."""
+
+import asyncio
+import os
+import signal
+import threading
+from ipaddress import IPv4Address
+
+import pytest
+
+from node.p2p.identity import new_identity, public_key
+from node.p2p.limits import CALLS_PER_SECOND, STREAMS_PER_PEER, Limits
+from node.p2p.transport import Libp2pTransport
+from node.protocol.commitment import Address
+from node.protocol.errors import Refused, Unavailable
+
+LIMIT = 1 << 22
+
+
+@pytest.fixture
+async def peer(tmp_path):
+    started = []
+
+    async def start(welcome=True, timeout=60, limit=LIMIT):
+        async def admit(_):
+            return welcome
+
+        async def handle(caller, request):
+            return caller.encode() + request[::-1]
+
+        (path := tmp_path / str(len(started))).write_bytes(new_identity())
+        transport = Libp2pTransport(path, Address(IPv4Address("127.0.0.1"), 0), limit, timeout)
+        transport.key = public_key(path.read_bytes())
+        started.append(transport)
+        await transport.start(admit, handle)
+        return transport
+
+    yield start
+    for transport in started:
+        await transport.stop()
+
+
+async def test_a_burst_of_calls_arrives_whole_and_names_its_caller(peer):
+    a, b = await peer(), await peer()
+    requests = [os.urandom(size) for size in [0, 3 << 20, *range(1, 60_000, 200)]]
+    replies = await asyncio.gather(*(a.call(b.key, b.listen, request) for request in requests))
+    assert replies == [a.key.encode() + request[::-1] for request in requests]
+
+
+async def test_a_peer_without_an_address_is_reached_over_its_own_connection(peer):
+    a, b = await peer(), await peer()
+    with pytest.raises(Unavailable):
+        await b.call(a.key, None, b"")
+    await a.call(b.key, b.listen, b"")
+    assert await b.call(a.key, None, b"") == b.key.encode()
+
+
+@pytest.mark.parametrize("options", [{"welcome": False}, {"limit": 1000}])
+async def test_strangers_and_oversized_messages_are_dropped_unread(peer, options):
+    a, b = await peer(timeout=600), await peer(**options)
+    for size in (1001, 3 << 20):
+        with pytest.raises(Unavailable):
+            await a.call(b.key, b.listen, b"x" * size)
+    assert b.received == 0
+
+
+async def test_a_frozen_peer_runs_into_the_deadline(peer):
+    a, b = await peer(), await peer()
+    await a.call(b.key, b.listen, b"")
+    a._timeout = 0.3
+    b._p2p._child.send_signal(signal.SIGSTOP)
+    with pytest.raises(Unavailable, match="no answer in"):
+        await a.call(b.key, b.listen, b"x")
+
+
+async def test_reconnects_leak_no_descriptors_threads_or_children(peer):
+    a, b = await peer(), await peer()
+
+    async def cycle():
+        child = a._p2p._child
+        child.kill()
+        await a.died()
+        await a.restart()
+        for _ in range(20):
+            assert await a.call(b.key, b.listen, b"") == a.key.encode()
+            with pytest.raises(Unavailable):
+                await a.call("ab" * 32, None, b"")
+        return len(os.listdir("/dev/fd")), threading.active_count(), len(asyncio.all_tasks())
+
+    usage = [await cycle() for _ in range(15)]
+    assert all(late <= early + 4 for early, late in zip(usage[0], usage[-1], strict=True)), usage
+    child = a._p2p._child
+    await a.stop()
+    assert child.returncode is not None
+
+
+def test_one_peer_cannot_take_all_streams_or_call_without_end():
+    limits = Limits()
+    held = [limits.stream("greedy", 0) for _ in range(STREAMS_PER_PEER)]
+    for stream in held:
+        stream.__enter__()
+    with pytest.raises(Refused), limits.stream("greedy", 0):
+        pass
+    for _ in range(CALLS_PER_SECOND):
+        with limits.stream("busy", 0.5):
+            pass
+    with pytest.raises(Refused), limits.stream("busy", 0.9):
+        pass
+    with limits.stream("busy", 1.0):
+        pass

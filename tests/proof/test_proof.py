@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.stats import mannwhitneyu
+
+from node.devnet import reference
+from node.devnet.cheats import CHEATS
+from node.devnet.rehearsal import Rehearsal
+from node.proof.statistics import rank_test
+from node.protocol.errors import Malformed
+from node.protocol.record import Outcome
+from node.protocol.rewards import weights
+from tests.support import STDLIB, key
+
+NO_WORK = ["noise", "copier", "wrong-data", "head-only", "flipped", "malformed", "nan"]
+
+
+def test_the_rank_statistic_is_the_mann_whitney_auc_with_ties():
+    assigned, decoys = (
+        np.random.default_rng(n).integers(0, 5 + n, (20 + n, 1)) * 1.0 for n in (3, 0)
+    )
+    auc = mannwhitneyu(assigned[:, 0], decoys[:, 0]).statistic / (23 * 20)
+    assert rank_test(assigned, decoys)[0] == pytest.approx([2 * auc - 1])
+
+
+def test_the_stated_error_holds_when_windows_are_correlated():
+    random, scores = np.random.default_rng(0), []
+    for _ in range(2000):
+        gains = random.standard_normal((60, 1)) + random.standard_normal((60, 4))
+        ranks, error = rank_test(gains[:12], gains[12:])
+        scores.append(np.mean(ranks) / error)
+    assert np.std(scores) == pytest.approx(1, abs=0.05) and abs(np.mean(scores)) < 0.07
+
+
+@pytest.fixture(scope="module")
+def game(tmp_path_factory):
+    """Two honest miners, and a model that is past its first rounds."""
+    data = {"include": ["*.py"], "held_out": 64, "sequence_length": 64}
+    recipe = reference.recipe(STDLIB / "email", [key("v").hotkey], 30, 0, data=data)
+    game = Rehearsal(recipe, tmp_path_factory.mktemp("genesis"))
+    game.join("a")
+    game.join("b")
+    for _ in range(7):
+        game.play()
+    return game
+
+
+def test_work_is_paid_and_cheating_is_not(game):
+    for kind in [*NO_WORK, "lazy"]:
+        game.join(kind, CHEATS[kind])
+    records = [game.play() for _ in range(4)]
+    names = list(game.players)
+    game.leave([*NO_WORK, "lazy"])
+    averaged = [{names[e.finding.uid] for e in record.accepted} for record in records]
+    assert all({"a", "b"} <= each <= {"a", "b", "lazy"} for each in averaged)
+    assert {names[uid] for uid in weights(records[-1])} == {"a", "b", "lazy"}
+    credit = [
+        sum(record.entries[names.index(n)].verdict.credit for record in records)
+        for n in ("lazy", "a")
+    ]
+    assert 0.1 < credit[0] / credit[1] < 0.5
+
+
+def test_a_probe_costs_the_same_whatever_is_claimed_and_spans_all_steps(game, monkeypatch):
+    docket, batches = game.docket(), []
+    measure = game.model.measure
+    monkeypatch.setattr(
+        game.model, "measure", lambda w, batch: batches.append(batch) or measure(w, batch)
+    )
+    game.examiner.draft(replace(docket, block_hash="1" * 64), key("v").hotkey)
+    assert [len(batch) for batch in batches] == [96, 96, 48] * 2 + [64]
+    sampled, data_hash = (
+        {row.tobytes() for row in batches[0][:48]},
+        next(iter(docket.block_hashes.values())),
+    )
+    worker = game.players["a"].worker
+    assert all(
+        sampled & {row.tobytes() for row in worker.batch(data_hash, step)} for step in range(15)
+    )
+
+
+def test_a_proposal_is_refused_unless_all_of_it_follows(game):
+    docket = game.docket()
+    record = game.examiner.draft(docket, key("v").hotkey).record
+    assert game.examiner.check(docket, record).record == record
+    first = record.entries[0]
+    greedy = first.model_copy(
+        update={"verdict": first.verdict.model_copy(update={"credit": 10**9})}
+    )
+    changes = {
+        "entries": (greedy, *record.entries[1:]),
+        "state": "0" * 64,
+        "standings": {},
+        "aggregate": (),
+        "trial_loss": 1,
+    }
+    for field, value in changes.items():
+        with pytest.raises(Malformed, match=field.replace("trial_loss", "held-out loss")):
+            game.examiner.check(docket, record.model_copy(update={field: value}))
+
+
+def test_an_aggregate_that_raises_the_loss_is_rolled_back_and_the_credit_stands(game):
+    docket = game.docket()
+    runaway = replace(docket.state, momentum=np.full_like(docket.state.momentum, 0.2))
+    draft = game.examiner.draft(replace(docket, state=runaway), key("v").hotkey)
+    assert (draft.record.outcome, draft.record.loss) == (Outcome.ROLLED_BACK, docket.parent.loss)
+    assert np.array_equal(draft.state.weights, runaway.weights) and not draft.state.momentum.any()
+    assert [entry.verdict.credit > 0 for entry in draft.record.accepted] == [True, True]
+    assert game.exchange.apply(runaway, draft.record, None).digest == draft.record.state

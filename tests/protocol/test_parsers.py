@@ -1,0 +1,129 @@
+"""Whatever a stranger sends, a parser returns a valid value or raises Malformed."""
+
+import json
+from contextlib import suppress
+from ipaddress import ip_address
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from node.chain.keys import verify
+from node.protocol.calls import Method, Reply, Request, pack, unpack
+from node.protocol.commitment import MAX_BYTES, REPO_PATTERN, Address, Commitment, Pointer
+from node.protocol.errors import Malformed
+from node.protocol.messages import Attestation, Heartbeat, Manifest, Presence, Receipt, Stretch
+from node.protocol.record import Head, Record
+from node.protocol.spec import Run
+from node.protocol.wire import MAX_DOCUMENT_BYTES, canonical, seal, unseal
+from tests.support import ZEROS, decide, key, make_run, probed
+
+STAMP = {"run": ZEROS, "round": 1, "signer": key(1).hotkey}
+DOCUMENTS = [
+    Manifest(**STAMP, parent=ZEROS, claim=(Stretch(block=1, steps=2),), pieces=(ZEROS,)),
+    Heartbeat(**STAMP, presence=Presence.TRAINING, accusations=("x",)),
+    Receipt(**STAMP, manifest=ZEROS),
+    Attestation(**STAMP, record=ZEROS, index=0, piece=ZEROS),
+]
+POINTER = Pointer(7, "ab" * 32)
+FULL = Commitment(
+    "00" * 8, ZEROS, True, Address(ip_address("::1"), 9), "a" * 41 + "/" + "b" * 42, *[POINTER] * 3
+)
+PARSERS = {
+    **{
+        d.kind: (seal(d, key(1)).raw, lambda raw, d=d: unseal(type(d), raw, None))
+        for d in DOCUMENTS
+    },
+    "record": (
+        decide(Head(make_run()), [probed(0)]).record.raw,
+        lambda raw: unseal(Record, raw, None),
+    ),
+    "signature": (seal(DOCUMENTS[2], key(1)).raw, lambda raw: unseal(Receipt, raw, verify)),
+    "run": (make_run().raw, Run.read),
+    "request": (
+        pack(Request(method=Method.PUT, sender=key(1).hotkey), b"x"),
+        lambda raw: unpack(Request, raw),
+    ),
+    "reply": (pack(Reply(error="no")), lambda raw: unpack(Reply, raw)),
+    "commitment": (FULL.encode(), Commitment.decode),
+}
+SPLICES = [
+    b"NaN",
+    b"1e999",
+    b"-1",
+    b"9" * 5000,
+    b'"\\ud800"',
+    b"[" * 3000,
+    b"null",
+    b"true",
+    b"\xff",
+    b"",
+]
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=6,
+)
+digests = st.binary(min_size=32, max_size=32).map(bytes.hex)
+pointers = st.none() | st.builds(Pointer, st.integers(0, 2**32 - 1), digests)
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_fuzzing_raises_nothing_but_malformed(name):
+    valid, parse = PARSERS[name]
+    parse(valid)
+    random, refused = Random(name), 0
+    for _ in range(3000):
+        raw = valid
+        for _ in range(random.randint(1, 3)):
+            at = random.randrange(len(raw) + 1)
+            splice = random.choice([random.randbytes(random.randint(0, 3)), random.choice(SPLICES)])
+            raw = raw[:at] + splice + raw[at + random.choice([0, 1, 2, 9, 9999]) :]
+        try:
+            parse(raw)
+        except Malformed:
+            refused += 1
+    assert refused > 1000
+
+
+@pytest.mark.parametrize(
+    "document", [*DOCUMENTS, decide(Head(make_run()), [probed(0)]).record.body]
+)
+@given(data=st.data())
+def test_a_document_that_parses_means_what_its_bytes_say(document, data):
+    envelope = json.loads(seal(document, key(1)).raw)
+    field, value = data.draw(st.sampled_from(sorted(envelope["body"]))), data.draw(JSON)
+    envelope["body"][field] = value
+    with suppress(Malformed):
+        parsed = unseal(type(document), canonical(envelope), None).body
+        assert canonical(parsed.model_dump(mode="json")[field]) == canonical(value)
+
+
+@given(
+    st.builds(
+        Commitment,
+        st.binary(min_size=8, max_size=8).map(bytes.hex),
+        digests,
+        st.booleans(),
+        st.none() | st.builds(Address, st.ip_addresses(), st.integers(0, 65535)),
+        st.just("") | st.from_regex(REPO_PATTERN, fullmatch=True),
+        pointers,
+        pointers,
+        pointers,
+    )
+)
+def test_a_commitment_round_trips_within_its_size(commitment):
+    assert Commitment.decode(commitment.encode()) == commitment
+    assert len(commitment.encode()) <= len(FULL.encode()) <= MAX_BYTES
+
+
+def test_deep_and_large_documents_are_refused():
+    with pytest.raises(Malformed, match="recursion limit"):
+        unseal(Manifest, b'{"body":{"a":' + b"[" * 300, verify)
+    with pytest.raises(Malformed, match="size limit"):
+        unseal(Manifest, b" " * (MAX_DOCUMENT_BYTES + 1), verify)

@@ -1,0 +1,134 @@
+"""Builders that several test files share."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+from node.chain.keys import Key
+from node.devnet import reference
+from node.observe.events import Applied, Judged, Trouble
+from node.protocol.judge import judge
+from node.protocol.messages import Stretch
+from node.protocol.record import MICRO, NORM_UNIT, Finding, Head, Outcome, Probe, Record
+from node.protocol.spec import Genesis, Run, RunSpec
+from node.protocol.wire import seal
+
+ZEROS = "0" * 64
+STDLIB = Path(sysconfig.get_path("stdlib"))
+ROUND_TOKENS = 15 * 4 * 128
+
+
+@cache
+def key(name):
+    return Key.from_phrase(str(name))
+
+
+def make_run(validators=("v",), **changes):
+    recipe = reference.recipe(Path(), [key(name).hotkey for name in validators], 100, 0, **changes)
+    digests = dict.fromkeys(("state", "buffers_digest", "config", "data"), ZEROS)
+    genesis = Genesis(
+        repo="a/b", loss=5 * MICRO, parameters=1, buffers=(), files={}, byte_tokens=True, **digests
+    )
+    return Run.seal(RunSpec(**recipe.model_dump(), genesis=genesis))
+
+
+def probed(uid, rank=0.7, *, gain=0.01, steps=15, norm=1.0, error=0.08, hotkey=None, registered=0):
+    ranks = rank if isinstance(rank, list | tuple) else [rank] * 4
+    probe = Probe(
+        ranks=tuple(round(each * MICRO) for each in ranks),
+        rank_error=round(error * MICRO),
+        gain=round(gain * MICRO),
+        gain_error=2000,
+    )
+    return arrival(uid, hotkey=hotkey, registered=registered, manifest=ZEROS).model_copy(
+        update={
+            "claim": (Stretch(block=1, steps=steps),),
+            "norm": round(norm * NORM_UNIT),
+            "probe": probe,
+        }
+    )
+
+
+def arrival(uid, hotkey=None, registered=0, **fields):
+    return Finding(uid=uid, hotkey=hotkey or key(uid).hotkey, registered=registered, **fields)
+
+
+def decide(head, findings, convicts=(), **fields):
+    """The next head, with the real judge's verdicts on these findings."""
+    judged = judge(head, head.round + 1, findings, set(convicts))
+    values = {
+        "run": head.run.id,
+        "round": head.round + 1,
+        "signer": key("v").hotkey,
+        "parent": head.digest,
+        "parent_round": head.round,
+        "block_hash": ZEROS,
+        "data_hashes": (),
+        "accusations": (),
+        "outcome": Outcome.APPLIED,
+        "aggregate": (),
+        "trial_loss": MICRO,
+        "loss": MICRO,
+        "state": ZEROS,
+    }
+    return Head(head.run, seal(Record(**values | vars(judged) | fields), key("v")))
+
+
+def verdict(head, uid):
+    return next(e.verdict for e in head.record.body.entries if e.finding.uid == uid)
+
+
+def reasons(actor):
+    return {event.round: event.reason.value for event in actor.seen(Judged)}
+
+
+def succeeded(actor):
+    return [event.round for event in actor.seen(Judged) if event.status == "SUCCESS"]
+
+
+def applied(actor):
+    return [event.round for event in actor.seen(Applied)]
+
+
+def troubles(actor):
+    return "\n".join(event.text() for event in actor.seen(Trouble))
+
+
+def when(world, actor, kind, **fields):
+    """A future for a simulated node's next event of this kind."""
+    found = asyncio.get_running_loop().create_future()
+
+    def watch(source, event):
+        wanted = (
+            source is actor and isinstance(event, kind) and fields.items() <= vars(event).items()
+        )
+        if wanted and not found.done():
+            found.set_result(event)
+
+    world.watchers.append(watch)
+    return found
+
+
+def play_through(world):
+    async def script():
+        world.start()
+        await world.finished(world.run.spec.rounds + 2)
+
+    world.play(script())
+
+
+def muster(*arguments, **environment):
+    command = [sys.executable, "-m", "node", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def processes_mentioning(text):
+    """The live processes, p2pd included, whose command line holds this text."""
+    listing = subprocess.run(
+        ["ps", "-eww", "-o", "pid,args"], capture_output=True, text=True
+    ).stdout
+    return [line for line in listing.splitlines() if str(text) in line]

@@ -1,0 +1,111 @@
+from copy import deepcopy
+from math import isnan
+
+import numpy as np
+import pytest
+import torch
+
+from node.devnet.reference import MODEL
+from node.protocol.errors import ConfigError, MusterError
+from node.protocol.spec import ModelSpec, TrainingSpec
+from node.training import fresh
+from node.training.devices import pick_device
+from node.training.optimizers import Muon
+from node.training.trainer import Trainer
+
+BATCH = np.random.default_rng(0).integers(0, 256, (5, 17))
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+
+
+@pytest.fixture(scope="module")
+def original():
+    spec = ModelSpec(config=MODEL)
+    return fresh.starting_model(spec, fresh.load_tokenizer(spec), 0)
+
+
+@pytest.fixture
+def trainer(original):
+    def make(optimizer="muon", device="cpu", **options):
+        model = type(original)(deepcopy(original.module), torch.device(device))
+        return Trainer(model, TrainingSpec(batch_size=5, optimizer=optimizer), **options)
+
+    return make
+
+
+def gradient(trainer):
+    return torch.cat([p.grad.flatten() for p in trainer.model.parameters.values()])
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_steps_lower_the_loss(trainer, optimizer, bf16, device):
+    learner = trainer(optimizer, device, bf16=bf16)
+    losses = [learner.step(BATCH, 3e-3) for _ in range(6)]
+    assert losses[-1] < losses[0] - 1
+    assert learner.weights().dtype == np.float32
+
+
+def test_uneven_micro_batches_give_the_whole_batchs_gradient(trainer):
+    whole, parts = trainer(), trainer(micro_batch=2)
+    assert parts.step(BATCH, 0) == pytest.approx(whole.step(BATCH, 0), abs=1e-5)
+    torch.testing.assert_close(gradient(parts), gradient(whole), atol=1e-6, rtol=1e-4)
+
+
+def test_muon_agrees_with_torchs_own():
+    torch.manual_seed(0)
+    ours, theirs = torch.zeros(48, 24), torch.zeros(48, 24)
+    mine = Muon([ours], 0.1, torch.float32)
+    mine.param_groups[0]["lr"] = 0.01
+    reference = torch.optim.Muon([theirs], 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        ours.grad = torch.randn(48, 24)
+        theirs.grad = ours.grad.clone()
+        mine.step()
+        reference.step()
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()  # Theirs rounds to bf16.
+
+
+def test_a_restored_optimizer_takes_the_same_next_step(trainer):
+    first, second = trainer(), trainer()
+    first.step(BATCH, 1e-2)
+    second.set_weights(first.weights())
+    second.set_optimizer_state(first.optimizer_state())
+    first.step(BATCH[::-1].copy(), 1e-2)
+    second.step(BATCH[::-1].copy(), 1e-2)
+    assert np.array_equal(first.weights(), second.weights())
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing(trainer):
+    learner = trainer()
+    before = learner.weights()
+    next(iter(learner.model.parameters.values())).register_hook(lambda grad: grad * torch.inf)
+    assert isnan(learner.step(BATCH, 1e-2))
+    assert np.array_equal(learner.weights(), before)
+
+
+def test_running_out_of_memory_lowers_the_micro_batch(trainer):
+    def fits(rows):
+        def hook(module, args, kwargs):
+            if len(kwargs["input_ids"]) > rows:
+                raise torch.OutOfMemoryError
+
+        return hook
+
+    learner = trainer()
+    learner.model.module.register_forward_pre_hook(fits(2), with_kwargs=True)
+    assert learner.step(BATCH, 0) == pytest.approx(trainer().step(BATCH, 0), abs=1e-5)
+    assert learner.micro_batch == 2
+    learner.model.module.register_forward_pre_hook(fits(0), with_kwargs=True)
+    with pytest.raises(MusterError, match="too little memory"):
+        learner.step(BATCH, 0)
+
+
+def test_the_rate_warms_up_and_then_falls_to_a_tenth():
+    rates = [TrainingSpec(learning_rate=1).rate(step, rounds=8) for step in (0, 19, 70, 120, 999)]
+    assert rates == pytest.approx([0.05, 1, 0.55, 0.1, 0.1])
+
+
+def test_a_missing_gpu_is_a_config_error():
+    with pytest.raises(ConfigError, match="cuda:99"):
+        pick_device("cuda:99")
