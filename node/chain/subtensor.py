@@ -50,8 +50,15 @@ class SubtensorChain:
 
     async def _neurons(self, block: int) -> tuple[Neuron, ...]:
         async def read(client: Any) -> tuple[Neuron, ...] | None:
-            graph = await client.subnets.metagraph(self._netuid, block=block)
-            return None if graph is None else tuple(map(self._neuron, graph.neurons))
+            # The SDK's own reading of commitments raises on some that any stranger can reveal.
+            graph = await client.subnets.metagraph(self._netuid, block=block, commitments=False)
+            if graph is None:
+                return None
+            rows = await client.query_map(
+                bt.storage.Commitments.CommitmentOf, [self._netuid], block=block
+            )
+            slots = {str(hotkey): slot for hotkey, slot in rows}
+            return tuple(self._neuron(n, slots.get(n.hotkey) or {}) for n in graph.neurons)
 
         try:
             neurons = await self.connection.call(read)
@@ -63,8 +70,8 @@ class SubtensorChain:
             raise ConfigError(f"subnet {self._netuid} does not exist on this network")
         return neurons
 
-    def _neuron(self, neuron: Any) -> Neuron:
-        written = neuron.commitment
+    def _neuron(self, neuron: Any, slot: Mapping[str, Any]) -> Neuron:
+        fields = slot.get("info", {}).get("fields") or []
         return Neuron(
             uid=neuron.uid,
             hotkey=neuron.hotkey,
@@ -73,10 +80,8 @@ class SubtensorChain:
             stake=neuron.total_stake.rao,
             permit=neuron.validator_permit,
             weights_block=neuron.last_update,
-            commitment=commitment_for(self._run_id, plain_bytes(written.fields))
-            if written
-            else None,
-            commitment_block=written.block if written else 0,
+            commitment=commitment_for(self._run_id, plain_bytes(fields)),
+            commitment_block=int(slot.get("block", 0)),
         )
 
     async def commit(self, raw: bytes) -> None:

@@ -7,6 +7,7 @@ from node.protocol.errors import ConfigError, Unavailable
 from node.protocol.messages import Manifest
 from node.protocol.record import Record
 from node.protocol.schedule import Round
+from node.protocol.subnet import Subnet
 from node.protocol.wire import Signed
 from node.roles.allreduce import AllReduce
 from node.roles.contributor import Contributor
@@ -38,7 +39,7 @@ class Thief(Contributor):
 class Switcher(Contributor):
     """Delivers other bytes than it committed, and lets nobody fetch the real ones."""
 
-    def release(self, now: Round) -> Signed[Manifest] | None:
+    def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
         self.node.database.prune(now.number + 1, 1, now.number, 0)
         return self.submitted(now)
 

@@ -30,7 +30,6 @@ _SETTINGS: dict[str, Any] = {
     "SubtensorModule.MinAllowedWeights": 1,
     "SubtensorModule.MaxWeightsLimit": 65535,
     "SubtensorModule.SubnetEpochConsensus": "Yuma",
-    "Commitments.RevealedCommitments": [],
 }
 
 State = dict[str, Any]

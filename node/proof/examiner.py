@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from node.proof.prober import Prober, Setting
-from node.protocol.admission import convict, exclusions, manifest_fault
+from node.protocol.admission import convict, exclusions, manifest_fault, typical_norm
 from node.protocol.agreement import check_findings, check_loss, check_record
-from node.protocol.calibration import weighted_median
 from node.protocol.judge import judge
 from node.protocol.messages import Manifest
 from node.protocol.reasons import Reason, Status
@@ -72,10 +71,7 @@ class Examiner:
             docket.parent, docket.round, docket.block_hash, submitters, self._convicts(docket)
         )
         findings = [self._inspect(docket, f, left_out.get(f.hotkey)) for f in docket.arrivals]
-        # Strangers' norms set the step only until an accepted round has given a better one.
-        typical = docket.parent.norm or weighted_median(
-            [(f.norm, 1) for f in findings if f.norm], 0
-        )
+        typical = typical_norm(docket.parent, (f.norm for f in findings if f.norm))
         setting = Setting(docket.state, docket.block_hash, docket.block_hashes, typical)
         return [self._probe(docket, setting, finding) for finding in findings]
 

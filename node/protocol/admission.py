@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from math import sqrt
 
+from node.protocol.calibration import weighted_median
 from node.protocol.draws import shuffled
 from node.protocol.errors import Malformed
 from node.protocol.messages import Attestation, Manifest, steps_in
 from node.protocol.reasons import Reason
-from node.protocol.record import Finding, Head
+from node.protocol.record import NORM_UNIT, Finding, Head
 from node.protocol.wire import Verify, unseal
 
 
@@ -60,9 +62,24 @@ def exclusions(
     left_out = {}
     queue = []
     for hotkey in shuffled(submitters, "cap", block_hash):
-        known = parent.standings.get(hotkey)
-        if hotkey in convicts or (known and known.banned_until >= round_number):
+        if (known := parent.standings.get(hotkey)) and known.banned_until >= round_number:
             left_out[hotkey] = Reason.BANNED
         else:
             queue.append(hotkey)
-    return left_out | dict.fromkeys(queue[parent.run.spec.scoring.max_updates :], Reason.OVER_CAP)
+    left_out |= dict.fromkeys(queue[parent.run.spec.scoring.max_updates :], Reason.OVER_CAP)
+    # A new convict frees no place: by now, those over the cap have been told not to upload.
+    return left_out | dict.fromkeys(convicts.intersection(queue), Reason.BANNED)
+
+
+def typical_norm(parent: Head, norms: Iterable[int]) -> int:
+    """The length that probing steps are measured against.
+
+    It is the last accepted round's. Strangers can sway that while a run is new, and steps that are
+    far too short or too long show nothing, so it is kept within what the optimizer can produce.
+    """
+    spec, training = parent.run.spec, parent.run.spec.training
+    rates = [training.rate((parent.round + k) * training.inner_steps, spec.rounds) for k in (0, 1)]
+    unit = NORM_UNIT * sqrt(spec.genesis.parameters)
+    least, most = 0.2 * min(rates) * unit, 0.5 * max(rates) * training.inner_steps * unit
+    found = parent.norm or weighted_median([(norm, 1) for norm in norms], 0)
+    return max(1, round(min(max(found, least), most)))

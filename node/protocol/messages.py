@@ -15,7 +15,9 @@ class Stretch(Model):
     steps: Annotated[int, Field(ge=1, lt=2**32)]
 
 
-Claim = Annotated[tuple[Stretch, ...], Field(max_length=1024)]
+MAX_STRETCHES = 64
+"""Every claim goes into the record, whose size is bounded."""
+Claim = Annotated[tuple[Stretch, ...], Field(max_length=MAX_STRETCHES, fail_fast=True)]
 
 
 def steps_in(claim: tuple[Stretch, ...]) -> int:
@@ -26,7 +28,11 @@ class Manifest(Document):
     kind = "manifest"
     parent: Digest
     claim: Claim
-    pieces: tuple[Digest, ...]
+    pieces: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
+
+
+def max_manifest_bytes(pieces: int) -> int:
+    return 4096 + 67 * pieces
 
 
 class Receipt(Document):
@@ -54,12 +60,14 @@ class Attestation(Document):
 
 MAX_ACCUSATIONS = 16
 Accusations = Annotated[
-    tuple[Annotated[str, Field(max_length=1024)], ...], Field(max_length=MAX_ACCUSATIONS)
+    tuple[Annotated[str, Field(max_length=1024)], ...],
+    Field(max_length=MAX_ACCUSATIONS, fail_fast=True),
 ]
 """Signed attestations that contradict their record."""
 
 
 class Heartbeat(Document):
     kind = "heartbeat"
+    max_bytes = 16 << 10
     presence: Presence
     accusations: Accusations = ()

@@ -25,7 +25,9 @@ _Rank = Annotated[int, Field(ge=-MICRO, le=MICRO)]
 class Probe(Model):
     """What a small step along an update did to the loss."""
 
-    ranks: Annotated[tuple[_Rank, ...], Field(min_length=WINDOWS, max_length=WINDOWS)]
+    ranks: Annotated[
+        tuple[_Rank, ...], Field(min_length=WINDOWS, max_length=WINDOWS, fail_fast=True)
+    ]
     """Per window: 2 AUC - 1 of the gain on assigned sequences against the gain on decoys."""
     rank_error: Annotated[int, Field(ge=1, le=MICRO)]
     """The standard deviation of their mean, if the miner did not train on its data."""
@@ -89,9 +91,9 @@ class Track(Model):
     evidence: Integer = 0
     """Of the rank statistic in standard deviations. `variance` is that of this sum by chance."""
     variance: Count = 0
-    shown: Annotated[tuple[Integer, ...], Field(min_length=WINDOWS, max_length=WINDOWS)] = (
-        0,
-    ) * WINDOWS
+    shown: Annotated[
+        tuple[Integer, ...], Field(min_length=WINDOWS, max_length=WINDOWS, fail_fast=True)
+    ] = (0,) * WINDOWS
     """Per window, of the statistic times the claimed work. `noise` is their mean's variance."""
     noise: Count = 0
     expected: Count = 0
@@ -140,15 +142,15 @@ class Record(Document):
     parent_round: Count
     block_hash: Digest
     """The hash of the commit block, which seeds every draw of the round."""
-    data_hashes: tuple[tuple[Count, Digest], ...]
+    data_hashes: Annotated[tuple[tuple[Count, Digest], ...], Field(fail_fast=True)]
     """The hash of each block that the judged updates claim."""
     accusations: Accusations
-    entries: tuple[Entry, ...]
+    entries: Annotated[tuple[Entry, ...], Field(fail_fast=True)]
     standings: dict[Hotkey, Standing]
     norm: Count
     """The size of a typical update: the credit-weighted median of the last accepted ones."""
     outcome: Outcome
-    aggregate: tuple[Digest, ...]
+    aggregate: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
     trial_loss: Count
     """The held-out loss with the aggregate applied."""
     loss: Count

@@ -6,6 +6,7 @@ change by one byte and stay valid.
 """
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
@@ -30,6 +31,7 @@ class Model(BaseModel):
 
 class Document(Model):
     kind: ClassVar[str]
+    max_bytes: ClassVar[int] = MAX_DOCUMENT_BYTES
     format: int = FORMAT
     run: Digest
     round: Annotated[int, Field(ge=0, lt=2**32)]
@@ -99,9 +101,7 @@ def read_format(raw: bytes, what: str) -> None:
     require_format(parse(Versioned, raw).format, what)
 
 
-class _Envelope(Model):
-    body: dict[str, Any]
-    signature: Annotated[str, Field(pattern=r"^[0-9a-f]{128}$")]
+_ENVELOPE = re.compile(rb'\{"body":(.*),"signature":"([0-9a-f]{128})"\}', re.DOTALL)
 
 
 def _message(kind: str, body_digest: str) -> bytes:
@@ -116,18 +116,28 @@ def seal(body: D, signer: Signer) -> Signed[D]:
     )
 
 
-def unseal(model: type[D], raw: bytes, verify: Verify | None) -> Signed[D]:
-    """Parse a document and check its signature; `verify` is None for bytes checked before."""
-    envelope = parse(_Envelope, raw)
-    require_format(envelope.body.get("format"), f"the {model.kind}")
-    try:
-        encoded = canonical(envelope.body)
-    except ValueError:
-        raise Malformed(f"the {model.kind} holds a number that is not finite") from None
-    if raw != canonical(envelope):
+def unseal(
+    model: type[D],
+    raw: bytes,
+    verify: Verify | None,
+    expected: str | None = None,
+    max_bytes: int | None = None,
+) -> Signed[D]:
+    """Parse a document and check its signature; `verify` is None for bytes checked before.
+
+    Parsing hostile JSON is slow, so the size and the `expected` digest are checked first.
+    """
+    if len(raw) > (max_bytes or model.max_bytes):
+        raise Malformed(f"a {model.kind} of {len(raw)} bytes is over the size limit")
+    if not (envelope := _ENVELOPE.fullmatch(raw)):
+        raise Malformed(f"the {model.kind} is not a signed document in canonical form")
+    encoded, signature = envelope[1], bytes.fromhex(envelope[2].decode())
+    if expected not in (None, name := digest(encoded)):
+        raise Malformed(f"that is another {model.kind}")
+    read_format(encoded, f"the {model.kind}")
+    body = parse(model, encoded)
+    if encoded != canonical(json.loads(encoded)):
         raise Malformed(f"the {model.kind} is not in canonical form")
-    body, name = parse(model, encoded), digest(encoded)
-    signature = bytes.fromhex(envelope.signature)
     if verify and not verify(body.signer, _message(model.kind, name), signature):
         raise Malformed(f"the {model.kind} is not signed by {body.signer}")
     return Signed(body, name, raw)

@@ -24,7 +24,7 @@ from node.roles.peers import Peers
 from node.roles.service import Answer
 from node.roles.tasks import each, together
 
-MAX_ASKS = 40
+MAX_ASKS = 4
 """How often an owner may answer that it is still busy with one piece."""
 
 
@@ -154,13 +154,15 @@ class _Job:
         await self._keep(data, "own")
 
     async def _gather(self, index: int) -> None:
-        for hotkey in self._line(index):
+        for turn, hotkey in enumerate(self._line(index), 1):
             if hotkey == self._node.hotkey:
                 break
             if hotkey not in self._fetcher.failed:
                 try:
-                    return await self._keep(await self._ask(hotkey, index), "miner")
-                except (Unavailable, Malformed):
+                    async with asyncio.timeout(turn * self._node.config.p2p.timeout):
+                        data = await self._ask(hotkey, index)
+                    return await self._keep(data, "miner")
+                except (Unavailable, Malformed, TimeoutError):
                     self._fetcher.failed.add(hotkey)
         data = await self._fetcher.piece(self._record.body.aggregate[index], self._validators)
         await self._keep(data, "validator")

@@ -40,7 +40,7 @@ class Ballot:
     async def _settle(self, subnet: Subnet) -> None:
         """If the votes are split, all move to the same record: the one with the most stake."""
         spec, number = self._node.spec, self._now.number
-        if self._vote and tally(spec, subnet, number):
+        if self._vote and tally(spec, subnet, number) == Pointer(number, self._vote):
             return
         stakes = support(spec, subnet, number)
 

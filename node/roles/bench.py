@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from node.observe.events import Trouble
 from node.proof.examiner import Docket, Draft, Examiner
@@ -44,7 +43,7 @@ class Bench:
     async def judge(self) -> None:
         """Gather the updates, and draft a record from them."""
         node, tray = self._node, self._inbox.tray(self._now.number)
-        wanted = self._inbox.judged(self._now, self._subnet, set())
+        wanted = self._inbox.judged(self._now, self._subnet)
         await self._gather(wanted, self._peers.other_validators(self._subnet))
         self._held_in_time = {key for key, name in wanted.items() if self._inbox.held(key, name)}
         if wanted.keys() - {node.hotkey} and not {*self._held_in_time, *tray.presences} - {
@@ -81,7 +80,7 @@ class Bench:
 
     async def _verify(self, name: str, voters: Sequence[str]) -> None:
         node = self._node
-        fetching = Fetcher(node, self._peers).document(Record, name, voters)
+        fetching = Fetcher(node, self._peers).document(Record, name, list(voters))
         record = await node.before(await self._deadline(), fetching)
         body = record.body
         if (body.round, body.parent) != (self._now.number, self._follower.head.digest):
@@ -110,9 +109,7 @@ class Bench:
         return await self._node.chain.head(fresh=True) + max(2, slot // 2)
 
     async def _gather(self, wanted: dict[str, str], holders: Sequence[str]) -> None:
-        with suppress(Unavailable):
-            gathering = self._inbox.gather(self._now, wanted, holders)
-            await self._node.before(await self._deadline(), gathering)
+        await self._inbox.gather(self._now, wanted, holders, await self._deadline())
 
     async def _keep(self, record: Signed[Record], draft: Draft) -> None:
         database, number = self._node.database, self._now.number

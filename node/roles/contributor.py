@@ -8,8 +8,9 @@ from node.protocol.admission import oldest_block
 from node.protocol.calls import Method
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
-from node.protocol.messages import Manifest, Receipt
+from node.protocol.messages import MAX_STRETCHES, Manifest, Receipt, steps_in
 from node.protocol.schedule import Round
+from node.protocol.subnet import Subnet
 from node.protocol.wire import Signed, unseal
 from node.reduce.state import State
 from node.roles.announcer import Announcer
@@ -22,7 +23,6 @@ from node.roles.tasks import each
 from node.roles.worker import Diverged, Worker
 
 REPORT_SECONDS = 30
-MAX_STRETCHES = 1000
 
 
 class Contributor:
@@ -37,6 +37,7 @@ class Contributor:
     ) -> None:
         self.node, self.peers, self.worker = node, peers, worker
         self.follower, self._announcer, self._publisher = follower, announcer, publisher
+        self._lead = node.spec.schedule.lead_blocks
         with node.tolerating("loading the saved work"):
             restore_work(node, worker)
 
@@ -54,8 +55,8 @@ class Contributor:
         await asyncio.to_thread(worker.settle, self.follower.head, self.follower.state)
         if not self.submitted(now):
             allowance = node.spec.training.allowance(now.number - worker.head.round)
-            await self._train(now, allowance, now.commit - node.spec.schedule.lead_blocks, True)
-            if worker.steps and await node.chain.head() < now.commit:
+            await self._train(now, allowance, now.commit - self._lead, True)
+            if worker.steps:
                 await self._prepare(now)
         if manifest := self.submitted(now):
             pointer = Pointer(now.number, manifest.digest)
@@ -68,7 +69,7 @@ class Contributor:
         """Train on while the round settles. These steps count towards the next update."""
         training = self.node.spec.training
         if (manifest := self.submitted(now)) and training.overlap_steps:
-            done = sum(stretch.steps for stretch in manifest.body.claim)
+            done = steps_in(manifest.body.claim)
             most = training.allowance(training.carry_rounds)
             await self._train(now, min(done + training.overlap_steps, most), until, False)
 
@@ -82,9 +83,11 @@ class Contributor:
             await node.chain.wait(min(oldest, until))
         losses: list[float] = []
         since, micro_batch = perf_counter(), worker.learner.micro_batch
-        while worker.steps < steps and oldest <= (block := await node.chain.head()) < until:
-            if len(worker.claim) >= MAX_STRETCHES:
+        while worker.steps < steps and (block := await node.chain.head()) < until:
+            if len(worker.claim) >= MAX_STRETCHES:  # The last block feeds the rest.
                 block = worker.claim[-1].block
+            if block < oldest:
+                break
             try:
                 losses.append(
                     await asyncio.to_thread(worker.step, block, await node.chain.block_hash(block))
@@ -128,10 +131,17 @@ class Contributor:
             own = State(worker.state.layout, submission.weights, worker.state.momentum)
             self._publisher.offer(worker.head, own, submission.manifest.body.claim)
 
-    def release(self, now: Round) -> Signed[Manifest] | None:
-        """Let peers fetch the manifest. Before the commit deadline, that would let them copy."""
-        if manifest := self.submitted(now):
-            self.node.database.add_document(manifest, now.number)
+    def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
+        """The manifest, if it stands at the commit block. Peers may now fetch it, and not copy."""
+        node = self.node
+        if not (manifest := self.submitted(now)):
+            return None
+        if subnet.submissions(now.number).get(node.hotkey) != manifest.digest:
+            self._lead = min(self._lead + 2, max(self._lead, node.spec.schedule.train_blocks // 2))
+            advice = f"training will stop {self._lead} blocks before the next"
+            node.emit(Trouble("committing", f"the commitment missed the deadline; {advice}"))
+            return None
+        node.database.add_document(manifest, now.number)
         return manifest
 
     async def deliver(self, manifest: Signed[Manifest], validators: list[str]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from node.observe.events import Applied, Emit, Judged, Restored, Trouble, Void
+from node.observe.events import Applied, Judged, Restored, Trouble, Void
 from node.protocol.commitment import Pointer
 from node.protocol.errors import ConfigError, Malformed, Outdated, Pruned, Unavailable
 from node.protocol.explanation import explain
@@ -23,18 +23,18 @@ REPLAY_ROUNDS = 8
 
 
 async def newest_decided(
-    chain: Chain, spec: RunSpec, last: int, after: int, emit: Emit
-) -> Pointer | None:
-    """Look at the tallies from round `last` back to the one after `after`."""
+    chain: Chain, spec: RunSpec, last: int, after: int
+) -> tuple[Pointer | None, bool]:
+    """Look at the tallies from round `last` back to the one after `after`. False if unsure."""
     for number in range(last, after, -1):
         try:
             found = tally(spec, await chain.subnet(spec.schedule.round(number).tally), number)
         except Pruned:
-            return named_by_majority(spec, await chain.subnet(await chain.head()))
+            found = named_by_majority(spec, await chain.subnet(await chain.head()))
+            return found, found is not None
         if found:
-            return found
-        emit(Void(number))
-    return None
+            return found, True
+    return None, True
 
 
 class Follower:
@@ -55,7 +55,7 @@ class Follower:
             except Malformed as error:
                 node.emit(Trouble("loading the saved state", f"{error}; it will be fetched again"))
         self.decided = self.head.pointer
-        self._tallied = self.head.round
+        self._tallied = self._looked = self.head.round
         if self.head.record:
             node.database.add_decided(self.head.record)
 
@@ -68,9 +68,13 @@ class Follower:
         node = self._node
         if self.decided.round < node.spec.rounds:
             last = node.spec.schedule.round_at(block).number - 1
-            found = await newest_decided(node.chain, node.spec, last, self._tallied, node.emit)
+            found, sure = await newest_decided(node.chain, node.spec, last, self._tallied)
             self.decided = max(self.decided, found or self.decided)
-            self._tallied = max(self._tallied, last)
+            if last > max(self._looked, self.decided.round):
+                node.emit(Void(last))
+            self._looked = last
+            if sure:
+                self._tallied = max(self._tallied, last)
 
     async def catch_up(self) -> None:
         if self.in_sync:

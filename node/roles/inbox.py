@@ -14,11 +14,11 @@ from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.wire import digest, seal, unseal
 from node.roles.context import Node
-from node.roles.fetcher import Fetcher
+from node.roles.fetcher import Fetcher, read_document
 from node.roles.follower import Follower
 from node.roles.peers import Peers
 from node.roles.service import Answer, Handler
-from node.roles.tasks import each
+from node.roles.tasks import end, together
 
 
 @dataclass
@@ -56,34 +56,45 @@ class Inbox:
             return manifest.body if all(map(database.has_piece, pieces)) else None
         return None
 
-    def judged(self, now: Round, subnet: Subnet, convicts: set[str]) -> dict[str, str]:
+    def judged(self, now: Round, subnet: Subnet) -> dict[str, str]:
         """The submissions that this round judges: hotkey -> manifest digest."""
         submissions = subnet.submissions(now.number)
-        left_out = exclusions(self._follower.head, now.number, subnet.hash, submissions, convicts)
+        left_out = exclusions(self._follower.head, now.number, subnet.hash, submissions, set())
         return {hotkey: name for hotkey, name in submissions.items() if hotkey not in left_out}
 
-    async def gather(self, now: Round, wanted: dict[str, str], holders: Sequence[str]) -> None:
+    async def gather(
+        self, now: Round, wanted: dict[str, str], holders: Sequence[str], deadline: int
+    ) -> None:
         """Fetch the updates that are lacking, from other validators or else from their miners."""
         node = self._node
+        shared, halfway = Fetcher(node, self._peers), (await node.chain.head() + deadline) // 2
 
-        async def fetch(hotkey: str, sources: list[str], fetcher: Fetcher) -> None:
+        async def fetch(hotkey: str, sources: list[str], fetcher: Fetcher, order: int) -> None:
             with suppress(Unavailable):
                 manifest = await fetcher.document(Manifest, wanted[hotkey], sources)
                 node.database.add_document(manifest, now.number)
-                await fetcher.spool(node.exchange.needed(manifest.body.pieces), sources, now.number)
+                await fetcher.spool(
+                    node.exchange.needed(manifest.body.pieces)[::order], sources, now.number
+                )
 
         async def pull(hotkey: str) -> None:
-            # A fresh fetcher for the second try: a transport error must not count at once.
-            for sources, fetcher in (
-                ([*holders, hotkey], shared),
-                ([hotkey], Fetcher(node, self._peers)),
-            ):
+            first = asyncio.ensure_future(fetch(hotkey, [*holders, hotkey], shared, 1))
+            try:
+                with suppress(Unavailable):
+                    await node.before(halfway, asyncio.wait([first]))
+                # The miner gets a try of its own, from the other end. A holder may be dawdling on
+                # purpose, and one transport error must not count against anyone.
                 if not self.held(hotkey, wanted[hotkey]):
-                    await fetch(hotkey, sources, fetcher)
+                    await fetch(hotkey, [hotkey], Fetcher(node, self._peers), -1)
+                if first.done() or not self.held(hotkey, wanted[hotkey]):
+                    await first
+            finally:
+                await end([first])
 
-        shared = Fetcher(node, self._peers)
+        lacking = [hotkey for hotkey, name in wanted.items() if not self.held(hotkey, name)]
         # All at once, so that miners that stall cannot use up the time of those behind them.
-        await each(wanted, pull, parallel=max(1, len(wanted)))
+        with suppress(Unavailable):
+            await node.before(deadline, together(*map(pull, lacking)))
 
     async def _now(self) -> tuple[Round, int]:
         chain, schedule = self._node.chain, self._node.spec.schedule
@@ -121,13 +132,13 @@ class Inbox:
     async def _offer(self, request: Request, payload: bytes) -> Answer:
         node, now, sender = self._node, await self._window(), request.sender
         tray = self.tray(now.number)
-        committed = self.judged(now, await node.chain.subnet(now.commit), set()).get(sender)
+        committed = self.judged(now, await node.chain.subnet(now.commit)).get(sender)
         if not committed:
             raise Refused(
                 "no update of yours is judged this round: none committed, banned, or over the cap"
             )
         tray.faults[sender] = Reason.BAD_MANIFEST
-        manifest = unseal(Manifest, payload, node.verify)
+        manifest = read_document(node, Manifest, payload)
         if manifest.body.signer != sender:
             raise Refused("the manifest is not yours")
         tray.faults[sender] = Reason.NOT_AS_COMMITTED

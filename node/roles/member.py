@@ -108,6 +108,7 @@ class Member:
         block = await node.chain.head(fresh=True)
         now = node.spec.schedule.round_at(block)
         await follower.read_tallies(block)
+        node.database.drop_void(follower.decided.round, now.number - 1)
         await self._announcer.announce(follower.decided)
         await self._sync(now)
         if follower.head.final:

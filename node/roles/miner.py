@@ -43,12 +43,12 @@ class Miner:
         node, peers, contributor = self._node, self._peers, self._contributor
         subnet = await node.chain.subnet(now.commit)
         await peers.refresh()
-        validators, submissions = peers.other_validators(subnet), subnet.submissions(now.number)
+        validators = peers.other_validators(subnet)
         accusations = list(self._allreduce.accusations.values())
         pulse = Pulse(node, peers, now.number, self._presence(), validators, accusations)
         tasks: dict[str, Attempt] = {"reporting": pulse.send}
-        manifest = contributor.release(now) if contributor else None
-        if contributor and manifest and submissions.get(node.hotkey) == manifest.digest:
+        manifest = contributor.release(now, subnet) if contributor else None
+        if contributor and manifest:
             tasks["delivering"] = lambda: contributor.deliver(manifest, validators)
         await node.persist(now.deliver, tasks)
         if manifest and (own := node.me(subnet).commitment) and not own.address:

@@ -13,7 +13,7 @@ from node.protocol.wire import Signed, parse
 from node.reduce.state import Index, State
 from node.roles import archive
 from node.roles.context import Node
-from node.roles.fetcher import Fetcher, named
+from node.roles.fetcher import Fetcher, read_document
 from node.roles.peers import Peers
 from node.roles.tasks import each
 from node.store import history
@@ -51,7 +51,7 @@ class Sources:
             raw = await archive.fetch_part(
                 node.hub, repo, node.run, pointer.round, history.RECORD, scratch, Path.read_bytes
             )
-            return named(Record, raw, pointer.digest, node)
+            return read_document(node, Record, raw, pointer.digest)
 
         try:
             record = await self._fetcher.document(Record, pointer.digest, self._validators + others)

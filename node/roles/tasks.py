@@ -26,7 +26,7 @@ async def together(*work: Coroutine[Any, Any, object]) -> None:
     try:
         await asyncio.gather(*tasks)
     finally:
-        await _end(tasks)
+        await end(tasks)
 
 
 async def beside(helper: Coroutine[Any, Any, T], work: Coroutine[Any, Any, T]) -> T:
@@ -36,10 +36,10 @@ async def beside(helper: Coroutine[Any, Any, T], work: Coroutine[Any, Any, T]) -
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task.done()).result()
     finally:
-        await _end(tasks)
+        await end(tasks)
 
 
-async def _end(tasks: list[asyncio.Task[T]]) -> None:
+async def end(tasks: list[asyncio.Task[T]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -56,7 +56,7 @@ class Validator:
         if not self._follower.in_sync:
             presence = Presence.SYNCING
         if self._contributor:
-            self._contributor.release(now)
+            self._contributor.release(now, subnet)
         self.inbox.tray(now.number).presences[node.hotkey] = presence
         await self._peers.refresh()
         pulse = Pulse(node, self._peers, now.number, presence, self._peers.other_validators(subnet))

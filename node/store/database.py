@@ -78,10 +78,9 @@ class Database:
 
     def document(self, model: type[D], name: str) -> Signed[D] | None:
         try:
-            found = unseal(model, self.raw_document(name) or b"", None)
+            return unseal(model, self.raw_document(name) or b"", None, name)
         except Malformed:
             return None
-        return found if found.digest == name else None
 
     def add_decided(self, record: Signed[Record]) -> None:
         self.add_document(record, record.body.round)
@@ -147,6 +146,12 @@ class Database:
             self._drop(oldest, oldest, 0)
         with self._transaction() as db:
             db.executescript("PRAGMA incremental_vacuum")
+
+    def drop_void(self, after: int, before: int) -> None:
+        """What was stored for the rounds between these two, which decided nothing."""
+        with self._transaction() as db:
+            for table in ("pieces", "documents"):
+                db.execute(f"DELETE FROM {table} WHERE round > ? AND round < ?", (after, before))
 
     def _drop(self, updates: int, aggregates: int, records: int) -> None:
         with self._transaction() as db:

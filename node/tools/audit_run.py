@@ -193,9 +193,7 @@ async def compare_votes(chain: Chain, head: Head, say: Say) -> None:
     try:
         found = tally(spec, await chain.subnet(spec.schedule.round(head.round).tally), head.round)
     except Pruned:
-        found = await newest_decided(
-            chain, spec, spec.schedule.round_at(block).number - 1, 0, lambda _: None
-        )
+        found, _ = await newest_decided(chain, spec, spec.schedule.round_at(block).number - 1, 0)
         if not found or found.round > head.round:
             return say(f"not checked: the chain no longer shows the votes of round {head.round}")
     if found != head.pointer:

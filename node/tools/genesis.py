@@ -18,6 +18,9 @@ from node.store.files import digest_file
 from node.training import fresh
 from node.training.model import LanguageModel
 
+MAX_PIECES = 16_384
+"""Their digests must fit into a record."""
+
 
 @dataclass(frozen=True)
 class Created:
@@ -45,6 +48,10 @@ def create(recipe: Recipe, repo: str, folder: Path) -> Created:
     if positions and 0 < positions < recipe.data.sequence_length:
         raise ConfigError(f"data.sequence_length is more than the model's {positions} positions")
     state = State.at_rest(source.layout, source.weights())
+    if state.layout.size > MAX_PIECES * recipe.exchange.piece_size:
+        raise ConfigError(
+            f"the model would have over {MAX_PIECES} pieces: raise exchange.piece_size"
+        )
     config, buffers = fresh.config_json(source), fresh.buffers(source)
     checkpoint.write_model(folder, config, state.layout.views(state.weights) | buffers)
     del source

@@ -93,7 +93,7 @@ def test_only_honest_miners_get_weight_on_chain(demo):
     _, summary = demo
     assert summary["weights"] == pytest.approx(dict.fromkeys("123", 1 / 3), abs=0.08)
     assert summary["rounds"][-1]["reasons"]["7"] == "banned"
-    assert summary["rounds"][-1]["reasons"]["6"] in ("unproven", "probation", "harmful")
+    assert summary["rounds"][-1]["statuses"]["6"] != "SUCCESS"
 
 
 def test_both_checkpoints_carry_the_metadata_and_pass_the_audit(demo):

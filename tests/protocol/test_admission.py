@@ -105,3 +105,9 @@ def test_a_checker_bounds_both_the_error_and_the_bias_of_a_proposer():
         check_findings([probed(uid, 0.53) for uid in range(8)], ours)
     with pytest.raises(Malformed, match="wrong norm for UID 0"):
         check_findings([probed(0, 0.5, norm=2), *ours[1:]], ours)
+
+
+def test_a_conviction_does_not_pull_in_a_miner_that_was_told_not_to_upload():
+    before = exclusions(START, 1, ZEROS, "abcde", set())
+    convicted = next(hotkey for hotkey in "abcde" if hotkey not in before)
+    assert exclusions(START, 1, ZEROS, "abcde", {convicted}) == before | {convicted: "banned"}

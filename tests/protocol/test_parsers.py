@@ -124,6 +124,8 @@ def test_a_commitment_round_trips_within_its_size(commitment):
 
 def test_deep_and_large_documents_are_refused():
     with pytest.raises(Malformed, match="recursion limit"):
-        unseal(Manifest, b'{"body":{"a":' + b"[" * 300, verify)
+        unseal(Manifest, b'{"body":{"a":%s,"signature":"%s"}' % (b"[" * 300, b"0" * 128), verify)
     with pytest.raises(Malformed, match="size limit"):
         unseal(Manifest, b" " * (MAX_DOCUMENT_BYTES + 1), verify)
+    with pytest.raises(Malformed, match="size limit"):
+        unseal(Heartbeat, b" " * 20_000, verify)

@@ -257,7 +257,8 @@ def test_another_source_takes_over_and_verified_pieces_are_kept(world, failure):
         assert [client.node.database.piece(digest(piece)) for piece in pieces] == pieces
 
     w.play(script())
-    assert asked.count(second) == 10
+    # A source that dies also takes with it the answers that were on their way.
+    assert asked.count(second) == (12 if failure == "dies" else 10)
 
 
 def test_hundreds_of_rounds_leave_nothing_behind(world, monkeypatch):
