@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
+
+import pytest
 
 from node.chain.keys import Key
 from node.devnet import reference
@@ -126,8 +129,14 @@ def muster(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
+def require_procps():
+    if not (shutil.which("ps") and shutil.which("pgrep")):
+        pytest.skip("needs ps and pgrep, from procps")
+
+
 def processes_mentioning(text):
     """The live processes, p2pd included, whose command line holds this text."""
+    require_procps()
     listing = subprocess.run(
         ["ps", "-eww", "-o", "pid,args"], capture_output=True, text=True
     ).stdout

@@ -1,6 +1,7 @@
 """The `muster` command."""
 
 import argparse
+import io
 import os
 import sys
 from contextlib import suppress
@@ -40,6 +41,8 @@ def run(arguments: list[str]) -> int:
 def main() -> NoReturn:
     # Without this, huggingface_hub calls huggingface.co even when it is pointed elsewhere.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every terminal has every character.
     status = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):

@@ -13,6 +13,7 @@ from node.chain.subtensor import SubtensorChain
 from node.config import NodeConfig, secret
 from node.daemon import startup
 from node.daemon.equipment import equip
+from node.daemon.watchdog import Watchdog
 from node.hub.client import HubClient
 from node.observe.events import Emit, Reconnected, Started, Stopped, Trouble
 from node.observe.logs import Log
@@ -22,11 +23,14 @@ from node.protocol.subnet import Neuron
 from node.reduce.exchange import Exchange
 from node.roles.context import Node, registered
 from node.roles.member import Conduct, Member
-from node.roles.tasks import beside
+from node.roles.tasks import beside, together
 from node.store.folder import Folder
 
 if TYPE_CHECKING:
     from node.p2p.transport import Libp2pTransport
+
+
+STALL_SECONDS = 600
 
 
 async def serve(config: NodeConfig, validator: bool, conduct: Conduct) -> None:
@@ -37,7 +41,7 @@ async def serve(config: NodeConfig, validator: bool, conduct: Conduct) -> None:
         startup.check_settings(config, validator)
         folder.write_pid()
         os.environ.setdefault("BITTENSOR_RUNTIME_CACHE_DIR", str(folder.path / "runtime-cache"))
-        emit = Log(folder.log)
+        emit = Watchdog(Log(folder.log))
         emit(Stopped(await beside(_signalled(), _live(config, validator, conduct, key, emit))))
 
 
@@ -49,7 +53,9 @@ async def _signalled() -> str:
     return await received.get()
 
 
-async def _live(config: NodeConfig, validator: bool, conduct: Conduct, key: Key, emit: Emit) -> str:
+async def _live(
+    config: NodeConfig, validator: bool, conduct: Conduct, key: Key, emit: Watchdog
+) -> str:
     folder = Folder(config.folder)
     hub = HubClient(config.hub.endpoint, secret(config.hub.token), config.hub.timeout)
     async with AsyncExitStack() as stack:
@@ -93,7 +99,13 @@ async def _live(config: NodeConfig, validator: bool, conduct: Conduct, key: Key,
         shown = f"{address.ip} port {address.port}" if address else "none, outbound only"
         emit(Started("validator" if validator else "miner", me.uid, key.hotkey, run.id, shown))
         identity = Commitment(run.id[:16], peer, validator, address, config.hub.repo or "")
-        await beside(_keep_alive(transport, emit), member.run(identity))
+
+        async def next_round() -> None:
+            block = await startup.patiently(emit, "reaching the chain", chain.head)
+            await chain.reached(run.spec.schedule.round_at(block).tally)
+
+        guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round)
+        await beside(together(_keep_alive(transport, emit), *guards), member.run(identity))
     return "the run is complete"
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from node.config import NodeConfig
 from node.daemon.equipment import trains
-from node.data.text import documents
+from node.data.text import require_text
 from node.observe.events import Emit, Trouble
 from node.p2p.identity import check_port, new_identity, public_key
 from node.protocol.commitment import Address
@@ -42,8 +42,8 @@ def check_settings(config: NodeConfig, validator: bool) -> None:
     if validator or trains(config, validator):
         if not config.data:
             raise ConfigError("data is not set: name the run's text file or folder")
-        if not any(documents(config.data)):
-            raise ConfigError(f"the data set {config.data} is empty: it holds no text")
+        if not config.data.is_dir():  # Which of a folder's files count, only the run spec says.
+            require_text(config.data)
     check_port(config.p2p.host, config.p2p.port)
     if validator and not announced(config, Address(config.p2p.host, 1)):
         raise ConfigError(

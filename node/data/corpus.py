@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from node.data.text import documents
+from node.data.text import documents, require_text
 from node.data.tokens import Tokenize, Tokens, byte_tokens, file_tokenizer
 from node.protocol.draws import draw, sample
 from node.protocol.errors import ConfigError
@@ -36,8 +36,8 @@ class Corpus:
 
     @classmethod
     def read(cls, path: Path, spec: DataSpec, tokenize: Tokenize) -> "Corpus":
-        if not (parts := [tokenize(text) for text in documents(path, spec.include)]):
-            raise ConfigError(f"the data set {path} is empty: it holds no text")
+        require_text(path, spec.include)
+        parts = [tokenize(text) for text in documents(path, spec.include)]
         return cls(np.concatenate(parts), spec, f"the data set {path}")
 
     @classmethod

@@ -42,6 +42,11 @@ def documents(path: Path, include: Sequence[str] = ("*",)) -> Iterator[str]:
             yield "\n".join(lines) + "\n"
 
 
+def require_text(path: Path, include: Sequence[str] = ("*",)) -> None:
+    if not any(documents(path, include)):
+        raise ConfigError(f"the data set {path} is empty: it holds no text")
+
+
 def _files(folder: Path, include: Sequence[str]) -> list[Path]:
     found = {file for pattern in include for file in folder.rglob(pattern) if file.is_file()}
     names = sorted(file.relative_to(folder).parts for file in found)

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from node.data.text import documents
+from node.data.text import documents, require_text
 from node.devnet.ledger import MAX_UIDS
 from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
 from node.protocol.errors import ConfigError, MusterError
 from node.protocol.reasons import Status
 from node.protocol.record import MICRO, Record
-from node.protocol.spec import tag
+from node.protocol.spec import DataSpec, tag
 from node.roles import archive
 from node.store import history
 from node.store.files import write_bytes
@@ -52,12 +52,15 @@ class Plan:
 
 async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
     swarm = Swarm(plan.folder, plan.seats(), plan.seed)
-    if plan.data and not any(documents(plan.data)):
-        raise ConfigError(f"the data set {plan.data} is empty: it holds no text")
+    if plan.data:
+        require_text(plan.data)
     _prepare(swarm.folder)
     data = plan.data or _standard_library(swarm.folder / "stdlib.txt")
     say(f"Starting a devnet in {swarm.folder}, and making the run")
-    async with swarm.running(swarm.recipe(data, plan.rounds)):
+    usual = DataSpec()  # Of a short text, hold out an eighth.
+    sequences = sum(map(len, documents(data))) // usual.sequence_length
+    held_out = max(1, min(usual.held_out, sequences // 8))
+    async with swarm.running(swarm.recipe(data, plan.rounds, data={"held_out": held_out})):
         spec = swarm.run.spec
         say(f"Run {swarm.run.id[:12]} at {swarm.address}: {spec.genesis.parameters:,} parameters")
         say("UIDs: " + ", ".join(f"{uid} {seat.kind}" for uid, seat in enumerate(swarm.seats)))

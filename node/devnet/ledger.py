@@ -38,6 +38,8 @@ State = dict[str, Any]
 class Ledger:
     """One subnet. Every block is final, and a write is on disk before it is acknowledged."""
 
+    max_uids = MAX_UIDS
+
     def __init__(self, path: Path | str, netuid: int, seed: str, verify: Verify) -> None:
         """`netuid` and `seed` count only for a new chain. The seed makes the block hashes."""
         self._verify = verify
@@ -114,7 +116,7 @@ class Ledger:
             "owner_hotkey": "",
             "owner_coldkey": "",
             "network_registered_at": 0,
-            "max_uids": MAX_UIDS,
+            "max_uids": self.max_uids,
         }
 
     def register(self, hotkey: str, coldkey: str, stake: int, replace: int | None = None) -> int:
@@ -123,7 +125,7 @@ class Ledger:
         neurons = state["neurons"]
         if (uid := _uid(neurons, hotkey)) is None:
             uid = len(neurons) if replace is None else replace
-            if uid >= MAX_UIDS or not 0 <= uid < len(neurons) + (replace is None):
+            if uid >= self.max_uids or not 0 <= uid < len(neurons) + (replace is None):
                 raise Refused(f"UID {uid} is not available")
             block = self.head + 1
             fresh = {"hotkeys": hotkey, "block_at_registration": block, "last_update": block}

@@ -116,7 +116,7 @@ class Swarm:
 
     async def _genesis(self, recipe: Recipe, tokens: Tokens) -> None:
         spec, output = self.folder / "run.toml", self.folder / "genesis.txt"
-        spec.write_text(tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)))
+        spec.write_text(tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)), "utf-8")
         arguments = ["genesis", spec, "--repo", GENESIS_REPO, "--network", self.address, "--json"]
         child = self.children.start(arguments, output, {"MUSTER_HUB__TOKEN": tokens.host})
         while child.poll() is None:
@@ -143,7 +143,9 @@ class Swarm:
             config["hub"]["publish_updates"] = True
         if seat.kind == IDLE:
             config["training"]["enabled"] = False
-        (home / "config.toml").write_text(tomli_w.dumps(reference.amended(config, seat.config)))
+        (home / "config.toml").write_text(
+            tomli_w.dumps(reference.amended(config, seat.config)), "utf-8"
+        )
 
     def command(self, uid: int) -> list[object]:
         kind = self.seats[uid].kind

@@ -113,7 +113,7 @@ class ValidatorSpec(Model):
 class Recipe(Model):
     """A run spec as its owner writes it."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9 ._-]{0,63}$")
+    name: str = Field(pattern=r"^\w[\w .-]{0,63}$")
     netuid: int = Field(ge=0, lt=2**16)
     rounds: int = Field(ge=1, lt=2**31)
     seed: int = Field(0, ge=0, lt=2**63)

@@ -9,7 +9,7 @@ import subprocess
 from numpy._core._multiarray_umath import __cpu_dispatch__
 
 from node.devnet.swarm import Seat, Swarm
-from tests.support import STDLIB, key, muster, processes_mentioning
+from tests.support import STDLIB, key, muster, processes_mentioning, require_procps
 
 SMALL = {"data": {"held_out": 32, "sequence_length": 64}}
 PLAIN_CPU = {
@@ -19,6 +19,7 @@ PLAIN_CPU = {
 
 
 async def test_unlike_machines_agree_and_survive_kills(tmp_path):
+    require_procps()
     seats = [
         Seat("validator", {"training": {"enabled": True}}),
         Seat("validator", environment=PLAIN_CPU),

@@ -1,10 +1,13 @@
 """The real huggingface_hub client, on the devnet."""
 
+import asyncio
 import base64
 import json
 
 import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from node.hub.client import HubClient
 from node.protocol.errors import Malformed, Refused, Unavailable
@@ -48,7 +51,7 @@ async def test_writing_takes_the_namespaces_token_and_never_the_users_own(
             with pytest.raises(Refused, match="token"):
                 await HubClient(address, token).push(REPO, files, "x")
         await HubClient(address, tokens.host).push(REPO, files, "x", "v1")
-        async with aiohttp.ClientSession(address) as web:
+        async with aiohttp.ClientSession(address) as http:
             api = f"/api/models/{REPO}"
             writes = [
                 ("POST", f"{api}/{end}/main")
@@ -56,7 +59,7 @@ async def test_writing_takes_the_namespaces_token_and_never_the_users_own(
             ]
             writes += [("DELETE", f"{api}/tag/v1"), ("POST", f"/{REPO}.git/info/lfs/objects/batch")]
             for method, path in [*writes, ("PUT", f"/upload/{'0' * 64}/2/guess")]:
-                assert (await web.request(method, path, json={})).status in (401, 403)
+                assert (await http.request(method, path, json={})).status in (401, 403)
 
 
 @pytest.mark.parametrize(
@@ -77,11 +80,11 @@ async def test_no_path_leaves_the_devnets_folder(devnet, files, tmp_path, value)
         await HubClient(address, tokens.host).push(REPO, files, "x")
         async with aiohttp.ClientSession(
             address, headers={"Authorization": f"Bearer {tokens.host}"}
-        ) as web:
+        ) as http:
             assert (
-                await web.post(f"/api/models/{REPO}/commit/main", data=json.dumps(line))
+                await http.post(f"/api/models/{REPO}/commit/main", data=json.dumps(line))
             ).status == 400
-            assert (await web.get(f"/{REPO}/resolve/main/..%2F..%2Ftoken")).status == 404
+            assert (await http.get(f"/{REPO}/resolve/main/..%2F..%2Ftoken")).status == 404
     assert not list(tmp_path.rglob("escaped"))
 
 
@@ -103,8 +106,6 @@ async def test_a_silent_hub_is_given_up(silent_port, files):
 
 @pytest.mark.parametrize("status", [429, 503])
 async def test_an_overloaded_hub_is_an_outage_and_not_an_empty_repo(status):
-    from aiohttp import web
-    from aiohttp.test_utils import RawTestServer
 
     async def answer(request):
         return web.Response(status=status)
@@ -112,3 +113,23 @@ async def test_an_overloaded_hub_is_an_outage_and_not_an_empty_repo(status):
     async with RawTestServer(answer) as server:
         with pytest.raises(Unavailable, match=str(status)):
             await HubClient(str(server.make_url("")).rstrip("/"), None).tags(REPO)
+
+
+async def test_a_download_that_goes_silent_halfway_is_cancelled(tmp_path):
+    over = asyncio.Event()
+
+    async def answer(request):
+        headers = {"X-Repo-Commit": "a" * 40, "ETag": '"b"', "Content-Length": "1000"}
+        response = web.StreamResponse(headers=headers)
+        await response.prepare(request)
+        if request.method == "GET":
+            await response.write(b"x" * 500)
+            await over.wait()
+        return response
+
+    async with RawTestServer(answer) as server:
+        hub = HubClient(str(server.make_url("")).rstrip("/"), None, timeout=1)
+        with pytest.raises(Unavailable, match="timed out"):
+            await hub.fetch(REPO, "main", ["file"], tmp_path, 10**6)
+        over.set()
+    assert not (tmp_path / "file").exists()

@@ -33,7 +33,7 @@ _FAULTS = (
 def build(folder: Path, seed: int, miners: int) -> World:
     random = Random(f"cast {seed}")
     kinds = [VALIDATOR, VALIDATOR, random.choice([VALIDATOR, VALIDATOR, *LIARS])] + [MINER] * miners
-    actors = cast(*kinds, *[random.choice([IDLE, *_CHEATS])] * (len(kinds) < 256))
+    actors = cast(*kinds, random.choice([IDLE, *_CHEATS]))
     if random.random() < 0.3:
         actors[0].config["training"] = {"enabled": True}
     if random.random() < 0.4:  # One miner cannot be dialled, and may not know it.

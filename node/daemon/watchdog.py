@@ -1,0 +1,53 @@
+"""Ends a process that has stalled, so that its supervisor can start it again."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable
+
+from node.observe.events import Emit, Event, Stopped
+
+SILENT_ROUNDS = 10
+_CHECKS = 10
+
+
+class Watchdog:
+    """Stands in for an event sink. A working node has something to report in every round."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._silent_rounds = self._missed_ticks = 0
+
+    def __call__(self, event: Event) -> None:
+        self._silent_rounds = 0
+        self._emit(event)
+
+    async def watch_rounds(self, next_round: Callable[[], Awaitable[None]]) -> None:
+        """For a main loop that waits on something which never ends, such as a hung device."""
+        while self._silent_rounds < SILENT_ROUNDS:
+            await next_round()
+            self._silent_rounds += 1
+        self._exit(f"no progress for {SILENT_ROUNDS} rounds")
+
+    async def watch_loop(self, seconds: float) -> None:
+        """For a blocked event loop. Checks are counted, so that being suspended is not a stall."""
+        done = threading.Event()
+
+        def check() -> None:
+            while not done.wait(seconds / _CHECKS):
+                self._missed_ticks += 1
+                if self._missed_ticks > _CHECKS:
+                    self._exit(f"the event loop was blocked for {seconds:g} s")
+
+        threading.Thread(target=check, daemon=True).start()
+        try:
+            while True:
+                self._missed_ticks = 0
+                await asyncio.sleep(seconds / _CHECKS)
+        finally:
+            done.set()
+
+    def _exit(self, cause: str) -> None:
+        # Without cleaning up, which might hang on the very thing that is stuck.
+        self._emit(Stopped(f"stalled: {cause}"))
+        os._exit(1)
