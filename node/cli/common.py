@@ -80,7 +80,8 @@ def run_async(work: Coroutine[Any, Any, T], cancel_on_signal: bool = True) -> T:
         if not task.cancelling():  # A second Ctrl-C must not cut the cleaning up short.
             task.cancel()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if cancel_on_signal else ():
+    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    for number in endings if cancel_on_signal else ():
         if signal.getsignal(number) is not signal.SIG_IGN or number is not signal.SIGHUP:
             loop.add_signal_handler(number, cancel)
     try:
@@ -88,5 +89,5 @@ def run_async(work: Coroutine[Any, Any, T], cancel_on_signal: bool = True) -> T:
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     finally:
-        loop.remove_signal_handler(signal.SIGINT)
-        loop.remove_signal_handler(signal.SIGTERM)
+        for number in endings:
+            loop.remove_signal_handler(number)

@@ -82,6 +82,13 @@ class Voted(Event):
 
 
 @dataclass(frozen=True)
+class Abstained(Event):
+    level = "warning"
+    template = "round {round}: voted nil, having no record that it could vouch for"
+    round: int
+
+
+@dataclass(frozen=True)
 class Void(Event):
     level = "warning"
     template = "round {round}: void, as no record had a majority; all work carries over"

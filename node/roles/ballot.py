@@ -1,6 +1,6 @@
 """A validator's votes in one round: at most two, as the chain's write budget allows no more."""
 
-from node.observe.events import Voted
+from node.observe.events import Abstained, Voted
 from node.protocol.commitment import NIL, Pointer
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
@@ -66,7 +66,7 @@ class Ballot:
         if await self._node.persist(
             self._now.tally, {"voting": lambda: self._announcer.cast(vote)}
         ):
-            self._node.emit(Voted(vote.round, name))
+            self._node.emit(Abstained(vote.round) if name == NIL else Voted(vote.round, name))
 
 
 def _standing_vote(subnet: Subnet, hotkey: str, round_number: int) -> str | None:

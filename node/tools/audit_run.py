@@ -44,7 +44,8 @@ class Audit:
         )
         _, state = archive.read_genesis(genesis, self._run.id)
         self._say(f"the starting weights are those of run {self._run.id}")
-        examiner, rejudged = self._examiner(data, genesis) if data else None, 0
+        count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
+        examiner, rejudged = self._examiner(data, genesis) if data and kept else None, 0
         for number in published.rounds():
             record = await published.record(number)
             if record.body.parent_round > self.head.round:
@@ -62,19 +63,16 @@ class Audit:
                 raise Malformed(f"round {number}: {error}") from None
             self.head, self._digests[number] = Head(self._run, record), record.digest
             self._weights = [*self._weights[-WEIGHT_HISTORY:], (number, weights(record.body))]
-        count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
         self._say(
             f"{count} records are signed, linked, and have the verdicts that their findings give"
         )
         self._say(f"their aggregates replay to state {state.digest[:12]}, bit for bit")
-        if examiner:
-            self._say(
-                f"{rejudged} of {count} rounds still have their updates, and judge the same again"
-            )
-        else:
-            self._say(
-                f"not checked: the judging of the {kept} rounds whose updates are kept; give --data"
-            )
+        if rejudged:
+            self._say(f"{rejudged} of {count} rounds judge the same again, from their updates")
+        if kept > rejudged:
+            self._say(f"not checked: the judging of {kept} rounds, which needs --data")
+        if count > kept:
+            self._say(f"not checked: the judging of {count - kept} rounds without their updates")
 
     def _examiner(self, data: Path, genesis: Path) -> Examiner:
         from node.data.corpus import Corpus

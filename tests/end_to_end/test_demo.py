@@ -37,6 +37,8 @@ def demo(tmp_path_factory):
             MUSTER_NETWORK="ws://127.0.0.1:1",
         )
     assert (done.returncode, done.stderr) == (0, "")
+    outputs = [folder / "genesis.txt", *folder.glob("**/output.txt")]
+    assert not [path for path in outputs if "Traceback" in path.read_text()]
     assert json.loads(done.stdout) == json.loads((folder / "summary.json").read_text())
     return folder, json.loads(done.stdout)
 

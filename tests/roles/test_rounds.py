@@ -202,16 +202,18 @@ def test_nobody_can_fetch_an_update_to_copy_before_the_deadline(world):
     w.play(script())
 
 
-def test_a_deny_list_takes_effect_at_once_and_does_not_sway_votes(world):
+@pytest.mark.parametrize("by_coldkey", [False, True])
+def test_a_deny_list_takes_effect_at_once_and_does_not_sway_votes(world, by_coldkey):
     w = world(*THREE, "miner", "miner", rounds=5)
     host, denied = w.actors[0], w.actors[3]
+    w.chain.ledger.register(denied.key.hotkey, "coldkey", 0)
 
     async def script():
         w.start()
         await when(w, host, Applied)
         peer = w.chain.subnet(w.chain.final).by_hotkey[denied.key.hotkey].commitment.peer
         assert await host.member.peers.admits(peer)
-        DenyList(w.folder(host).deny).add(denied.key.hotkey)
+        DenyList(w.folder(host).deny).add("coldkey" if by_coldkey else denied.key.hotkey)
         assert not await host.member.peers.admits(peer) and not await host.member.peers.admits(
             "0" * 64
         )
