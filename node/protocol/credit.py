@@ -47,5 +47,6 @@ def _share(arrears: Arrears, track: Track, work: float, signal: float) -> float:
     if shown <= 0 or steady <= 0:
         return 0.0
     slope = estimate_work(steady * expected_rank(work, signal), work, signal) / (work * steady)
-    # Claiming more than was done must pay less than an honest claim, even on a lucky streak.
-    return shown * slope * sqrt(sqrt(steady))
+    # Luck pays an overstated claim more than bad luck costs it, so doubt counts against one.
+    doubt = sqrt(track.noise * MICRO) / (PRECISION * track.expected)
+    return shown * slope / (1 + doubt * doubt * max(0, ALLOWANCE - steady))

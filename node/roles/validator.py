@@ -1,10 +1,7 @@
 """A validator's round."""
 
-from contextlib import suppress
-
 from node.observe.events import Trouble
 from node.proof.examiner import Examiner
-from node.protocol.errors import Unavailable
 from node.protocol.messages import Presence
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
@@ -60,8 +57,7 @@ class Validator:
         self.inbox.tray(now.number).presences[node.hotkey] = presence
         await self._peers.refresh()
         pulse = Pulse(node, self._peers, now.number, presence, self._peers.other_validators(subnet))
-        with suppress(Unavailable):
-            await node.before(now.deliver, pulse.send())
+        await node.persist(now.deliver, {"reporting": pulse.send})
 
     async def _judge(self, now: Round, subnet: Subnet) -> Bench | None:
         if not self._follower.in_sync:

@@ -7,9 +7,12 @@ from scipy.stats import mannwhitneyu
 from node.devnet import reference
 from node.devnet.cheats import CHEATS
 from node.devnet.rehearsal import Rehearsal
+from node.devnet.sim import toy
+from node.proof.prober import Prober, Setting
 from node.proof.statistics import rank_test
 from node.protocol.errors import Malformed
-from node.protocol.record import Outcome
+from node.protocol.messages import Manifest, Stretch
+from node.protocol.record import NORM_UNIT, Outcome
 from node.protocol.rewards import weights
 from tests.support import STDLIB, key
 
@@ -108,3 +111,18 @@ def test_an_aggregate_that_raises_the_loss_is_rolled_back_and_the_credit_stands(
     assert np.array_equal(draft.state.weights, runaway.weights) and not draft.state.momentum.any()
     assert [entry.verdict.credit > 0 for entry in draft.record.accepted] == [True, True]
     assert game.exchange.apply(runaway, draft.record, None).digest == draft.record.state
+
+
+def test_an_update_that_ignores_the_assignment_scores_zero_on_average(tmp_path):
+    corpus, hotkey = toy.corpus(), key("v").hotkey
+    run, state = toy.create(tmp_path, corpus, [hotkey])
+    prober, random, scores = Prober(run, corpus, toy.Bigram()), np.random.default_rng(0), []
+    claim = (Stretch(block=1, steps=2),)
+    manifest = Manifest(run=run.id, round=1, signer=hotkey, parent=run.id, claim=claim, pieces=())
+    for seed in map(str, range(3000)):
+        update = random.standard_normal(state.layout.size, np.float32)
+        probe = prober.probe(
+            Setting(state, seed, {1: seed}, NORM_UNIT), manifest, update, NORM_UNIT
+        )
+        scores.append(probe.rank / probe.rank_error)
+    assert abs(np.mean(scores)) < 0.05 and 0.9 < np.std(scores) < 1.05
