@@ -34,6 +34,8 @@ class Reading:
     error: float
     track: Track
     harmful: bool
+    gain: int
+    gain_error: int
 
     @property
     def confidence(self) -> float:
@@ -72,7 +74,20 @@ def read(spec: RunSpec, claim: Claim, probe: Probe, before: Track) -> Reading:
         harm=min(max(0, _faded(before.harm, harm)), round(2 * REPEATED_HARM * MICRO)),
     )
     harmful = harm >= CLEARLY or (harm > 0 and track.harm >= REPEATED_HARM * MICRO)
-    return Reading(steps_in(claim), work, probe.rank / MICRO, error, track, harmful)
+    rank = probe.rank / MICRO
+    return Reading(steps_in(claim), work, rank, error, track, harmful, probe.gain, probe.gain_error)
+
+
+def helpfulness(reading: Reading, peers: Sequence[Reading]) -> float:
+    """An update's gain on decoys as a share of its median peer's, with the benefit of the doubt.
+
+    Without it, updates that neither help nor harm would water the aggregate down.
+    """
+    gains = sorted(peer.gain - peer.gain_error for peer in peers)
+    if not gains or (usual := LEADING * gains[len(gains) // 2]) <= 0:
+        return 1.0
+    share = min(max((reading.gain + 2 * reading.gain_error) / usual, 0.25), 1.0)
+    return share * share
 
 
 def reference_signal(peers: Sequence[Reading], samples: int) -> float:

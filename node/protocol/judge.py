@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil
 
 from node.protocol.calibration import estimate_work, expected_rank, weighted_median
 from node.protocol.credit import accrue, settle
@@ -10,6 +11,7 @@ from node.protocol.evidence import (
     PROVEN,
     Reading,
     expecting,
+    helpfulness,
     level,
     read,
     reference_signal,
@@ -111,6 +113,7 @@ def _rule(
     grace, proven = parent.round < spec.scoring.grace_rounds, reading.confidence >= PROVEN
     # With the benefit of the doubt, so that noise does not make honest miners' weights unequal.
     weight = round_tokens if grace else tokens(reading.rank + 2 * reading.error)
+    weight = ceil(weight * helpfulness(reading, peers))
     arrears = accrue(before.arrears, reading, signal, round(reading.work * round_tokens * sampling))
     bar = LEAST_SHARE * expected_rank(reading.work, usual_signal(peers))
     idle_now = reading.rank + CLEARLY * reading.error < bar
