@@ -1,6 +1,8 @@
 import asyncio
 import os
-from contextlib import asynccontextmanager
+import pwd
+import subprocess
+from contextlib import asynccontextmanager, contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -58,10 +60,45 @@ async def silent_port():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests for a GPU are left out where there is none."""
-    if needing := [item for item in items if item.get_closest_marker("cuda")]:
+    """Tests for a GPU or a subtensor localnet are left out where there is none."""
+
+    def has_gpu():
         import torch
 
-        if not torch.cuda.is_available():
+        return torch.cuda.is_available()
+
+    for marker, present in (
+        ("cuda", has_gpu),
+        ("localnet", lambda: os.getenv("SUBTENSOR_LOCALNET")),
+    ):
+        if (
+            needing := [item for item in items if item.get_closest_marker(marker)]
+        ) and not present():
             items[:] = [item for item in items if item not in needing]
             config.hook.pytest_deselected(items=needing)
+
+
+@pytest.fixture
+def mosquitto(tmp_path):
+    """Runs a broker: `with mosquitto(port, *settings) as process`."""
+    from tests.support import require_program
+
+    program = require_program("mosquitto", "mosquitto")
+
+    @contextmanager
+    def running(port, *settings):
+        user = pwd.getpwuid(os.getuid()).pw_name
+        lines = [
+            f"user {user}",
+            f"listener {port} 127.0.0.1",
+            *(settings or ["allow_anonymous true"]),
+        ]
+        (config := tmp_path / "mosquitto.conf").write_text("\n".join(lines) + "\n")
+        with subprocess.Popen([program, "-c", config], stderr=subprocess.PIPE, text=True) as broker:
+            try:
+                assert any(line.endswith("running\n") for line in broker.stderr)
+                yield broker
+            finally:
+                broker.kill()
+
+    return running

@@ -2,16 +2,21 @@
 
 import asyncio
 import os
+import random
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
+from contextlib import closing
 from functools import cache
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
 
 from node.chain.keys import Key
+from node.cli.main import run
 from node.devnet import reference
 from node.observe.events import Applied, Judged, Trouble
 from node.protocol.judge import judge
@@ -141,3 +146,65 @@ def processes_mentioning(text):
         ["ps", "-eww", "-o", "pid,args"], capture_output=True, text=True
     ).stdout
     return [line for line in listing.splitlines() if str(text) in line]
+
+
+def require_program(name, package):
+    if not (found := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")):
+        pytest.skip(f"needs {name}, from Debian's {package}")
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def get(address):
+    """The status and the text of an HTTP reply."""
+    host, _, route = address.removeprefix("http://").partition("/")
+    with closing(HTTPConnection(host, timeout=60)) as connection:
+        connection.request("GET", f"/{route}")
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def in_process(capsys, *arguments):
+    """A command's exit code, output and errors, without the seconds that a new process takes."""
+    capsys.readouterr()
+    return run(list(map(str, arguments))), *capsys.readouterr()
+
+
+def fineweb(folder, groups=8):
+    """Path in the repo -> file, with FineWeb-Edu's folders and columns and 1,000 rows a group."""
+    import pyarrow.parquet
+
+    draws, files = random.Random(0), {"README.md": folder / "README.md"}
+    files["README.md"].write_text("# Made-up text\n")
+    words = (STDLIB / "argparse.py").read_text().split()
+    for name in (
+        "sample/10BT/000_00000",
+        "sample/10BT/001_00000",
+        "data/CC-MAIN-2013-20/train-00000",
+    ):
+        rows = range(1000 * groups)
+        texts = [f"{draws.getrandbits(32):x} {' '.join(draws.choices(words, k=4))}" for _ in rows]
+        columns = {"text": texts, "id": [f"<urn:uuid:{draws.getrandbits(128):x}>" for _ in rows]}
+        constant = dict.fromkeys(("dump", "url", "file_path", "language"), "en")
+        constant |= {"language_score": 0.9, "token_count": 9, "score": 3.1, "int_score": 3}
+        columns |= {key: [value] * len(rows) for key, value in constant.items()}
+        files[f"{name}.parquet"] = file = folder / f"{len(files)}.parquet"
+        pyarrow.parquet.write_table(pyarrow.table(columns), file, 1000)
+    return files
+
+
+def push_data_set(hub, repo, files):
+    from huggingface_hub import CommitOperationAdd
+
+    hub.api.create_repo(repo, repo_type="dataset", exist_ok=True)
+    operations = [CommitOperationAdd(name, path) for name, path in files.items()]
+    return hub.api.create_commit(repo, operations, commit_message="Data", repo_type="dataset").oid
+
+
+def torchrun(ranks):
+    where = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
+    return [sys.executable, "-m", "torch.distributed.run", *where.split()]

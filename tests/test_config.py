@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from node.config import NodeConfig, _keys, load_config, load_recipe
+from node.config.files import keys_of, load_recipe
+from node.config.schema import NodeConfig
+from node.config.sources import load_config
 from node.protocol.errors import ConfigError
 from node.protocol.reasons import Reason
 from node.protocol.spec import Recipe
@@ -76,7 +78,7 @@ def test_the_example_files_load():
 
 
 def test_the_docs_name_every_key_and_reason():
-    keys = [key for model in (NodeConfig, Recipe) for key in _keys(model)]
+    keys = [key for model in (NodeConfig, Recipe) for key in keys_of(model)]
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     text = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert [name for name in (*leaves, *Reason) if f"`{name}`" not in text] == []

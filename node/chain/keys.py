@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bittensor import Wallet, sp_core
+from bittensor.keyfiles import Keyfile
 
 from node.protocol.errors import ConfigError, printable
 from node.protocol.wire import digest
@@ -28,8 +29,8 @@ class Key:
         return cls(sp_core.Keypair.create_from_mnemonic(sp_core.Keypair.generate_mnemonic(12)))
 
     @classmethod
-    def load(cls, path: Path, wallet: str, hotkey: str, password: str | None = None) -> "Key":
-        file = _keyfile(path, wallet, hotkey)
+    def load(cls, path: Path, password: str | None = None) -> "Key":
+        file = Keyfile(str(path))
         if not file.exists_on_device():
             raise ConfigError(f"the hotkey file {file.path} does not exist: check [wallet]")
         try:
@@ -43,9 +44,9 @@ class Key:
 
     @classmethod
     def load_or_create(cls, path: Path, wallet: str, hotkey: str) -> "Key":
-        if not _keyfile(path, wallet, hotkey).exists_on_device():
+        if not (file := _keyfile(path, wallet, hotkey)).exists_on_device():
             cls.generate().save(path, wallet, hotkey)
-        return cls.load(path, wallet, hotkey)
+        return cls.load(Path(file.path))
 
     def save(self, path: Path, wallet: str, hotkey: str) -> None:
         _keyfile(path, wallet, hotkey).set_keypair(self.pair, encrypt=False)

@@ -1,13 +1,19 @@
 """What the commands share."""
 
 import argparse
+import json
 import os
+import re
+import sys
 from collections.abc import Callable, Coroutine
 from math import isfinite
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from node.protocol.errors import ConfigError
+from node.protocol.errors import ConfigError, printable
+
+if TYPE_CHECKING:
+    from node.config.schema import NodeConfig
 
 T = TypeVar("T")
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -36,6 +42,49 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
     )
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def progress(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    """btcli's options, under its present and its earlier names."""
+    option = parser.add_argument
+    option("--network", "-n", help="finney, test, a ws:// node or a devnet's address")
+    add_wallet(parser)
+
+
+def add_wallet(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("--wallet", "--wallet-name", "-w", dest="wallet_name", metavar="NAME")
+    option("--wallet-hotkey", "--hotkey", "-H", metavar="NAME", help="the hotkey in that wallet")
+    option("--wallet-path", type=path, metavar="PATH", help="(default: ~/.bittensor/wallets)")
+
+
+def overrides(options: Options) -> dict[str, object]:
+    flags = vars(options)
+    found = {
+        "network": flags.get("network"),
+        "wallet.name": flags.get("wallet_name"),
+        "wallet.hotkey": flags.get("wallet_hotkey"),
+        "wallet.path": flags.get("wallet_path") and flags["wallet_path"].resolve(),
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def config_of(options: Options) -> "NodeConfig":
+    from node.config.sources import load_config
+
+    return load_config(options.config, overrides(options))
+
+
 def path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -51,12 +100,18 @@ def at_least(least: T, kind: Callable[[str], T]) -> Callable[[str], T]:
 
 
 def network(text: str) -> str:
-    from node.config import check_network
+    from node.config.schema import check_network
 
     try:
         return check_network(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
+        raise argparse.ArgumentTypeError("must be auto, cpu, cuda or cuda:N")
+    return text.lower()
 
 
 def address(text: str) -> str:

@@ -3,31 +3,28 @@
 import os
 import signal
 
-from node.cli.common import Commands, Options, add, add_config, run_async
+from node.cli.common import Commands, Options, add, add_config, add_overrides, config_of, run_async
 
 
 def add_commands(commands: Commands) -> None:
-    add_config(add(commands, "miner", lambda o: serve(o, False), "train on a run, and earn"))
-    add_config(
-        add(
-            commands,
-            "validator",
-            lambda o: serve(o, True),
-            "judge a run's updates, vote and publish",
-        )
-    )
+    for parser in (
+        add(commands, "miner", lambda o: serve(o, False), "train on a run, and earn"),
+        add(commands, "validator", lambda o: serve(o, True), "judge updates, vote and publish"),
+    ):
+        add_config(parser)
+        add_overrides(parser)
 
 
 def serve(options: Options, validator: bool, adversary: str | None = None) -> None:
-    signal.signal(
-        signal.SIGTERM, lambda *_: os._exit(0)
-    )  # Nothing is open until the daemon takes over.
-    from node.config import load_config
+    # Nothing is open until the daemon takes over.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    config = config_of(options)
 
-    config = load_config(options.config)
-    from node.daemon import process
+    from node.daemon import equipment, process
     from node.roles.member import Conduct
 
+    if equipment.ranks()[0]:
+        return equipment.assist(config)
     conduct = Conduct()
     if adversary:
         from node.devnet.adversaries import conduct_of

@@ -26,7 +26,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _open(options: Options) -> "DenyList":
-    from node.config import load_config
+    from node.config.sources import load_config
     from node.store.deny import DenyList
     from node.store.folder import Folder
 

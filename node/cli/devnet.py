@@ -5,7 +5,17 @@ from argparse import SUPPRESS
 from contextlib import suppress
 
 from node.cli import daemons
-from node.cli.common import Commands, Options, add, add_config, address, at_least, path, run_async
+from node.cli.common import (
+    Commands,
+    Options,
+    add,
+    add_config,
+    add_wallet,
+    address,
+    at_least,
+    path,
+    run_async,
+)
 from node.cli.demo import KINDS
 from node.protocol.errors import ConfigError
 
@@ -36,18 +46,17 @@ def add_commands(commands: Commands) -> None:
     )
     inner = parser.add_subparsers(title="commands", metavar="[COMMAND]")
 
-    option = add(inner, "register", register, "register a hotkey on a running devnet").add_argument
+    registering = add(inner, "register", register, "register a hotkey on a running devnet")
+    option = registering.add_argument
     option(
         "--dir", type=path, default=SUPPRESS, help=f"the devnet's data (default: {DEFAULT_FOLDER})"
     )
     option(
-        "address", nargs="?", help="a hotkey's SS58 address; without it, a wallet's hotkey is used"
+        "address",
+        nargs="?",
+        help="a hotkey's SS58 address; or --wallet, which is made if need be",
     )
-    option(
-        "--wallet-path", type=path, default="~/.bittensor/wallets", help="(default: %(default)s)"
-    )
-    option("--wallet-name", help="the hotkey is created if it does not exist")
-    option("--wallet-hotkey", default="default", help="(default: %(default)s)")
+    add_wallet(registering)
     option("--coldkey", help="its SS58 address (default: the hotkey's)")
     option(
         "--stake", type=at_least(0.0, float), default=0, help="any stake brings a validator permit"
@@ -93,9 +102,10 @@ def register(options: Options) -> None:
     from node.devnet.tokens import Tokens
 
     if bool(options.address) == bool(options.wallet_name):
-        raise ConfigError("give either a hotkey's address or --wallet-name")
+        raise ConfigError("give either a hotkey's address or --wallet")
     where, tokens = server.address_of(options.dir), Tokens.in_folder(options.dir)
-    wallet = options.wallet_path, options.wallet_name, options.wallet_hotkey
+    wallets = options.wallet_path or path("~/.bittensor/wallets")
+    wallet = wallets, options.wallet_name, options.wallet_hotkey or "default"
     hotkey = address(options.address) if options.address else Key.load_or_create(*wallet).hotkey
     coldkey = options.coldkey and address(options.coldkey)
 

@@ -61,7 +61,7 @@ def explain(options: Options) -> None:
 
 
 def _local(options: Options) -> "list[Record]":
-    from node.config import load_config
+    from node.config.sources import load_config
     from node.store.database import Database
     from node.store.folder import Folder
 

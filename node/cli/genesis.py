@@ -6,7 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from node.cli.common import Commands, Options, add, address, network, path, run_async
+from node.cli.common import Commands, Options, add, address, network, path, progress, run_async
 from node.protocol.errors import ConfigError
 
 
@@ -23,13 +23,15 @@ def add_commands(commands: Commands) -> None:
         help="finney, test, a ws:// node or a devnet's address",
     )
     option("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
+    option("--data-hub", metavar="URL", help="where data.repo is (default: the same)")
     option("--json", action="store_true", help="print the result as one line of JSON")
 
 
 def genesis(options: Options) -> None:
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
-    from node.config import hub_endpoint, load_recipe
+    from node.config.files import load_recipe
+    from node.config.schema import hub_endpoint
     from node.hub.client import HubClient
     from node.protocol.commitment import REPO_PATTERN
     from node.protocol.record import MICRO
@@ -62,8 +64,15 @@ def genesis(options: Options) -> None:
     recipe = run_async(scheduled())
     from node.tools.genesis import create
 
+    def say(line: str) -> None:
+        if not options.json:
+            progress(line)
+
     with tempfile.TemporaryDirectory() as name:
-        run = create(recipe, options.repo, Path(name)).run
+        say("Reading the data, building the model and measuring its loss")
+        data_hub = HubClient(options.data_hub, None) if options.data_hub else hub
+        run = create(recipe, options.repo, Path(name), data_hub).run
+        say(f"Pushing to {options.repo}")
         first = tag(run.id, 0)
         if first not in run_async(hub.tags(options.repo)):
             run_async(hub.push(options.repo, files_in(Path(name)), f"Start run {run.id}", first))

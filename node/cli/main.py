@@ -8,8 +8,20 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
 
-from node.cli import audit, daemons, demo, deny, devnet, explain, genesis
-from node.protocol.errors import ConfigError, MusterError, printable
+from node.cli import (
+    audit,
+    capacity,
+    config,
+    control,
+    daemons,
+    demo,
+    deny,
+    devnet,
+    explain,
+    genesis,
+    models,
+)
+from node.protocol.errors import ConfigError, MusterError, printable, redacted
 
 EXIT_CONFIG = 78
 EXIT_INTERRUPTED = 130
@@ -21,7 +33,19 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"muster {version('muster-node')}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, daemons, genesis, explain, audit, deny, devnet):
+    for module in (
+        demo,
+        config,
+        control,
+        daemons,
+        genesis,
+        explain,
+        audit,
+        models,
+        capacity,
+        deny,
+        devnet,
+    ):
         module.add_commands(commands)
     return root
 
@@ -31,7 +55,7 @@ def run(arguments: list[str]) -> int:
     try:
         options.command(options)
     except (MusterError, OSError) as error:
-        print(f"muster: {printable(error, 1000)}", file=sys.stderr)
+        print(f"muster: {printable(redacted(str(error)), 1000)}", file=sys.stderr)
         return EXIT_CONFIG if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED

@@ -4,14 +4,16 @@ import argparse
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from node.cli.common import Options, add_config, network
+from node.cli.common import Options, add_config, config_of, network, path
 from node.protocol.errors import ConfigError, Unavailable
 
 if TYPE_CHECKING:
+    from node.data.opening import DataAccess
     from node.roles.ports import Chain
     from node.tools.published import Published
 
@@ -28,11 +30,30 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
 
 
+def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--data", type=path, help=f"the run's local data, {purpose}")
+    parser.add_argument("--data-hub", metavar="URL", help="where its data.repo is (default: --hub)")
+
+
+def data_of(options: Options) -> "DataAccess":
+    from node.config.schema import hub_endpoint
+    from node.daemon.equipment import data_access
+    from node.data.opening import DataAccess
+    from node.hub.client import HubClient
+    from node.hub.datasets import DataSet
+
+    if vars(options).get("config") and not (options.data or options.data_hub):
+        return data_access(config_of(options), None)
+    hub = HubClient(options.data_hub or hub_endpoint(options.network, options.hub), None)
+    return DataAccess(options.data, partial(DataSet, hub))
+
+
 @asynccontextmanager
 async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain | None"]]:
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
-    from node.config import hub_endpoint, load_config, secret
+    from node.config.schema import hub_endpoint, secret
+    from node.config.sources import load_config
     from node.hub.client import HubClient
     from node.protocol.spec import tag
     from node.protocol.tally import ranked

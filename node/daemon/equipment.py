@@ -1,45 +1,130 @@
-"""Loads the data and the models that a node needs for its role."""
+"""Loads the data and the models that a node needs for its role.
 
-from node.config import NodeConfig
-from node.data.corpus import Corpus
+torch takes seconds to import, so all that can be wrong without it is checked first.
+"""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from node.config.schema import NodeConfig, secret
+from node.data.opening import DataAccess
+from node.hub.client import HubClient
+from node.hub.datasets import DataSet
 from node.proof.examiner import Examiner
 from node.proof.prober import Prober
+from node.protocol.errors import ConfigError
 from node.protocol.spec import Run
 from node.protocol.wire import Verify
 from node.reduce.exchange import Exchange
 from node.reduce.state import State
 from node.roles.member import Equipment
+from node.store import checkpoint
+from node.store.files import write_bytes
 from node.store.folder import Folder
 
+if TYPE_CHECKING:
+    import torch
 
-def trains(config: NodeConfig, validator: bool) -> bool:
-    return not validator if config.training.enabled is None else config.training.enabled
+    from node.training.trainer import Trainer
+
+
+def ranks() -> tuple[int, int]:
+    """This process's rank, and their number, as torchrun sets them."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def check_ranks(config: NodeConfig, validator: bool) -> None:
+    if (count := ranks()[1]) > 1:
+        if validator or not config.trains(validator):
+            raise ConfigError("torchrun is for a miner that trains; validators use a device_map")
+        if count != int(os.environ["LOCAL_WORLD_SIZE"]):
+            raise ConfigError("all ranks of a miner must be on one machine")
+    if config.training.device_map and not validator:
+        raise ConfigError("training.device_map is for validators; a miner uses torchrun")
+
+
+def data_access(config: NodeConfig, token_cache: Path | None) -> DataAccess:
+    hub = config.hub
+    endpoint = hub.data_endpoint or hub.endpoint
+    token = secret(hub.token) if endpoint == hub.endpoint else None
+    source = partial(DataSet, HubClient(endpoint, token, hub.timeout))
+    return DataAccess(config.data, source, token_cache, config.storage.data_cache_mb)
 
 
 def equip(
     config: NodeConfig, validator: bool, run: Run, genesis: State, verify: Verify
 ) -> Equipment:
-    if not (config.data and (validator or trains(config, validator))):
-        return Equipment(genesis)
     folder, options = Folder(config.folder), config.training
-    corpus = Corpus.for_run(run, config.data, folder.genesis)
+    if not (validator or config.trains(validator)):
+        return Equipment(genesis)
+    corpus = data_access(config, folder.tokens).for_run(run, folder.genesis)
 
-    # These take seconds to import, so all that can be wrong without them is checked first.
+    from node.training.devices import device_summary
+    from node.training.model import LanguageModel
+
+    device, modules = _device(config), []
+    learner = examiner = None
+    if validator:
+        base = checkpoint.base_of(folder.genesis, run.spec)
+        model = LanguageModel.load(base, device, run.spec.lora, options.device_map)
+        exchange = Exchange(run.spec.exchange, genesis.layout.size)
+        examiner = Examiner(exchange, Prober(run, corpus, model), verify)
+        modules.append(model.module)
+    if config.trains(validator):
+        learner = _trainer(config, run, device)
+        modules.append(learner.model.module)
+    write_bytes(folder.devices, json.dumps(device_summary(modules[0]), indent=2).encode() + b"\n")
+    return Equipment(genesis, corpus, learner, examiner)
+
+
+def assist(config: NodeConfig) -> None:
+    """The life of a rank other than 0, which has put the run in the folder by the time it joins."""
+    from node.training.ranks import ShardedTrainer
+
+    device = _device(config)
+    run = Run.read(checkpoint.read_part(Folder(config.folder).genesis, checkpoint.RUN))
+    trainer = _trainer(config, run, device)
+    assert isinstance(trainer, ShardedTrainer)
+    trainer.obey()
+
+
+def _device(config: NodeConfig) -> "torch.device":
     import torch
 
-    from node.training.devices import has_bf16, pick_device
+    from node.training.devices import pick_device
+
+    if config.training.threads:
+        torch.set_num_threads(config.training.threads)
+    device = pick_device(config.training.device)
+    if ranks()[1] == 1:
+        return device
+    from node.training.ranks import join
+
+    return join(device.type == "cuda")
+
+
+def _trainer(config: NodeConfig, run: Run, device: "torch.device") -> "Trainer":
+    from node.training.devices import has_bf16
     from node.training.model import LanguageModel
     from node.training.trainer import Trainer
 
-    if options.threads:
-        torch.set_num_threads(options.threads)
-    device = pick_device(options.device)
-    learner = examiner = None
-    if trains(config, validator):
-        bf16 = has_bf16(device) if options.precision == "auto" else options.precision == "bf16"
-        model = LanguageModel.load(folder.genesis, device)
-        learner = Trainer(model, run.spec.training, options.micro_batch, bf16)
-    if validator:
-        prober = Prober(run, corpus, LanguageModel.load(folder.genesis, device))
-        examiner = Examiner(Exchange(run.spec.exchange, genesis.layout.size), prober, verify)
-    return Equipment(genesis, corpus, learner, examiner)
+    options, spec = config.training, run.spec
+    base = checkpoint.base_of(Folder(config.folder).genesis, spec)
+    bf16 = has_bf16(device) if options.precision == "auto" else options.precision == "bf16"
+    settings = spec.training, options.micro_batch, bf16, options.checkpointing
+    if ranks()[1] == 1:
+        trainer = Trainer(LanguageModel.load(base, device, spec.lora), *settings)
+    else:
+        from node.training.ranks import ShardedTrainer, load_sharded
+
+        trainer = ShardedTrainer(load_sharded(base, device, spec.lora, bf16), *settings)
+    if not options.micro_batch:
+        trainer.fit(spec.data.sequence_length, trainer.room())
+    if options.compile:
+        trainer.model.compile()
+    return trainer

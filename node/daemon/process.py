@@ -5,22 +5,24 @@ import importlib
 import os
 import signal
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from node.chain.connection import Connection
 from node.chain.keys import Key, verify
 from node.chain.subtensor import SubtensorChain
-from node.config import NodeConfig, secret
-from node.daemon import startup
+from node.config.schema import NodeConfig, secret
+from node.daemon import dial_back, startup
 from node.daemon.equipment import equip
+from node.daemon.monitor import monitoring
 from node.daemon.watchdog import Watchdog
 from node.hub.client import HubClient
-from node.observe.events import Emit, Reconnected, Started, Stopped, Trouble
-from node.observe.logs import Log
-from node.protocol.calls import max_message_bytes
+from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
+from node.protocol.calls import Method, max_message_bytes
 from node.protocol.commitment import Commitment
 from node.protocol.subnet import Neuron
 from node.reduce.exchange import Exchange
+from node.reduce.vectors import spill
 from node.roles.context import Node, registered
 from node.roles.member import Conduct, Member
 from node.roles.tasks import beside, together
@@ -31,18 +33,22 @@ if TYPE_CHECKING:
 
 
 STALL_SECONDS = 600
+RECALLED_ROUNDS = 100
 
 
 async def serve(config: NodeConfig, validator: bool, conduct: Conduct) -> None:
     """Returns when the run ends, or on SIGTERM or SIGINT."""
-    wallet, folder = config.wallet, Folder(config.folder)
+    folder = Folder(config.folder)
     with folder.locked():
-        key = Key.load(wallet.path, wallet.name, wallet.hotkey, secret(wallet.password))
+        key = startup.load_key(config)
         startup.check_settings(config, validator)
         folder.write_pid()
         os.environ.setdefault("BITTENSOR_RUNTIME_CACHE_DIR", str(folder.path / "runtime-cache"))
-        emit = Watchdog(Log(folder.log))
-        emit(Stopped(await beside(_signalled(), _live(config, validator, conduct, key, emit))))
+        startup.raise_descriptor_limit()
+        spill.folder, spill.above_bytes = folder.vectors, round(config.storage.vector_mb * 1e6)
+        async with monitoring(config, "validator" if validator else "miner", key.hotkey) as emit:
+            cause = await beside(_signalled(), _live(config, validator, conduct, key, emit))
+            emit(Stopped(cause))
 
 
 async def _signalled() -> str:
@@ -74,13 +80,14 @@ async def _live(
             return registered(await chain.subnet(await chain.head()), key.hotkey, run.spec.netuid)
 
         me = await startup.patiently(emit, "reading the subnet", find_self)
-        equipment = await asyncio.to_thread(equip, config, validator, run, genesis, verify)
+        loading = partial(asyncio.to_thread, equip, config, validator, run, genesis, verify)
+        equipment = await startup.patiently(emit, "opening the data", loading)
         await asyncio.to_thread(importlib.import_module, "node.p2p.transport")
         from node.p2p.transport import Libp2pTransport
 
         database, peer = startup.open_database(folder, emit), startup.peer_key(folder)
         stack.callback(database.close)
-        exchange = Exchange(run.spec.exchange, genesis.layout.size)
+        exchange = Exchange(run.spec.exchange, run.spec.genesis.parameters)
         transport = Libp2pTransport(
             folder.identity,
             startup.listen_address(config, database),
@@ -91,13 +98,23 @@ async def _live(
             run, config, key, verify, chain, transport, hub, folder, database, exchange, emit
         )
         member = Member(node, equipment, conduct)
+        del (
+            genesis,
+            loading,
+            equipment,
+        )  # While held, the starting weights take disk.
+        member.service.handlers[Method.DIAL_BACK] = partial(dial_back.serve, node)
+        with node.tolerating("recalling earlier rounds"):
+            for record in await asyncio.to_thread(database.decided, 0, RECALLED_ROUNDS, True):
+                emit(Recorded(record.body))
         stack.push_async_callback(transport.stop)
         await transport.start(member.peers.admits, member.service.handle)
         database.set_number(startup.PORT, transport.listen.port)
 
         address = startup.announced(config, transport.listen)
         shown = f"{address.ip} port {address.port}" if address else "none, outbound only"
-        emit(Started("validator" if validator else "miner", me.uid, key.hotkey, run.id, shown))
+        role = "validator" if validator else "miner"
+        emit(Started(role, me.uid, key.hotkey, run.id, shown, run.spec.name, run.spec.rounds))
         identity = Commitment(run.id[:16], peer, validator, address, config.hub.repo or "")
 
         async def next_round() -> None:
@@ -105,7 +122,8 @@ async def _live(
             await chain.reached(run.spec.schedule.round_at(block).tally)
 
         guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round)
-        await beside(together(_keep_alive(transport, emit), *guards), member.run(identity))
+        helpers = _keep_alive(transport, emit), dial_back.watch(node, member.peers, identity)
+        await beside(together(*helpers, *guards), member.run(identity))
     return "the run is complete"
 
 

@@ -1,13 +1,15 @@
 """What a daemon does before its first round. Outages are waited out; mistakes are refused."""
 
 import asyncio
+import resource
 import shutil
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from node.config import NodeConfig
-from node.daemon.equipment import trains
-from node.data.text import require_text
+from node.chain.keys import Key
+from node.config.schema import NodeConfig, secret
+from node.daemon.equipment import check_ranks
+from node.data.documents import require_text
 from node.observe.events import Emit, Trouble
 from node.p2p.identity import check_port, new_identity, public_key
 from node.protocol.commitment import Address
@@ -24,6 +26,7 @@ from node.store.folder import Folder
 
 T = TypeVar("T")
 PORT = "port"
+DESCRIPTORS = 8192
 
 
 async def patiently(emit: Emit, task: str, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -39,16 +42,37 @@ async def patiently(emit: Emit, task: str, attempt: Callable[[], Awaitable[T]]) 
 
 def check_settings(config: NodeConfig, validator: bool) -> None:
     """All that can be known to be wrong without a network."""
-    if validator or trains(config, validator):
-        if not config.data:
-            raise ConfigError("data is not set: name the run's text file or folder")
-        if not config.data.is_dir():  # Which of a folder's files count, only the run spec says.
-            require_text(config.data)
+    check_ranks(config, validator)
+    if validator or config.trains(validator):
+        check_data(config)
     check_port(config.p2p.host, config.p2p.port)
+    check_address(config, validator)
+
+
+def check_data(config: NodeConfig) -> None:
+    """Whether data is needed, and which files and columns count, only the run spec says."""
+    data = config.data
+    if data and not (data.is_dir() or (data.is_file() and data.stat().st_size)):
+        require_text(data)
+
+
+def check_address(config: NodeConfig, validator: bool) -> None:
     if validator and not announced(config, Address(config.p2p.host, 1)):
         raise ConfigError(
             "miners must reach a validator: set p2p.announce to its public IP address"
         )
+
+
+def load_key(config: NodeConfig) -> Key:
+    return Key.load(config.wallet.keyfile, secret(config.wallet.password))
+
+
+def raise_descriptor_limit() -> int:
+    """A validator holds a stream or two for every peer."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(DESCRIPTORS, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return max(soft, wanted)
 
 
 def announced(config: NodeConfig, listening: Address) -> Address | None:

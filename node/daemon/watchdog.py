@@ -5,8 +5,9 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 
-from node.observe.events import Emit, Event, Stopped
+from node.observe.events import Dialled, Emit, Event, Stopped, Trouble
 
+UNHEALTHY_ROUNDS = 3
 SILENT_ROUNDS = 10
 _CHECKS = 10
 
@@ -19,8 +20,13 @@ class Watchdog:
         self._silent_rounds = self._missed_ticks = 0
 
     def __call__(self, event: Event) -> None:
-        self._silent_rounds = 0
+        if not isinstance(event, Trouble | Dialled):  # These also come from beside the main loop.
+            self._silent_rounds = 0
         self._emit(event)
+
+    def healthy(self) -> bool:
+        """No rounds pass while the chain is out of reach, which a restart would not mend."""
+        return self._silent_rounds < UNHEALTHY_ROUNDS
 
     async def watch_rounds(self, next_round: Callable[[], Awaitable[None]]) -> None:
         """For a main loop that waits on something which never ends, such as a hung device."""

@@ -7,6 +7,7 @@ import numpy as np
 from node.data.corpus import Batch
 from node.protocol.draws import draw
 from node.reduce.layout import Vector, layer_of
+from node.reduce.vectors import Ranged
 from node.roles.worker import Worker
 
 
@@ -17,6 +18,12 @@ class Cheat(Worker):
     @cached_property
     def random(self) -> np.random.Generator:
         return np.random.default_rng(draw(2**64, self.signer.hotkey))
+
+    def encode(self, change: Ranged) -> tuple[list[bytes], Vector]:
+        return self.forge(change[0 : len(change)])
+
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().encode(change)
 
     def noise(self, norm: float) -> Vector:
         values = self.random.standard_normal(self.state.layout.size, np.float32)
@@ -40,19 +47,19 @@ class Idler(Cheat):
 
 
 class Noise(Idler):
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
-        return super().encode(self.noise(self.plausible_norm))
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().forge(self.noise(self.plausible_norm))
 
 
 class Malformed(Noise):
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
-        pieces, residual = super().encode(change)
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+        pieces, residual = super().forge(change)
         return [piece[:-1] for piece in pieces], residual
 
 
 class NotANumber(Noise):
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
-        pieces, residual = super().encode(change)
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+        pieces, residual = super().forge(change)
         return [b"\xff" * len(pieces[0]), *pieces[1:]], residual
 
 
@@ -61,10 +68,10 @@ class Copier(Idler):
 
     loot: Vector | None = None
 
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
         if self.loot is None:
-            return super().encode(self.noise(self.plausible_norm))
-        return super().encode(self.loot + self.noise(0.1 * float(np.linalg.norm(self.loot))))
+            return super().forge(self.noise(self.plausible_norm))
+        return super().forge(self.loot + self.noise(0.1 * float(np.linalg.norm(self.loot))))
 
 
 class Replay(Cheat):
@@ -76,19 +83,19 @@ class Replay(Cheat):
     def learn(self, batch: Batch, rate: float) -> float:
         return 0.0 if self._first else super().learn(batch, rate)
 
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
-        self._first = self._first or super().encode(change)
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+        self._first = self._first or super().forge(change)
         return self._first
 
 
 class Scaled(Cheat):
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
-        return super().encode(change * np.float32(100))
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().forge(change * np.float32(100))
 
 
 class Flipped(Cheat):
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
-        return super().encode(-change)
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().forge(-change)
 
 
 class WrongData(Cheat):
@@ -133,11 +140,11 @@ class HeadOnly(Cheat):
 
     effort = 1 / 3
 
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
         for name, values in self.state.layout.views(change).items():
             if layer_of(name) is not None:
                 values[...] = 0
-        return super().encode(change)
+        return super().forge(change)
 
 
 CHEATS: dict[str, type[Cheat]] = {

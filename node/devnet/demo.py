@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from node.data.text import documents, require_text
+from node.data.documents import documents, require_text
 from node.devnet.ledger import MAX_UIDS
 from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
 from node.protocol.errors import ConfigError, MusterError
@@ -58,7 +58,7 @@ async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
     data = plan.data or _standard_library(swarm.folder / "stdlib.txt")
     say(f"Starting a devnet in {swarm.folder}, and making the run")
     usual = DataSpec()  # Of a short text, hold out an eighth.
-    sequences = sum(map(len, documents(data))) // usual.sequence_length
+    sequences = sum(len(part.text) for part in documents(data)) // usual.sequence_length
     held_out = max(1, min(usual.held_out, sequences // 8))
     async with swarm.running(swarm.recipe(data, plan.rounds, data={"held_out": held_out})):
         spec = swarm.run.spec
@@ -66,6 +66,8 @@ async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
         say("UIDs: " + ", ".join(f"{uid} {seat.kind}" for uid, seat in enumerate(swarm.seats)))
         say(f"Starting {len(swarm.daemons)} daemons")
         await swarm.start_all(strict=False)
+        if swarm.events(0, "serving"):
+            say(f"Status page: {swarm.page(0)}")
         watcher = Watcher(swarm, say)
         await watcher.follow()
         return await watcher.conclude()

@@ -1,4 +1,4 @@
-"""The routes of the Hugging Face Hub that huggingface_hub and transformers use for a model."""
+"""The routes of the Hugging Face Hub that huggingface_hub and transformers use."""
 
 import base64
 import hashlib
@@ -18,10 +18,17 @@ from node.protocol.errors import printable
 
 MAX_REQUEST_BYTES = 64 << 20
 _INLINE_BYTES = 1 << 20
-_REPO = "{namespace}/{name}"
-_API = f"/api/models/{_REPO}"
+_REPO = "{kind:(?:datasets/)?}{namespace}/{name}"
+_API = "/api/{kind:models|datasets}/{namespace}/{name}"
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+_NAMING = ("kind", "namespace", "name")
+
+
+def _key(kind: str | None, namespace: str, name: str) -> str:
+    return f"{'datasets/' * str(kind).startswith('dataset')}{namespace}/{name}"
 
 
 def _missing(code: str) -> web.HTTPNotFound:
@@ -46,6 +53,8 @@ class HubServer:
         return [
             web.post("/api/repos/create", self._create),
             web.post("/api/validate-yaml", self._validate),
+            web.get("/api/whoami-v2", self._whoami),
+            web.get(_API + "/auth-check/write", self._may_write),
             web.get(_API, self._info),
             web.get(_API + "/revision/{revision}", self._info),
             web.get(_API + "/refs", self._refs),
@@ -70,7 +79,7 @@ class HubServer:
         """The repo, commit and tree that a request is about."""
         if write:
             self._authorize(request, request.match_info["namespace"])
-        if not self._repos.refs(repo := _REPO.format_map(request.match_info)):
+        if not self._repos.refs(repo := _key(**{k: request.match_info[k] for k in _NAMING})):
             raise _missing("Repo")
         if not (found := self._repos.resolve(repo, request.match_info.get("revision", "main"))):
             raise _missing("Revision")
@@ -78,14 +87,26 @@ class HubServer:
 
     async def _create(self, request: web.Request) -> web.Response:
         body = await request.json()
-        if not re.fullmatch(REPO_PATTERN, repo := f"{body['organization']}/{body['name']}"):
+        if not re.fullmatch(REPO_PATTERN, f"{body['organization']}/{body['name']}"):
             raise ValueError("not a repo name")
+        repo = _key(body.get("type"), body["organization"], body["name"])
         self._authorize(request, str(body["organization"]))
         if not (exists := bool(self._repos.refs(repo))):
             self._repos.commit(repo, {})
         return web.json_response(
             {"url": f"{request.url.origin()}/{repo}"}, status=409 if exists else 200
         )
+
+    async def _whoami(self, request: web.Request) -> web.Response:
+        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if not self._tokens.allows(token, name := token.rpartition(".")[0]):
+            raise web.HTTPUnauthorized()
+        grant = {"accessToken": {"role": "write"}}
+        return web.json_response({"name": name or "host", "orgs": [], "auth": grant})
+
+    async def _may_write(self, request: web.Request) -> web.Response:
+        self._open(request, write=True)
+        return web.json_response({})
 
     async def _validate(self, request: web.Request) -> web.Response:
         """The client asks before it commits a model card. The devnet takes any."""
@@ -143,7 +164,7 @@ class HubServer:
 
     def _ticket(self, sha256: str, size: object) -> str:
         """The client sends no token with an upload, so its address carries the permission."""
-        return self._tokens.for_namespace(f"upload/{sha256}/{size}")
+        return self._tokens.ticket(f"upload/{sha256}/{size}")
 
     async def _batch(self, request: web.Request) -> web.Response:
         self._open(request, write=True)

@@ -1,7 +1,6 @@
 """A devnet: the chain and the Hub, on one port."""
 
 import asyncio
-import os
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -18,6 +17,7 @@ from node.devnet.hub_server import MAX_REQUEST_BYTES, HubServer, bad_requests
 from node.devnet.ledger import Ledger
 from node.devnet.repos import Repos
 from node.devnet.tokens import Tokens
+from node.observe.listening import listen
 from node.protocol.errors import ConfigError
 from node.protocol.spec import RAO_PER_TAO
 from node.store.files import write_bytes
@@ -58,23 +58,13 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
         await runner.setup()
         blocks = asyncio.create_task(clock.run())
         try:
-            address = await _listen(runner, options)
+            address = await listen(runner, options.host, options.port)
             write_bytes(folder / ADDRESS, f"{address}\n".encode())
             Folder(folder).write_pid()
             yield address, blocks
         finally:
             blocks.cancel()
             await runner.cleanup()
-
-
-async def _listen(runner: web.AppRunner, options: Options) -> str:
-    try:
-        await web.TCPSite(runner, options.host, options.port).start()
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise ConfigError(f"cannot listen on {options.host} port {options.port}: {cause}") from None
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
 
 
 def address_of(folder: Path) -> str:

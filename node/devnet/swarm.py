@@ -67,6 +67,9 @@ class Swarm:
     def home(self, uid: int) -> Path:
         return self.folder / "nodes" / str(uid)
 
+    def page(self, uid: int) -> str:
+        return str(self.events(uid, "serving")[-1]["address"])
+
     def repo(self, uid: int) -> str:
         return f"uid-{uid}/model"
 
@@ -90,7 +93,7 @@ class Swarm:
                 await self._genesis(recipe, tokens)
                 self.chain = SubtensorChain(self.connection, recipe.netuid, self.run.id)
                 for uid in self.daemons:
-                    self._configure(uid, Path(recipe.data.path or ""), tokens)
+                    self._configure(uid, recipe.data.path, tokens)
                 yield self
         finally:
             await self.children.stop()
@@ -128,15 +131,16 @@ class Swarm:
             self.hub, GENESIS_REPO, run_id, tag(run_id, 0), self.folder / "genesis"
         )
 
-    def _configure(self, uid: int, data: Path, tokens: Tokens) -> None:
+    def _configure(self, uid: int, data: str | None, tokens: Tokens) -> None:
         seat, home = self.seats[uid], self.home(uid)
         self.keys[uid].save(home / "wallets", "demo", "default")
         config: dict[str, Any] = {
             "network": self.address,
-            "data": str(data),
+            **({"data": data} if data else {}),
             "run": {"repo": GENESIS_REPO, "id": self.run.id},
             "wallet": {"path": "wallets", "name": "demo"},
             "hub": {"repo": self.repo(uid), "token": tokens.for_namespace(f"uid-{uid}")},
+            "http": {"port": 0},
             "training": {"device": "cpu", "precision": "fp32", "threads": 1},
         }
         if seat.kind == VALIDATOR:

@@ -18,7 +18,10 @@ class Tokens:
         return cls(path.read_text().strip())
 
     def for_namespace(self, namespace: str) -> str:
-        return hmac.digest(self.host.encode(), namespace.encode(), "sha256").hex()[:48]
+        return f"{namespace}.{self.ticket(namespace)}"
+
+    def ticket(self, subject: str) -> str:
+        return hmac.digest(self.host.encode(), subject.encode(), "sha256").hex()[:48]
 
     def allows(self, token: str, namespace: str | None = None) -> bool:
         valid = [self.host, self.for_namespace(namespace)] if namespace else [self.host]

@@ -13,6 +13,7 @@ from huggingface_hub import (
     CommitOperationDelete,
     HfApi,
     constants,
+    get_token,
     hf_hub_url,
     set_client_factory,
 )
@@ -28,7 +29,7 @@ T = TypeVar("T")
 class HubClient:
     def __init__(self, endpoint: str | None, token: str | None, timeout: float = 60) -> None:
         """With an endpoint of its own, the token of `hf auth login` is never sent."""
-        self._api = HfApi(endpoint, token or (False if endpoint else None))
+        self.api = HfApi(endpoint, token or (False if endpoint else None))
         self._timeout = timeout
         self._created: set[str] = set()
 
@@ -46,8 +47,11 @@ class HubClient:
             constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_TELEMETRY = True
 
     async def _run(self, repo: str, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(self.guarded, repo, work)
+
+    def guarded(self, repo: str, work: Callable[[], T]) -> T:
         try:
-            return await asyncio.to_thread(work)
+            return work()
         except MusterError:
             raise
         except Exception as error:  # noqa: BLE001  The client raises anything on a garbled reply.
@@ -55,7 +59,7 @@ class HubClient:
             cause = {401: "not found, or the token is not valid", 403: "the token has no access"}
             text = cause.get(status or 0) or printable(error, 200) or type(error).__name__
             kind = Refused if status in (401, 403, 404) else Unavailable
-            raise kind(f"Hub repo {repo} at {self._api.endpoint}: {text}") from None
+            raise kind(f"Hub repo {repo} at {self.api.endpoint}: {text}") from None
 
     async def push(
         self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None
@@ -64,25 +68,48 @@ class HubClient:
 
         def push() -> None:
             if repo not in self._created:
-                self._api.create_repo(repo, exist_ok=True)
+                self.api.create_repo(repo, exist_ok=True)
                 self._created.add(repo)
             operations = [CommitOperationAdd(name, path) for name, path in files.items()]
-            commit = self._api.create_commit(repo, operations, commit_message=message)
+            commit = self.api.create_commit(repo, operations, commit_message=message)
             if tag:
-                self._api.create_tag(repo, tag=tag, revision=commit.oid)
+                self.api.create_tag(repo, tag=tag, revision=commit.oid)
 
         await self._run(repo, push)
 
     async def tags(self, repo: str) -> list[str]:
         """Empty if the repo does not exist."""
         try:
-            refs = await self._run(repo, lambda: self._api.list_repo_refs(repo))
+            refs = await self._run(repo, lambda: self.api.list_repo_refs(repo))
         except Refused:
             return []
         return [tag.name for tag in refs.tags]
 
-    async def files(self, repo: str) -> list[str]:
-        return await self._run(repo, lambda: self._api.list_repo_files(repo))
+    async def may_write(self, repo: str) -> bool | None:
+        """None if only creating the repo would tell. Raises Refused for a bad token."""
+        if not (self.api.token or (self.api.token is None and get_token())):
+            raise Refused("no Hub token is set")
+        account = await self._run(repo, self.api.whoami)
+
+        def check() -> bool | None:
+            try:
+                self.api.auth_check(repo, write=True)
+            except HfHubHTTPError as error:
+                if error.response.status_code not in (401, 403, 404):
+                    raise
+                if error.response.status_code != 404:
+                    return False
+                owners = [account["name"], *(org["name"] for org in account.get("orgs", ()))]
+                role = account["auth"]["accessToken"]["role"]
+                if role == "read" or repo.partition("/")[0] not in owners:
+                    return False
+                return True if role == "write" else None
+            return True
+
+        return await self._run(repo, check)
+
+    async def files(self, repo: str, revision: str = "main") -> list[str]:
+        return await self._run(repo, lambda: self.api.list_repo_files(repo, revision=revision))
 
     async def fetch(
         self, repo: str, revision: str, names: Iterable[str], folder: Path, max_bytes: int
@@ -92,13 +119,13 @@ class HubClient:
         def fetch() -> None:
             commit = revision
             for name in names:
-                url = hf_hub_url(repo, name, revision=commit, endpoint=self._api.endpoint)
-                found = self._api.get_hf_file_metadata(url=url, timeout=self._timeout)
+                url = hf_hub_url(repo, name, revision=commit, endpoint=self.api.endpoint)
+                found = self.api.get_hf_file_metadata(url=url, timeout=self._timeout)
                 if found.size is None or found.size > max_bytes or not found.commit_hash:
                     raise Malformed(f"{name} in {repo} is larger than it can be")
                 # By commit: asked for a branch, the client falls back to stale files on an error.
                 commit = found.commit_hash
-                self._api.hf_hub_download(
+                self.api.hf_hub_download(
                     repo, name, revision=commit, local_dir=folder, etag_timeout=self._timeout
                 )
             shutil.rmtree(folder / ".cache", ignore_errors=True)
@@ -110,9 +137,9 @@ class HubClient:
 
         def forget() -> None:
             for tag in tags:
-                self._api.delete_tag(repo, tag=tag)
+                self.api.delete_tag(repo, tag=tag)
             if deletions := [CommitOperationDelete(name) for name in files]:
-                self._api.create_commit(repo, deletions, commit_message="Remove old updates")
-            self._api.super_squash_history(repo)
+                self.api.create_commit(repo, deletions, commit_message="Remove old updates")
+            self.api.super_squash_history(repo)
 
         await self._run(repo, forget)

@@ -3,9 +3,23 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import ClassVar
 
 from node.protocol.reasons import Reason, Status
+from node.protocol.record import Record
+
+
+class Phase(StrEnum):
+    STARTING = "starting"
+    SYNCING = "syncing"
+    """Reading the tally, the all-reduce, and applying the aggregate."""
+    TRAINING = "training"
+    COMMITTING = "committing"
+    DELIVERING = "delivering"
+    JUDGING = "judging"
+    VOTING = "voting"
+    WAITING = "waiting"
 
 
 @dataclass(frozen=True)
@@ -25,12 +39,48 @@ Emit = Callable[[Event], None]
 
 
 @dataclass(frozen=True)
+class Detail(Event):
+    """For the status and the metrics. Too frequent or too large for a log."""
+
+
+@dataclass(frozen=True)
+class Entered(Detail):
+    round: int
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Synced(Detail):
+    in_sync: bool
+
+
+@dataclass(frozen=True)
+class Recorded(Detail):
+    record: Record
+
+
+@dataclass(frozen=True)
+class Dialled(Detail):
+    """Whether a validator could connect to the announced address."""
+
+    reachable: bool
+
+
+@dataclass(frozen=True)
 class Started(Event):
     template = "{role} {hotkey} is UID {uid} in run {run:.12}; address: {address}"
     role: str
     uid: int
     hotkey: str
     run: str
+    address: str
+    run_name: str
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Serving(Event):
+    template = "the status page is at {address}"
     address: str
 
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from node.observe.events import Event
+from node.observe.events import Detail, Event
 from node.protocol.errors import printable
 
 FILE_BYTES = 8 << 20
@@ -23,6 +23,8 @@ class Log:
         self._terminal = sys.stderr.isatty()
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, Detail):
+            return
         now, text = datetime.now(UTC), printable(event.text(), 2000)
         head = {"time": now.isoformat(timespec="milliseconds"), "level": event.level}
         line = json.dumps(head | {"event": event.name, "message": text} | asdict(event))

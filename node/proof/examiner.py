@@ -96,7 +96,7 @@ class Examiner:
             return finding
         if (key := (finding.manifest, setting.typical_norm)) not in self._probes:
             manifest = docket.manifests[finding.manifest]
-            update = self._exchange.decode_all(map(docket.read, manifest.pieces))
+            update = self._exchange.decoded(lambda index: docket.read(manifest.pieces[index]))
             self._probes[key] = self._prober.probe(setting, manifest, update, finding.norm)
         return finding.model_copy(update={"probe": self._probes[key]})
 

@@ -7,14 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from node.data.corpus import Batch, Corpus
+from node.data.corpus import Batch, Corpus, Stream
 from node.proof.statistics import Gains, rank_test
-from node.protocol.draws import draw, sample
+from node.protocol.draws import draw
 from node.protocol.messages import Manifest
 from node.protocol.record import MICRO, NORM_UNIT, WINDOWS, Probe
 from node.protocol.spec import Run
 from node.reduce.layout import Vector
 from node.reduce.state import State
+from node.reduce.vectors import Computed, Ranged, parts
 
 STEP = 0.25
 """The probing step, as a share of a typical update."""
@@ -26,7 +27,7 @@ MAX_LOSS = 100.0
 
 
 class Scale(Protocol):
-    def measure(self, weights: Vector, batch: Batch) -> Vector:
+    def measure(self, weights: Ranged, batch: Batch) -> Vector:
         """The loss at every position of every row."""
 
 
@@ -41,11 +42,11 @@ class Setting:
     typical_norm: int
 
 
-def held_out_loss(scale: Scale, corpus: Corpus, weights: Vector) -> int:
+def held_out_loss(scale: Scale, corpus: Corpus, weights: Ranged) -> int:
     return round(float(_losses(scale, weights, corpus.held_out).mean()) * MICRO)
 
 
-def _losses(scale: Scale, weights: Vector, batch: Batch) -> Gains:
+def _losses(scale: Scale, weights: Ranged, batch: Batch) -> Gains:
     losses = scale.measure(weights, batch).astype(np.float64)
     return np.fmin(losses, MAX_LOSS)
 
@@ -58,12 +59,12 @@ class Prober:
         self._corpus = corpus
         self._scale = scale
 
-    def loss(self, weights: Vector) -> int:
+    def loss(self, weights: Ranged) -> int:
         return held_out_loss(self._scale, self._corpus, weights)
 
-    def probe(self, setting: Setting, manifest: Manifest, update: Vector, norm: int) -> Probe:
+    def probe(self, setting: Setting, manifest: Manifest, update: Ranged, norm: int) -> Probe:
         assigned, decoys = self._draw(setting, manifest)
-        weights, batch = setting.state.weights, self._corpus.batch(assigned + decoys)
+        weights, batch = setting.state.weights, np.concatenate([assigned, decoys])
         before = _losses(self._scale, weights, batch)
 
         gains = before - _losses(self._scale, self._step_in_band(setting, update), batch)
@@ -73,7 +74,7 @@ class Prober:
 
         # Harm is measured on the update as it would be averaged: whole, and clipped.
         kept = min(1.0, self._run.spec.scoring.clip_ratio * setting.typical_norm / norm)
-        stepped = weights - update * np.float32(STEP * kept)
+        stepped = Computed(len(weights), lambda w: weights[w] - update[w] * np.float32(STEP * kept))
         after = _losses(self._scale, stepped, batch[len(assigned) :])
         decoy_gains = (before[len(assigned) :] - after).mean(axis=1)
         return Probe(
@@ -84,37 +85,34 @@ class Prober:
             gain_error=round(max(float(decoy_gains.std()) / sqrt(len(decoys)), RESOLUTION) * MICRO),
         )
 
-    def _draw(self, setting: Setting, manifest: Manifest) -> tuple[list[int], list[int]]:
-        """Sequences spread evenly over all claimed steps, and decoys from outside that sample."""
-        spec, hotkey = self._run.spec, manifest.signer
-        slots = [(s.block, s.steps * spec.training.batch_size) for s in manifest.claim]
-        claimed = sum(count for _, count in slots)
-        size = min(spec.scoring.samples, claimed, len(self._corpus) // 2)
-        assigned = []
-        for stratum in range(size):
-            low, high = stratum * claimed // size, (stratum + 1) * claimed // size
-            counter = low + draw(high - low, "sample", setting.seed, hotkey, stratum)
-            for block, count in slots:
-                if counter < count:
-                    block_hash = setting.block_hashes[block]
-                    assigned.append(
-                        self._corpus.assigned(self._run.id, hotkey, block_hash, counter)
-                    )
-                    break
-                counter -= count
-        labels = ("decoy", setting.seed, hotkey)
-        return assigned, sample(spec.scoring.samples, len(self._corpus), *labels, without=assigned)
+    def _draw(self, setting: Setting, manifest: Manifest) -> tuple[Batch, Batch]:
+        spec, hashes = self._run.spec, setting.block_hashes
+        claimed = [
+            (
+                Stream(self._run.id, manifest.signer, hashes[s.block]),
+                s.steps * spec.training.batch_size,
+            )
+            for s in manifest.claim
+        ]
+        return self._corpus.evidence(claimed, spec.scoring.samples, setting.seed)
 
-    def _step_in_band(self, setting: Setting, update: Vector) -> Vector:
+    def _step_in_band(self, setting: Setting, update: Ranged) -> Ranged:
         """The weights after a step of a fixed length along a few neighbouring layers."""
         layout = setting.state.layout
         first = draw(len(layout.layers), "band", setting.seed)
         layers = (layout.layers * 2)[first : first + max(1, len(layout.layers) // BANDS)]
         band = [where for layer in layers for where in layer]
-        length = sqrt(sum(float(np.square(update[w], dtype=np.float64).sum()) for w in band))
+        values = (part for where in band for _, part in parts(update, where))
+        length = sqrt(sum(float(np.square(part, dtype=np.float64).sum()) for part in values))
         share = sum(where.stop - where.start for where in band) / layout.size
         wanted = STEP * setting.typical_norm / NORM_UNIT * sqrt(share)
-        stepped = setting.state.weights.copy()
-        for where in band:
-            stepped[where] -= update[where] * np.float32(wanted / max(length, 1e-20))
-        return stepped
+        scale = np.float32(wanted / max(length, 1e-20))
+
+        def stepped(where: slice) -> Vector:
+            weights = setting.state.weights[where].copy()
+            for tensor in band:
+                if (low := max(where.start, tensor.start)) < (high := min(where.stop, tensor.stop)):
+                    weights[low - where.start : high - where.start] -= update[low:high] * scale
+            return weights
+
+        return Computed(layout.size, stepped)

@@ -30,6 +30,8 @@ class Method(StrEnum):
     PUT = "put"
     REDUCED = "reduced"
     """Ask for a piece of a record's aggregate, and wait a while if it is being made."""
+    DIAL_BACK = "dial-back"
+    """Ask for a new connection to the address on chain. The answer is a byte: 1 if it worked."""
 
 
 class Request(Model):

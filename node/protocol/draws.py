@@ -30,3 +30,8 @@ def sample(size: int, bound: int, *labels: Label, without: Iterable[int] = ()) -
                 yield number
 
     return list(islice(fresh(), min(size, bound - len(taken))))
+
+
+def permutation(size: int, *labels: Label) -> list[int]:
+    keys = blake3(canonical(labels)).digest(8 * size)
+    return sorted(range(size), key=lambda index: keys[8 * index : 8 * index + 8])

@@ -1,5 +1,8 @@
 """Errors by whose problem they are. Each message says what happened, in one line."""
 
+import re
+from collections.abc import Iterable
+
 
 class MusterError(Exception):
     """A failure that an operator can read without a traceback."""
@@ -33,3 +36,11 @@ def printable(text: object, limit: int = 300) -> str:
     """One bounded line without control characters, for text that a stranger may have chosen."""
     line = "".join(c if c.isprintable() else " " for c in str(text)[: limit + 1]).strip()
     return line if len(line) <= limit else line[:limit] + "..."
+
+
+def redacted(text: str, secrets: Iterable[str] = ()) -> str:
+    """Without these secrets, and without the parts of a URL that can carry a key."""
+    for value in secrets:
+        text = text.replace(value, "***")
+    text = re.sub(r"(?<=://)[^\s/]*@", "***@", text)
+    return re.sub(r"(\bwss?://[^\s/?]+/|://[^\s?]{1,2000}\?)[^\s'\"]*[^\s'\":;,]", r"\1***", text)

@@ -120,7 +120,7 @@ MEANINGS: dict[Reason, Meaning] = {
     Reason.PAUSED: Meaning(
         Status.NON_PARTICIPATING,
         "The node follows the run without training.",
-        "Set training.enabled = true to earn.",
+        "To earn, run `muster resume`, or set training.enabled = true.",
     ),
     Reason.SYNCING: Meaning(
         Status.NON_PARTICIPATING,

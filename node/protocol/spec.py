@@ -40,9 +40,26 @@ class ModelSpec(Model):
 
 class DataSpec(Model):
     path: str | None = None
+    repo: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*$")
+    revision: str | None = None
     include: tuple[str, ...] = ("*",)
+    column: str = "text"
+    group_sequences: int | None = Field(None, ge=1)
     sequence_length: int = Field(128, ge=8)
     held_out: int = Field(512, ge=1)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.path and self.repo:
+            raise ValueError("give either path (local files) or repo (a data set on the Hub)")
+        return self
+
+
+class LoraSpec(Model):
+    rank: int = Field(16, ge=1, le=4096)
+    alpha: int = Field(32, ge=1)
+    modules: tuple[str, ...] = ()
+    """None named means peft's choice for the architecture: the query and value projections."""
 
 
 class TrainingSpec(Model):
@@ -118,13 +135,21 @@ class Recipe(Model):
     rounds: int = Field(ge=1, lt=2**31)
     seed: int = Field(0, ge=0, lt=2**63)
     checkpoint_every: int = Field(10, ge=1)
+    shard_mb: int = Field(2000, ge=1)
     model: ModelSpec
+    lora: LoraSpec | None = None
     data: DataSpec = DataSpec()
     training: TrainingSpec = TrainingSpec()
     exchange: ExchangeSpec = ExchangeSpec()
     scoring: ScoringSpec = ScoringSpec()
     schedule: Schedule = Schedule()
     validators: ValidatorSpec
+
+    @model_validator(mode="after")
+    def _adapters_have_a_base(self) -> Self:
+        if self.lora and not self.model.pretrained:
+            raise ValueError("lora needs model.pretrained")
+        return self
 
     @property
     def step_tokens(self) -> int:
@@ -141,13 +166,19 @@ class Genesis(Model):
     state: Digest
     loss: Count
     parameters: Count
+    """Those that are trained. `frozen` counts those of a LoRA run's base."""
+    frozen: Count = 0
+    weights: tuple[FileName, ...] = ("model.safetensors",)
+    base: dict[FileName, Digest] = Field(default_factory=dict)
+    """The files of that base, which only the starting checkpoint holds, in `base/`."""
     buffers: tuple[str, ...]
     """Tensors of the weights file that are not trained."""
     buffers_digest: Digest
     config: Digest
     files: dict[FileName, Digest]
-    """The tokenizer and the generation settings."""
+    """What every checkpoint repeats: the tokenizer, the shards' index, the adapters' config."""
     byte_tokens: bool
+    separator: Count | None = None
     data: Digest
 
 

@@ -59,8 +59,11 @@ class Signed(Generic[D]):
     raw: bytes
 
 
-def digest(data: bytes | memoryview) -> str:
-    return blake3(data).hexdigest()
+def digest(*parts: bytes | memoryview) -> str:
+    hasher = blake3()
+    for part in parts:
+        hasher.update(part)
+    return hasher.hexdigest()
 
 
 def canonical(value: Any) -> bytes:

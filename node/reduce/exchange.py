@@ -5,6 +5,7 @@ reordered, they round differently from one processor to the next.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from math import sqrt
 
 import numpy as np
@@ -16,6 +17,7 @@ from node.protocol.spec import ExchangeSpec
 from node.reduce.codecs import CODECS
 from node.reduce.layout import Vector, piece_ranges
 from node.reduce.state import State
+from node.reduce.vectors import Computed, Ranged, blank
 
 MAX_VALUE = 2.0**16
 """No real update comes near this, and below it no sum can overflow."""
@@ -32,15 +34,24 @@ class Exchange:
         where = self.ranges[index]
         return self._codec.decode(data, where.stop - where.start)
 
-    def decode_all(self, pieces: Iterable[bytes]) -> Vector:
-        values = np.empty(self.ranges[-1].stop, np.float32)
-        for index, data in enumerate(pieces):
-            values[self.ranges[index]] = self.decode(index, data)
-        return values
+    def decoded(self, read: Callable[[int], bytes]) -> Computed:
+        """An update or aggregate as a vector, of which only the ranges asked for are decoded."""
+        size, piece = self._spec.piece_size, lru_cache(2)(lambda i: self.decode(i, read(i)))
 
-    def encode(self, change: Vector, residual: Vector) -> tuple[list[bytes], Vector]:
+        def compute(where: slice) -> Vector:
+            indices = range(where.start // size, (where.stop - 1) // size + 1)
+            return np.concatenate(
+                [piece(i)[max(0, where.start - i * size) : where.stop - i * size] for i in indices]
+            )
+
+        return Computed(self.ranges[-1].stop, compute)
+
+    def decode_all(self, pieces: Sequence[bytes]) -> Vector:
+        return self.decoded(pieces.__getitem__)[0 : self.ranges[-1].stop]
+
+    def encode(self, change: Ranged, residual: Vector) -> tuple[list[bytes], Vector]:
         """An update's pieces, and the new residual: what the codec could not express."""
-        pieces, left = [], np.empty_like(change)
+        pieces, left = [], blank(len(change))
         for index, where in enumerate(self.ranges):
             wanted = residual[where] * np.float32(self._spec.error_decay)
             wanted += change[where]
@@ -84,8 +95,10 @@ class Exchange:
         """The outer step: Nesterov momentum, with the aggregate as the gradient."""
         rate = np.float32(self._spec.outer_learning_rate)
         decay = np.float32(self._spec.outer_momentum)
-        weights, momentum = np.empty_like(state.weights), np.empty_like(state.momentum)
+        weights, momentum = blank(state.layout.size), blank(state.layout.size)
         for (index, where), data in zip(enumerate(self.ranges), aggregate, strict=True):
+            if len(data) != self.sizes[index]:
+                raise Malformed("the aggregate's pieces have the wrong number or size")
             gradient = self.decode(index, data)
             momentum[where] = state.momentum[where] * decay + gradient
             weights[where] = state.weights[where] - (momentum[where] * decay + gradient) * rate
@@ -94,10 +107,9 @@ class Exchange:
     def apply(self, state: State, record: Record, read: Callable[[str], bytes]) -> State:
         """The state after a record. The caller compares its digest with the record's."""
         if record.outcome is Outcome.APPLIED:
-            pieces = list(map(read, record.aggregate))
-            if list(map(len, pieces)) != self.sizes:
+            if len(record.aggregate) != len(self.ranges):
                 raise Malformed("the aggregate's pieces have the wrong number or size")
-            return self.step(state, pieces)
+            return self.step(state, map(read, record.aggregate))
         if record.outcome is Outcome.ROLLED_BACK:
             return State.at_rest(state.layout, state.weights)
         return state

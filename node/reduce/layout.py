@@ -55,8 +55,5 @@ class Layout:
                 found.setdefault(layer, []).append(where)
         return [found[layer] for layer in sorted(found)] or [[slice(0, self.size)]]
 
-    def flatten(self, tensors: Mapping[str, NDArray[Any]]) -> Vector:
-        return np.concatenate([tensors[name].ravel() for name, _ in self.shapes], dtype=np.float32)
-
     def views(self, vector: Vector) -> dict[str, Vector]:
         return {name: vector[self.ranges[name]].reshape(shape) for name, shape in self.shapes}

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from node.protocol.wire import Digest, Model, canonical, digest
 from node.reduce.layout import Layout, Vector, piece_ranges
+from node.reduce.vectors import blank
 
 CHUNK = 1 << 18
 
@@ -34,17 +35,21 @@ class State:
         return cls(layout, weights, np.zeros(layout.size, np.float32))
 
     @classmethod
-    def from_chunks(cls, index: Index, chunks: Mapping[str, bytes]) -> "State":
-        halves = [np.frombuffer(chunks[name], "<f4").reshape(2, -1) for name in index.chunks]
-        weights, momentum = np.concatenate(halves, axis=1, dtype=np.float32)
-        return cls(Layout(index.shapes), weights, momentum)
+    def unfilled(cls, index: Index) -> "State":
+        layout = Layout(index.shapes)
+        return cls(layout, blank(layout.size), blank(layout.size))
 
-    def _chunk(self, where: slice) -> bytes:
-        return np.concatenate([self.weights[where], self.momentum[where]], dtype="<f4").tobytes()
+    def fill(self, number: int, chunk: bytes) -> None:
+        """Only for an `unfilled` state, before its digest is asked for."""
+        where = slice(number * CHUNK, (number + 1) * CHUNK)
+        self.weights[where], self.momentum[where] = np.frombuffer(chunk, "<f4").reshape(2, -1)
+
+    def _halves(self, where: slice) -> tuple[memoryview, memoryview]:
+        return _bytes(self.weights[where]), _bytes(self.momentum[where])
 
     @cached_property
     def _chunks(self) -> list[tuple[str, slice]]:
-        return [(digest(self._chunk(w)), w) for w in piece_ranges(self.layout.size, CHUNK)]
+        return [(digest(*self._halves(w)), w) for w in piece_ranges(self.layout.size, CHUNK)]
 
     @cached_property
     def _index(self) -> bytes:
@@ -58,12 +63,22 @@ class State:
         """The index or the chunk with this digest."""
         if name == self.digest:
             return self._index
-        return next((self._chunk(where) for known, where in self._chunks if known == name), None)
+        where = next((where for known, where in self._chunks if known == name), None)
+        return where and b"".join(self._halves(where))
+
+
+def flatten(layout: Layout, tensors: Mapping[str, NDArray[Any]]) -> Vector:
+    vector = blank(layout.size)
+    for name, view in layout.views(vector).items():
+        view[...] = tensors[name]
+    return vector
+
+
+def _bytes(tensor: NDArray[Any]) -> memoryview:
+    return tensor.ravel().view(np.uint8).data
 
 
 def digest_tensors(tensors: Mapping[str, NDArray[Any]]) -> str:
     return digest(
-        canonical(
-            {name: (t.dtype.str, t.shape, digest(t.tobytes())) for name, t in tensors.items()}
-        )
+        canonical({name: (t.dtype.str, t.shape, digest(_bytes(t))) for name, t in tensors.items()})
     )

@@ -26,15 +26,26 @@ async def fetch_run(hub: Hub, repo: str, run_id: str | None, revision: str, fold
     return Run.read(checkpoint.read_part(folder, checkpoint.RUN), run_id)
 
 
-async def fetch_genesis(hub: Hub, repo: str, run_id: str, folder: Path) -> None:
+async def fetch_description(hub: Hub, repo: str, run_id: str, folder: Path) -> Run:
+    """The starting checkpoint without its weights."""
     run = await fetch_run(hub, repo, run_id, tag(run_id, 0), folder)
-    names = [checkpoint.CONFIG, checkpoint.WEIGHTS, *run.spec.genesis.files]
-    await hub.fetch(repo, tag(run_id, 0), names, folder, _tensor_bytes(run))
+    names = [checkpoint.CONFIG, *run.spec.genesis.files]
+    await hub.fetch(repo, tag(run_id, 0), names, folder, SMALL_FILE_BYTES)
+    checkpoint.check_pinned(folder, run)
+    return run
+
+
+async def fetch_genesis(hub: Hub, repo: str, run_id: str, folder: Path) -> None:
+    run = await fetch_description(hub, repo, run_id, folder)
+    pinned = run.spec.genesis
+    names = [*pinned.weights, *(f"{checkpoint.BASE}/{name}" for name in pinned.base)]
+    await hub.fetch(repo, tag(run_id, 0), names, folder, _tensor_bytes(run) + 4 * pinned.frozen)
 
 
 def read_genesis(folder: Path, run_id: str) -> tuple[Run, State]:
     run = Run.read(checkpoint.read_part(folder, checkpoint.RUN), run_id)
     checkpoint.check_pinned(folder, run)
+    checkpoint.check_base(folder, run)
     return run, checkpoint.read_state(folder, Head(run))
 
 
@@ -42,14 +53,14 @@ async def fetch_checkpoint(
     hub: Hub, repo: str, run: Run, at: tuple[int, int], folder: Path
 ) -> None:
     """All files of the checkpoint at (round, step)."""
-    names = [checkpoint.CONFIG, checkpoint.WEIGHTS, checkpoint.CARD, checkpoint.RUN]
+    names = [checkpoint.CONFIG, *run.spec.genesis.weights, checkpoint.CARD, checkpoint.RUN]
     names += [checkpoint.CONTENTS, *run.spec.genesis.files]
     names += [checkpoint.RECORD] * (at[0] > 0) + [checkpoint.MOMENTUM] * (at[1] == 0)
     await hub.fetch(repo, tag(run.id, *at), names, folder, _tensor_bytes(run))
 
 
 async def fetch_state(hub: Hub, repo: str, head: Head, folder: Path) -> State:
-    names = [checkpoint.WEIGHTS, checkpoint.MOMENTUM]
+    names = [*head.run.spec.genesis.weights, checkpoint.MOMENTUM]
     await hub.fetch(repo, tag(head.run.id, head.round), names, folder, _tensor_bytes(head.run))
     return await asyncio.to_thread(checkpoint.read_state, folder, head)
 

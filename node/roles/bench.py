@@ -72,9 +72,9 @@ class Bench:
             try:
                 await self._verify(name, voters)
             except Unavailable as error:
-                self._node.emit(Trouble(f"checking record {name[:12]}", str(error)))
+                self._node.emit(Trouble("checking record", f"{name[:12]}: {error}"))
             except Malformed as error:
-                self._node.emit(Trouble(f"refusing record {name[:12]}", str(error)))
+                self._node.emit(Trouble("refusing record", f"{name[:12]}: {error}"))
                 self._opinions[name] = False
         return self._opinions.get(name, False)
 
@@ -116,6 +116,7 @@ class Bench:
         await asyncio.to_thread(database.add_pieces, draft.pieces, number, True)
         database.add_document(record, number)
         self._opinions[record.digest] = True
+        self._follower.expect(draft.state)
 
     async def _docket(
         self,

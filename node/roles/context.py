@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from node.config import NodeConfig
-from node.observe.events import Emit, Trouble
+from node.config.schema import NodeConfig
+from node.observe.events import Emit, Entered, Phase, Trouble
 from node.protocol.errors import ConfigError, Malformed, Unavailable
 from node.protocol.spec import Run, RunSpec
 from node.protocol.subnet import Neuron, Subnet
@@ -56,6 +56,14 @@ class Node:
 
     def me(self, subnet: Subnet) -> Neuron:
         return registered(subnet, self.hotkey, self.spec.netuid)
+
+    @contextmanager
+    def phase(self, round_number: int, phase: Phase) -> Iterator[None]:
+        self.emit(Entered(round_number, phase))
+        try:
+            yield
+        finally:
+            self.emit(Entered(round_number, Phase.WAITING))
 
     @contextmanager
     def tolerating(self, task: str) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import asyncio
 from time import perf_counter
 
-from node.observe.events import Committed, Delivered, Trained, Trouble
+from node.observe.events import Committed, Delivered, Phase, Trained, Trouble
 from node.protocol.admission import oldest_block
 from node.protocol.calls import Method
 from node.protocol.commitment import Pointer
@@ -55,9 +55,24 @@ class Contributor:
         await asyncio.to_thread(worker.settle, self.follower.head, self.follower.state)
         if not self.submitted(now):
             allowance = node.spec.training.allowance(now.number - worker.head.round)
-            await self._train(now, allowance, now.commit - self._lead, True)
-            if worker.steps:
-                await self._prepare(now)
+            await self._await_resume(now.commit - self._lead)
+            with node.phase(now.number, Phase.TRAINING), node.tolerating("training"):
+                await self._train(now, allowance, now.commit - self._lead, True)
+        with node.phase(now.number, Phase.COMMITTING):
+            await self._commit(now)
+
+    @property
+    def paused(self) -> bool:
+        return self.node.folder.paused.exists()
+
+    async def _await_resume(self, until: int) -> None:
+        while self.paused and (block := await self.node.chain.head()) < until:
+            await self.node.chain.wait(block + 1)
+
+    async def _commit(self, now: Round) -> None:
+        node, worker = self.node, self.worker
+        if worker.steps and not self.submitted(now):
+            await self._prepare(now)
         if manifest := self.submitted(now):
             pointer = Pointer(now.number, manifest.digest)
             if await node.persist(
@@ -71,7 +86,8 @@ class Contributor:
         if (manifest := self.submitted(now)) and training.overlap_steps:
             done = steps_in(manifest.body.claim)
             most = training.allowance(training.carry_rounds)
-            await self._train(now, min(done + training.overlap_steps, most), until, False)
+            with self.node.tolerating("training"):
+                await self._train(now, min(done + training.overlap_steps, most), until, False)
 
     async def _train(self, now: Round, steps: int, until: int, may_wait: bool) -> None:
         node, worker = self.node, self.worker
@@ -84,9 +100,11 @@ class Contributor:
         losses: list[float] = []
         since, micro_batch = perf_counter(), worker.learner.micro_batch
         while worker.steps < steps and (block := await node.chain.head()) < until:
-            if len(worker.claim) >= MAX_STRETCHES:  # The last block feeds the rest.
+            # Remote data is fetched ahead, which a block that is not yet known would not allow.
+            settled = worker.corpus.remote and worker.claim and worker.claim[-1].block >= oldest
+            if settled or len(worker.claim) >= MAX_STRETCHES:  # The last block feeds the rest.
                 block = worker.claim[-1].block
-            if block < oldest:
+            if block < oldest or self.paused:
                 break
             try:
                 losses.append(

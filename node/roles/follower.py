@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from node.observe.events import Applied, Judged, Restored, Trouble, Void
+from node.observe.events import Applied, Judged, Recorded, Restored, Synced, Trouble, Void
 from node.protocol.commitment import Pointer
 from node.protocol.errors import ConfigError, Malformed, Outdated, Pruned, Unavailable
 from node.protocol.explanation import explain
@@ -44,6 +44,7 @@ class Follower:
         """Without `allreduce`, as for a validator, aggregates come straight from validators."""
         self._node, self._peers, self._allreduce = node, peers, allreduce
         self.head, self.state = Head(node.run), genesis
+        self._expected: State | None = None
         self.listeners: list[Callable[[Head, State], None]] = []
         if node.folder.state.exists():
             try:
@@ -62,6 +63,10 @@ class Follower:
     @property
     def in_sync(self) -> bool:
         return self.head.digest == self.decided.digest
+
+    def expect(self, state: State) -> None:
+        """A state that judging has produced, which then need not be computed again."""
+        self._expected = state
 
     async def read_tallies(self, block: int) -> None:
         """Learn the newest decided record from the chain alone."""
@@ -83,6 +88,8 @@ class Follower:
         subnet = await self._peers.refresh()
         miners = [n.hotkey for n in subnet.neurons if n.commitment and not n.commitment.validator]
         newest = await sources.record(self.decided, miners[:REPLAY_ROUNDS])
+        if newest.body.parent != self.head.digest:  # Being one record behind is part of a round.
+            self._node.emit(Synced(False))
         try:
             for record in await self._path(sources, newest):
                 await self._apply(sources, record)
@@ -116,7 +123,10 @@ class Follower:
                 with node.tolerating("all-reduce"):
                     await self._allreduce.run(record, deadline)
             await sources.aggregate(body)
-        state = await asyncio.to_thread(node.exchange.apply, self.state, body, node.database.piece)
+        state, self._expected = self._expected, None
+        if not state or state.digest != body.state:
+            read = node.database.piece
+            state = await asyncio.to_thread(node.exchange.apply, self.state, body, read)
         await self._adopt(record, state)
 
     async def _restore(self, record: Signed[Record], state: State, source: str) -> None:
@@ -130,6 +140,7 @@ class Follower:
         node.database.add_decided(record)
         await asyncio.to_thread(node.folder.save_state, head, state)
         self.head, self.state = head, state
+        node.emit(Recorded(body))
         traffic = node.transport.sent, node.transport.received
         node.emit(
             Applied(

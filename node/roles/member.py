@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from node.data.corpus import Corpus
+from node.observe.events import Phase, Synced
 from node.proof.examiner import Examiner
 from node.protocol.calls import Method
 from node.protocol.commitment import Commitment
@@ -100,6 +101,8 @@ class Member:
             with self._node.tolerating("following the run"):
                 await self._round()
                 pause = 0.0
+            if pause:
+                self._node.emit(Synced(False))
 
     async def _round(self) -> None:
         """Safe to enter at any block, and again after any failure."""
@@ -107,10 +110,12 @@ class Member:
         await self._tidy()
         block = await node.chain.head(fresh=True)
         now = node.spec.schedule.round_at(block)
-        await follower.read_tallies(block)
-        node.database.drop_void(follower.decided.round, now.number - 1)
-        await self._announcer.announce(follower.decided)
-        await self._sync(now)
+        with node.phase(now.number, Phase.SYNCING):
+            await follower.read_tallies(block)
+            node.database.drop_void(follower.decided.round, now.number - 1)
+            await self._announcer.announce(follower.decided)
+            await self._sync(now)
+        node.emit(Synced(follower.in_sync))
         if follower.head.final:
             return
         if await node.chain.head() < now.tally and follower.decided.round < node.spec.rounds:

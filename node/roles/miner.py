@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from node.observe.events import Phase
 from node.protocol.errors import Unavailable
 from node.protocol.messages import Presence
 from node.protocol.schedule import Round
@@ -50,7 +51,8 @@ class Miner:
         manifest = contributor.release(now, subnet) if contributor else None
         if contributor and manifest:
             tasks["delivering"] = lambda: contributor.deliver(manifest, validators)
-        await node.persist(now.deliver, tasks)
+        with node.phase(now.number, Phase.DELIVERING):
+            await node.persist(now.deliver, tasks)
         if manifest and (own := node.me(subnet).commitment) and not own.address:
             await self._knock(now, subnet)
 
@@ -65,4 +67,5 @@ class Miner:
     def _presence(self) -> Presence:
         if not self._follower.in_sync:
             return Presence.SYNCING
-        return Presence.TRAINING if self._contributor else Presence.PAUSED
+        trains = self._contributor and not self._contributor.paused
+        return Presence.TRAINING if trains else Presence.PAUSED

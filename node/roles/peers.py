@@ -2,12 +2,20 @@
 
 from contextlib import suppress
 
+from node.config.schema import NodeConfig
 from node.protocol.calls import Method, Reply, Request, pack, unpack
+from node.protocol.commitment import Address
 from node.protocol.errors import Malformed, Refused, Unavailable, printable
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.tally import ranked
 from node.roles.context import Node
 from node.store.deny import DenyList
+
+
+def dialable(neuron: Neuron, config: NodeConfig) -> Address | None:
+    """A stranger must not be able to point us at our own network."""
+    address = neuron.commitment.address if neuron.commitment else None
+    return address if address and (address.ip.is_global or config.p2p.allow_private) else None
 
 
 class Peers:
@@ -57,9 +65,7 @@ class Peers:
         neuron = self._book.by_hotkey.get(hotkey)
         if not (neuron and neuron.commitment and self._welcome(neuron)):
             raise Unavailable(f"{hotkey} is denied, or is not in the run")
-        address = neuron.commitment.address
-        if address and not (address.ip.is_global or self._node.config.p2p.allow_private):
-            address = None  # A stranger must not be able to point us at our own network.
+        address = dialable(neuron, self._node.config)
         request = Request(method=method, sender=self._node.hotkey, digest=digest, index=index)
         try:
             raw = await self._node.transport.call(

@@ -1,7 +1,9 @@
 """Pushes to the Hub beside the main loop, so that the Hub can never hold up a round."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from node.observe.events import Published
@@ -12,7 +14,7 @@ from node.protocol.wire import Signed
 from node.reduce.state import State
 from node.roles.context import Node
 from node.store import checkpoint, history
-from node.store.files import write_bytes
+from node.store.files import write_blobs, write_bytes
 
 PUBLISHED = "published"
 """In the database: the newest round whose record is on the Hub."""
@@ -107,32 +109,24 @@ class Publisher:
                 folder, node.folder.genesis, due.head, due.state, node.signer, due.claim
             )
         for record in records:
-            bundles = {history.AGGREGATE: self._pieces(record.body.aggregate)}
+            body, place = record.body, partial(history.path, node.run.id, record.body.round)
+            write_bytes(folder / place(history.RECORD), record.raw)
+            self._bundle(folder / place(history.AGGREGATE), body.aggregate, {})
             if node.config.hub.publish_updates:
-                bundles[history.UPDATES] = self._updates(record.body)
-            write_bytes(
-                folder / history.path(node.run.id, record.body.round, history.RECORD), record.raw
-            )
-            for part, blobs in bundles.items():
-                if blobs:
-                    history.write_bundle(
-                        folder / history.path(node.run.id, record.body.round, part), blobs
-                    )
+                names = [e.finding.manifest or "" for e in body.entries if e.finding.examined]
+                found = list(filter(None, (node.database.document(Manifest, n) for n in names)))
+                pieces = [name for m in found for name in node.exchange.needed(m.body.pieces)]
+                if len(found) == len(names):
+                    manifests = {manifest.digest: manifest.raw for manifest in found}
+                    self._bundle(folder / place(history.UPDATES), pieces, manifests)
 
-    def _pieces(self, names: tuple[str, ...]) -> dict[str, bytes] | None:
-        """None unless all are held, as for a round that this node jumped over."""
-        found = {n: data for n in names if (data := self._node.database.find_piece(n)) is not None}
-        return found if found.keys() == set(names) else None
-
-    def _updates(self, record: Record) -> dict[str, bytes] | None:
-        blobs: dict[str, bytes] = {}
-        for name in (e.finding.manifest for e in record.entries if e.finding.examined):
-            if not (manifest := self._node.database.document(Manifest, name or "")):
-                return None
-            if (pieces := self._pieces(self._node.exchange.needed(manifest.body.pieces))) is None:
-                return None
-            blobs |= pieces | {manifest.digest: manifest.raw}
-        return blobs
+    def _bundle(self, path: Path, pieces: Sequence[str], documents: dict[str, bytes]) -> None:
+        """Not written unless all pieces are held, as for a round that this node jumped over."""
+        database = self._node.database
+        sizes = {n: size for n in pieces if (size := database.piece_size(n)) is not None}
+        if sizes.keys() == set(pieces) and (sizes or documents):
+            sizes |= {name: len(raw) for name, raw in documents.items()}
+            write_blobs(path, sizes, lambda name: documents.get(name) or database.piece(name))
 
     async def _forget(self, keep: int) -> None:
         """Records, aggregates and the starting checkpoint stay, so the run can be replayed."""

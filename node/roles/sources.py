@@ -77,9 +77,9 @@ class Sources:
                 record.round,
                 history.AGGREGATE,
                 scratch,
-                history.read_bundle,
+                history.Bundle,
             )
-            pieces = [blobs[name] for name in record.aggregate if name in blobs]
+            pieces = (blobs[name] for name in record.aggregate if name in blobs)
             await asyncio.to_thread(node.database.add_pieces, pieces, record.round, True)
             if not all(map(node.database.has_piece, record.aggregate)):
                 raise Malformed(f"{repo} holds a wrong aggregate for round {record.round}")
@@ -106,11 +106,12 @@ class Sources:
 
     async def live_state(self, record: Record) -> State:
         """From peers' memory. It only works while that record is their newest."""
-        holders, chunks = self._holders(record), {}
+        holders = self._holders(record)
         index = parse(Index, await self._fetcher.piece(record.state, holders))
+        state = await asyncio.to_thread(State.unfilled, index)
 
-        async def chunk(name: str) -> None:
-            chunks[name] = await self._fetcher.piece(name, holders)
+        async def chunk(number: int) -> None:
+            state.fill(number, await self._fetcher.piece(index.chunks[number], holders))
 
-        await each(index.chunks, chunk)
-        return await asyncio.to_thread(State.from_chunks, index, chunks)
+        await each(range(len(index.chunks)), chunk)
+        return state

@@ -1,6 +1,6 @@
 """A validator's round."""
 
-from node.observe.events import Trouble
+from node.observe.events import Phase, Trouble
 from node.proof.examiner import Examiner
 from node.protocol.messages import Presence
 from node.protocol.schedule import Round
@@ -38,18 +38,22 @@ class Validator:
                 await self._contributor.contribute(now)
         await node.chain.wait(now.commit)
         subnet = await node.chain.subnet(now.commit)
-        await self._report(now, subnet)
-        await node.chain.wait(now.deliver)
+        with node.phase(now.number, Phase.DELIVERING):
+            await self._report(now, subnet)
+            await node.chain.wait(now.deliver)
         if (me := subnet.by_hotkey.get(node.hotkey)) and eligible(node.spec, me):
-            bench = await self._judge(now, subnet)
+            with node.phase(now.number, Phase.JUDGING):
+                bench = await self._judge(now, subnet)
             ranking = [neuron.hotkey for neuron in self._peers.validators(subnet)]
-            await Ballot(node, self._announcer, bench, now, ranking).decide()
+            with node.phase(now.number, Phase.VOTING):
+                await Ballot(node, self._announcer, bench, now, ranking).decide()
         else:
             node.emit(Trouble("voting", "this hotkey lacks a permit or the run's minimum stake"))
 
     async def _report(self, now: Round, subnet: Subnet) -> None:
         """The other validators fetch this one's own update, as they do any that it holds."""
-        node, presence = self._node, Presence.TRAINING if self._contributor else Presence.VALIDATING
+        node, trains = self._node, self._contributor and not self._contributor.paused
+        presence = Presence.TRAINING if trains else Presence.VALIDATING
         if not self._follower.in_sync:
             presence = Presence.SYNCING
         if self._contributor:

@@ -8,13 +8,14 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from node.data.corpus import Batch, Corpus
+from node.data.corpus import Batch, Corpus, Stream
 from node.protocol.messages import Claim, Manifest, Stretch, steps_in
 from node.protocol.record import Head, Outcome, Record
 from node.protocol.wire import Signed, Signer, digest, seal
 from node.reduce.exchange import MAX_VALUE, Exchange
 from node.reduce.layout import Vector
 from node.reduce.state import State
+from node.reduce.vectors import Computed, Ranged
 
 
 class Learner(Protocol):
@@ -22,7 +23,7 @@ class Learner(Protocol):
 
     def weights(self) -> Vector: ...
 
-    def set_weights(self, weights: Vector) -> None: ...
+    def set_weights(self, weights: Ranged) -> None: ...
 
     def step(self, batch: Batch, rate: float) -> float: ...
 
@@ -59,7 +60,7 @@ class Worker:
         """Drop all local work."""
         self.head, self.state = head, state
         self.claim: Claim = ()
-        self.residual: Vector = np.zeros_like(state.weights)
+        self.residual: Vector = np.zeros(state.layout.size, np.float32)  # Unwritten, it is free.
         self.submission: Submission | None = None
         self.learner.set_weights(state.weights)
 
@@ -82,24 +83,26 @@ class Worker:
         return loss
 
     def batch(self, block_hash: str, step: int) -> Batch:
-        size, hotkey = self.run.spec.training.batch_size, self.signer.hotkey
-        counters = range(step * size, (step + 1) * size)
-        return self.corpus.batch(
-            [self.corpus.assigned(self.run.id, hotkey, block_hash, counter) for counter in counters]
-        )
+        size = self.run.spec.training.batch_size
+        stream = Stream(self.run.id, self.signer.hotkey, block_hash)
+        return self.corpus.assigned(stream, range(step * size, (step + 1) * size))
 
     def learn(self, batch: Batch, rate: float) -> float:
         return self.learner.step(batch, rate)
 
-    def encode(self, change: Vector) -> tuple[list[bytes], Vector]:
+    def encode(self, change: Ranged) -> tuple[list[bytes], Vector]:
         return self.exchange.encode(change, self.residual)
 
     def submit(self, round_number: int) -> tuple[Submission, list[bytes]]:
         weights = self.learner.weights()
-        change = self.state.weights - weights
-        if not np.abs(change).max() < MAX_VALUE / 4:
-            raise self._diverged()
-        pieces, residual = self.encode(change)
+
+        def change(where: slice) -> Vector:
+            values = self.state.weights[where] - weights[where]
+            if not max(values.max(), -values.min()) < MAX_VALUE / 4:
+                raise self._diverged()
+            return values
+
+        pieces, residual = self.encode(Computed(len(weights), change))
         manifest = Manifest(
             run=self.run.id,
             round=round_number,
@@ -119,9 +122,13 @@ class Worker:
         if not (submission and head.record and averaged(submission, head.record.body)):
             self.restart(head, state)
             return
-        progress = self.learner.weights() - submission.weights
-        self.learner.set_weights(state.weights + progress)
         self.claim = self.claim[len(submission.manifest.body.claim) :]
+        if self.claim:
+            local, then = self.learner.weights(), submission.weights
+            moved = Computed(len(local), lambda w: state.weights[w] + (local[w] - then[w]))
+            self.learner.set_weights(moved)
+        else:
+            self.learner.set_weights(state.weights)
         self.head, self.state = head, state
         self.residual, self.submission = submission.residual, None
 

@@ -11,14 +11,17 @@ from pydantic import Field
 from node.protocol.errors import Malformed
 from node.protocol.messages import Claim, steps_in
 from node.protocol.record import MICRO, Head
-from node.protocol.spec import Run, tag
+from node.protocol.spec import Recipe, Run, tag
 from node.protocol.wire import Digest, Document, Signer, canonical, digest, seal
 from node.reduce.layout import Layout
-from node.reduce.state import State, digest_tensors
-from node.store.files import Tensors, digest_file, read_tensors, write_bytes, write_tensors
+from node.reduce.state import State, digest_tensors, flatten
+from node.reduce.vectors import TENSOR
+from node.store.files import digest_file, read_tensors, write_bytes, write_vector
+from node.store.weights import read_weights, write_weights
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+BASE = "base"
 CARD = "README.md"
 RUN = "muster/run.json"
 RECORD = "muster/record.json"
@@ -44,9 +47,9 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
     write_bytes(folder / CONFIG, json.dumps(config, indent=2, sort_keys=True).encode() + b"\n")
 
 
-def write_model(folder: Path, config: dict[str, Any], tensors: Tensors) -> None:
-    write_config(folder, config)
-    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
+def base_of(genesis: Path, spec: Recipe) -> Path:
+    """The folder that transformers loads a run's model from."""
+    return genesis / BASE if spec.lora else genesis
 
 
 def describe(folder: Path, head: Head, claim: Claim | None = None) -> None:
@@ -55,17 +58,17 @@ def describe(folder: Path, head: Head, claim: Claim | None = None) -> None:
     write_bytes(folder / RUN, head.run.raw)
     if head.record:
         write_bytes(folder / RECORD, head.record.raw)
-    steps = steps_in(claim or ())
+    steps, name = steps_in(claim or ()), spec.name.replace("_", r"\_")
     what = (
         f"One miner's weights, {steps} steps past the agreed state" if claim else "The agreed state"
     )
     card = f"""---
-library_name: transformers
+library_name: {"peft" if spec.lora else "transformers"}
 pipeline_tag: text-generation
 tags: [muster, bittensor]
 ---
 
-# {spec.name}
+# {name}
 
 {what} after round {head.round} of {spec.rounds}, trained with muster on subnet {spec.netuid}.
 
@@ -82,13 +85,11 @@ def write_checkpoint(
 ) -> None:
     """The agreed state or, with a `claim`, a miner's own weights."""
     pinned = head.run.spec.genesis
-    tensors: Tensors = dict(state.layout.views(state.weights))
-    if pinned.buffers:
-        original, _ = read_tensors(genesis / WEIGHTS)
-        tensors |= {name: original[name] for name in pinned.buffers}
-    write_model(folder, read_config(genesis) | head.metadata(claim), tensors)
+    original, shards = read_weights(genesis, pinned.weights)
+    write_weights(folder, original | state.layout.views(state.weights), shards)
+    write_config(folder, read_config(genesis) | head.metadata(claim))
     if claim is None:
-        write_tensors(folder / MOMENTUM, {"momentum": state.momentum})
+        write_vector(folder / MOMENTUM, state.momentum)
     for name in pinned.files:
         shutil.copyfile(genesis / name, folder / name)
     describe(folder, head, claim)
@@ -130,18 +131,24 @@ def check_pinned(folder: Path, run: Run) -> None:
             raise Malformed(f"{name} differs from the run's")
 
 
+def check_base(genesis: Path, run: Run) -> None:
+    for name, expected in run.spec.genesis.base.items():
+        if not (file := genesis / BASE / name).is_file() or digest_file(file) != expected:
+            raise Malformed(f"{BASE}/{name} differs from the run's")
+
+
 def read_state(folder: Path, head: Head) -> State:
     """The state in a checkpoint, which must be the one that `head` names."""
     pinned = head.run.spec.genesis
-    tensors, _ = read_tensors(folder / WEIGHTS)
+    tensors, _ = read_weights(folder, pinned.weights)
     buffers = {name: tensors.pop(name) for name in pinned.buffers if name in tensors}
     layout = Layout.of(tensors)
     whole = layout.size == pinned.parameters and digest_tensors(buffers) == pinned.buffers_digest
     if not whole or any(tensor.dtype != np.float32 for tensor in tensors.values()):
-        raise Malformed(f"{WEIGHTS} does not hold the run's tensors")
-    state = State.at_rest(layout, layout.flatten(tensors))
+        raise Malformed(f"{pinned.weights[0]} does not hold the run's tensors")
+    state = State.at_rest(layout, flatten(layout, tensors))
     if head.record:
-        momentum = read_tensors(folder / MOMENTUM)[0].get("momentum")
+        momentum = read_tensors(folder / MOMENTUM)[0].get(TENSOR)
         if momentum is None or momentum.dtype != np.float32 or momentum.shape != (layout.size,):
             raise Malformed(f"{MOMENTUM} does not hold the run's momentum")
         state = State(layout, state.weights, momentum)

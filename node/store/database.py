@@ -109,6 +109,10 @@ class Database:
     def has_piece(self, name: str) -> bool:
         return bool(self._one("SELECT 1 FROM pieces WHERE digest = ?", name))
 
+    def piece_size(self, name: str) -> int | None:
+        size: int | None = self._one("SELECT length(data) FROM pieces WHERE digest = ?", name)
+        return size
+
     def find_piece(self, name: str) -> bytes | None:
         data: bytes | None = self._one("SELECT data FROM pieces WHERE digest = ?", name)
         if data is not None and digest(data) != name:  # Rotted on disk: have it fetched again.

@@ -1,19 +1,27 @@
 """Files that are either whole or absent."""
 
+import json
+import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from node.protocol.errors import Malformed, printable
+from node.protocol.wire import FORMAT
+from node.reduce import vectors
+from node.reduce.layout import Vector
 
 Tensors = dict[str, NDArray[Any]]
+_DTYPES = {"F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
 
 
 @contextmanager
@@ -21,6 +29,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which then takes the place of `path` in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
     try:
         yield partial
         _flush(partial)
@@ -48,19 +57,57 @@ def write_tensors(
     path: Path, tensors: Mapping[str, NDArray[Any]], metadata: dict[str, str] | None = None
 ) -> None:
     with replacing(path) as partial:
+        _save(dict(tensors), partial, metadata)
+
+
+def _save(tensors: Tensors, path: Path, metadata: dict[str, str] | None) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+
+
+def write_blobs(path: Path, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> None:
+    """A safetensors file of byte tensors, of which only one is in memory at a time."""
+    header: dict[str, Any] = {"__metadata__": {"muster": str(FORMAT)}}
+    for (name, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True):
+        header[name] = {"dtype": "U8", "shape": [size], "data_offsets": [end - size, end]}
+    text = json.dumps(header).encode()
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(map(read, sizes))
+
+
+def write_vector(path: Path, vector: Vector) -> None:
+    with replacing(path) as partial:
         try:
-            save_file(dict(tensors), partial, metadata)
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
+            os.link(vectors.file_of(vector) or "", partial)
+        except OSError:
+            _save({vectors.TENSOR: vector}, partial, None)
 
 
 def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
+    """Large files are mapped, not read."""
     try:
         with safe_open(path, "numpy") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
-    except (SafetensorError, OSError, TypeError, ValueError, AttributeError) as error:
+            names, notes = file.keys(), file.metadata() or {}
+            if path.stat().st_size <= vectors.spill.above_bytes:
+                return {name: file.get_tensor(name) for name in names}, notes
+        return _mapped(path, names), notes
+    except (SafetensorError, OSError, TypeError, ValueError, AttributeError, KeyError) as error:
         raise Malformed(f"cannot read {path}: {printable(error)}") from None
+
+
+def _mapped(path: Path, names: list[str]) -> Tensors:
+    """safetensors has checked the header by now, but can only copy."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))[file.tell() :]
+
+    def tensor(dtype: str, shape: list[int], data_offsets: list[int]) -> NDArray[Any]:
+        return np.frombuffer(memory[slice(*data_offsets)], _DTYPES[dtype]).reshape(shape)
+
+    return {name: tensor(**header[name]) for name in names}
 
 
 def digest_file(path: Path) -> str:

@@ -1,12 +1,16 @@
 """A node's folder."""
 
 import fcntl
+import json
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
 
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.record import Head, Record
@@ -14,7 +18,8 @@ from node.protocol.spec import Run
 from node.protocol.wire import FORMAT, Verify, require_format, unseal
 from node.reduce.layout import Layout
 from node.reduce.state import State, digest_tensors
-from node.store.files import Tensors, read_tensors, write_bytes, write_tensors
+from node.reduce.vectors import TENSOR, spill, strides
+from node.store.files import Tensors, read_tensors, write_bytes, write_tensors, write_vector
 
 
 class Folder:
@@ -26,9 +31,15 @@ class Folder:
         self.deny = path / "deny.txt"
         self.log = path / "log.jsonl"
         self.pid = path / "pid"
+        self.role = path / "role"
+        self.tokens = path / "tokens"
+        self.devices = path / "model_device_summary.json"
+        self.http = path / "http"
+        self.paused = path / "paused"
         self.state = path / "state.safetensors"
         self.work = path / "work.safetensors"
         self._scratch = path / "scratch"
+        self.vectors = self._scratch / "vectors"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -44,7 +55,10 @@ class Folder:
             except BlockingIOError:
                 raise ConfigError(f"the folder {self.path} is in use by another process") from None
             shutil.rmtree(self._scratch, ignore_errors=True)
-            yield
+            try:
+                yield
+            finally:
+                shutil.rmtree(self._scratch, ignore_errors=True)
 
     def in_use(self) -> bool:
         """Whether the pid file's process lives. Trying the lock could turn a starting node away."""
@@ -66,8 +80,8 @@ class Folder:
             yield Path(name)
 
     def size_without_database(self) -> int:
-        files = (p for p in self.path.glob("*.safetensors"))
-        return sum(p.stat().st_size for p in (*files, *self.genesis.glob("*")))
+        files = (*self.path.glob("*.safetensors"), *self.genesis.rglob("*"), *self.tokens.glob("*"))
+        return sum(file.stat().st_size for file in files)
 
     def save_state(self, head: Head, state: State) -> None:
         """The record and its state share a file, so they can never be out of step."""
@@ -97,11 +111,36 @@ class Folder:
 
 
 def _save(path: Path, tensors: Tensors, notes: dict[str, str]) -> None:
-    write_tensors(path, tensors, notes | {"muster": str(FORMAT)})
+    """Long vectors are files of their own, which count once this one names them."""
+    long = {n: t for n, t in tensors.items() if t.ndim == 1 and t.nbytes > spill.above_bytes}
+    outside: dict[str, str | int] = {}
+    written = []
+    try:
+        for name, vector in long.items():
+            if any(vector[where].view(np.uint32).any() for where in strides(len(vector))):
+                written.append(path.with_name(f"{path.stem}-{secrets.token_hex(8)}{path.suffix}"))
+                write_vector(written[-1], vector)
+                outside[name] = written[-1].name
+            else:
+                outside[name] = len(vector)
+        inside = {name: tensor for name, tensor in tensors.items() if name not in long}
+        write_tensors(path, inside, notes | {"muster": str(FORMAT), "vectors": json.dumps(outside)})
+        written = [f for f in path.parent.glob(f"{path.stem}-*{path.suffix}") if f not in written]
+    finally:
+        for file in written:
+            file.unlink(missing_ok=True)
 
 
 def _load(path: Path) -> tuple[Tensors, dict[str, str]]:
     tensors, notes = read_tensors(path)
     version = notes.get("muster", "")
     require_format(int(version) if version.isdecimal() else None, str(path))
+    try:
+        for name, where in json.loads(notes["vectors"]).items():
+            if isinstance(where, int):
+                tensors[name] = np.zeros(where, np.float32)
+            else:
+                tensors[name] = read_tensors(path.with_name(where))[0][TENSOR]
+    except (ValueError, KeyError, MemoryError):
+        raise Malformed(f"{path} does not name its vectors") from None
     return tensors, notes

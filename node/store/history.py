@@ -1,14 +1,11 @@
 """A round's files in a validator's Hub repo."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-import numpy as np
-
 from node.protocol.spec import tag
-from node.protocol.wire import FORMAT
-from node.store.files import read_tensors, write_tensors
+from node.store.files import read_tensors
 
 RECORD = "record.json"
 AGGREGATE = "aggregate.safetensors"
@@ -33,11 +30,17 @@ def checkpoints(run_id: str, tags: Iterable[str]) -> list[tuple[int, int]]:
     )
 
 
-def write_bundle(file: Path, blobs: Mapping[str, bytes]) -> None:
+class Bundle(Mapping[str, bytes]):
     """Pieces and manifests, each as a tensor of bytes under its digest."""
-    tensors = {name: np.frombuffer(data, np.uint8) for name, data in blobs.items()}
-    write_tensors(file, tensors, {"muster": str(FORMAT)})
 
+    def __init__(self, file: Path) -> None:
+        self._tensors = read_tensors(file)[0]
 
-def read_bundle(file: Path) -> dict[str, bytes]:
-    return {name: tensor.tobytes() for name, tensor in read_tensors(file)[0].items()}
+    def __getitem__(self, name: str) -> bytes:
+        return self._tensors[name].tobytes()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)

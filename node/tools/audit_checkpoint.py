@@ -95,6 +95,6 @@ def _check_history(folder: Path, head: Head) -> None:
             raise Malformed(f"{path} is not the checkpoint's record")
         if (bundle := folder / history.path(run.id, number, history.AGGREGATE)).exists():
             require_pieces(
-                history.read_bundle(bundle), record.body.aggregate, f"round {number}'s aggregate"
+                history.Bundle(bundle), record.body.aggregate, f"round {number}'s aggregate"
             )
         child, number = record.body, record.body.parent_round

@@ -1,9 +1,11 @@
 """Replays a published run from its starting weights, and checks all that it claims."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from node.chain.keys import verify
+from node.data.opening import DataAccess
 from node.proof.examiner import Docket, Examiner
 from node.protocol.admission import convict
 from node.protocol.errors import Malformed, Pruned, Unavailable
@@ -19,6 +21,7 @@ from node.roles import archive
 from node.roles.follower import newest_decided
 from node.roles.ports import Chain
 from node.store import history
+from node.store.checkpoint import base_of
 from node.tools.audit_checkpoint import Say, audit_checkpoint, require_pieces
 from node.tools.published import Published, require_parent
 
@@ -37,7 +40,7 @@ class Audit:
         self._digests = {0: self._run.id}
         self._weights: list[tuple[int, dict[int, float]]] = []
 
-    async def replay(self, data: Path | None) -> None:
+    async def replay(self, data: DataAccess) -> None:
         published, genesis = self._published, self._scratch / "genesis"
         await archive.fetch_genesis(
             published.hub, self._run.spec.genesis.repo, self._run.id, genesis
@@ -45,7 +48,8 @@ class Audit:
         _, state = archive.read_genesis(genesis, self._run.id)
         self._say(f"the starting weights are those of run {self._run.id}")
         count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
-        examiner, rejudged = self._examiner(data, genesis) if data and kept else None, 0
+        possible = kept and (data.path or self._run.spec.data.repo)
+        examiner, rejudged = self._examiner(data, genesis) if possible else None, 0
         for number in published.rounds():
             record = await published.record(number)
             if record.body.parent_round > self.head.round:
@@ -74,18 +78,18 @@ class Audit:
         if count > kept:
             self._say(f"not checked: the judging of {count - kept} rounds without their updates")
 
-    def _examiner(self, data: Path, genesis: Path) -> Examiner:
-        from node.data.corpus import Corpus
+    def _examiner(self, data: DataAccess, genesis: Path) -> Examiner:
         from node.proof.prober import Prober
         from node.training.devices import pick_device
         from node.training.model import LanguageModel
 
-        corpus = Corpus.for_run(self._run, data, genesis)
-        prober = Prober(self._run, corpus, LanguageModel.load(genesis, pick_device("auto")))
+        corpus, spec = data.for_run(self._run, genesis), self._run.spec
+        model = LanguageModel.load(base_of(genesis, spec), pick_device("auto"), spec.lora)
+        prober = Prober(self._run, corpus, model)
         return Examiner(self._exchange, prober, verify)
 
     async def _rejudge(self, examiner: Examiner, record: Record, state: State) -> None:
-        blobs = await self._published.part(record.round, history.UPDATES, history.read_bundle)
+        blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)
         findings, manifests = [entry.finding for entry in record.entries], {}
         for finding in findings:
             if finding.manifest and finding.examined:
@@ -115,9 +119,9 @@ class Audit:
             raise Malformed(f"it lacks the hash of block {error}") from None
 
     async def _apply(self, record: Record, state: State) -> State:
-        blobs: dict[str, bytes] = {}
+        blobs: Mapping[str, bytes] = {}
         if record.outcome is Outcome.APPLIED:
-            blobs = await self._published.part(record.round, history.AGGREGATE, history.read_bundle)
+            blobs = await self._published.part(record.round, history.AGGREGATE, history.Bundle)
             require_pieces(blobs, record.aggregate, "the aggregate")
         state = self._exchange.apply(state, record, blobs.__getitem__)
         if state.digest != record.state:

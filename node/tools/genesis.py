@@ -1,22 +1,27 @@
 """Makes a run from a recipe: the starting checkpoint, and the run spec that pins it."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from node.data.corpus import Corpus
-from node.data.tokens import byte_tokens, file_tokenizer
+from node.data.corpus import Corpus, Stream
+from node.data.local import LocalCorpus
+from node.data.opening import CACHE_MB
+from node.data.remote import RemoteCorpus
+from node.data.tokens import Tokenizer
+from node.hub.client import HubClient
+from node.hub.datasets import DataSet
 from node.proof.prober import held_out_loss
 from node.protocol.errors import ConfigError
 from node.protocol.record import Head
-from node.protocol.spec import Genesis, Recipe, Run, RunSpec
+from node.protocol.spec import DataSpec, Genesis, Recipe, Run, RunSpec
 from node.reduce.state import State, digest_tensors
 from node.store import checkpoint
-from node.store.files import digest_file
+from node.store.files import digest_file, write_bytes
+from node.store.weights import ADAPTER, plan_shards, write_weights
 from node.training import fresh
-from node.training.model import LanguageModel
+from node.training.devices import pick_device
+from node.training.model import LanguageModel, with_adapters
 
 MAX_PIECES = 16_384
 """Their digests must fit into a record."""
@@ -30,58 +35,93 @@ class Created:
     corpus: Corpus
 
 
-def create(recipe: Recipe, repo: str, folder: Path) -> Created:
-    """Write the starting checkpoint, which is to be pushed to `repo`, into an empty folder."""
-    if recipe.data.path is None:
-        raise ConfigError("the run spec needs data.path: a text file, or a folder of them")
+def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None) -> Created:
+    """Write the starting checkpoint, which is to be pushed to `repo`, into an empty folder.
+
+    `hub` is where a `data.repo` is read from.
+    """
     tokenizer = fresh.load_tokenizer(recipe.model)
     tokenizer.save_pretrained(folder)
     if not (folder / "tokenizer.json").exists():
         raise ConfigError("the tokenizer has no tokenizer.json, the only form that muster reads")
-    as_bytes = fresh.tokenizer_name(recipe.model) == fresh.BYTES
-    tokenize = byte_tokens if as_bytes else file_tokenizer(folder)
-    corpus = Corpus.read(Path(recipe.data.path), recipe.data, tokenize)
-    files = {path.name: digest_file(path) for path in folder.iterdir() if path.is_file()}
+    as_bytes, separator = fresh.tokenizer_name(recipe.model) == fresh.BYTES, tokenizer.eos_token_id
+    data, corpus = _open_data(
+        recipe.data, Tokenizer.of(None if as_bytes else folder, separator), hub
+    )
+    recipe = recipe.model_copy(update={"data": data})
 
     source = fresh.starting_model(recipe.model, tokenizer, recipe.seed)
-    positions = getattr(source.module.config, "max_position_embeddings", None)
-    if positions and 0 < positions < recipe.data.sequence_length:
-        raise ConfigError(f"data.sequence_length is more than the model's {positions} positions")
+    fresh.require_positions(source.module, recipe.data.sequence_length)
     state = State.at_rest(source.layout, source.weights())
+    config, buffers = fresh.config_json(source), fresh.buffers(source)
+    del source
+    base, tensors = checkpoint.base_of(folder, recipe), state.layout.views(state.weights) | buffers
+    weights = write_weights(base, tensors, plan_shards(tensors, recipe.shard_mb * 10**6))
+    checkpoint.write_config(base, config)
+
+    model, frozen = LanguageModel.load(base, pick_device("auto")), 0
+    if State.at_rest(model.layout, model.weights()).digest != state.digest:
+        raise ConfigError("transformers does not load this architecture's weights back unchanged")
+    if recipe.lora:
+        frozen, buffers = state.layout.size, {}
+        model = LanguageModel(with_adapters(model.module, recipe.lora))
+        state = State.at_rest(model.layout, model.weights())
+        tensors = dict(state.layout.views(state.weights))
+        weights = write_weights(folder, tensors, dict.fromkeys(tensors, ADAPTER))
+        adapter = fresh.adapter_config(model.module, _without_paths(recipe).model)
+        write_bytes(folder / checkpoint.ADAPTER_CONFIG, json.dumps(adapter, indent=2).encode())
     if state.layout.size > MAX_PIECES * recipe.exchange.piece_size:
         raise ConfigError(
             f"the model would have over {MAX_PIECES} pieces: raise exchange.piece_size"
         )
-    config, buffers = fresh.config_json(source), fresh.buffers(source)
-    checkpoint.write_model(folder, config, state.layout.views(state.weights) | buffers)
-    del source
 
-    model = LanguageModel.load(folder, torch.device("cpu"))
-    if State.at_rest(model.layout, model.weights()).digest != state.digest:
-        raise ConfigError("transformers does not load this architecture's weights back unchanged")
     genesis = Genesis(
         repo=repo,
         state=state.digest,
         loss=held_out_loss(model, corpus, state.weights),
         parameters=state.layout.size,
+        frozen=frozen,
+        weights=weights,
+        base=_digests(base, ()) if recipe.lora else {},
         buffers=tuple(sorted(buffers)),
         buffers_digest=digest_tensors(buffers),
         config=checkpoint.config_digest(config),
-        files=files,
+        files=_digests(folder, (checkpoint.CONFIG, *weights)),
         byte_tokens=as_bytes,
+        separator=separator,
         data=corpus.digest,
     )
-    head = Head(Run.seal(RunSpec(**_without_paths(recipe), genesis=genesis)))
+    head = Head(Run.seal(RunSpec(**_without_paths(recipe).model_dump(), genesis=genesis)))
     checkpoint.write_config(folder, config | head.metadata())
     checkpoint.describe(folder, head)
     return Created(head.run, state, model, corpus)
 
 
-def _without_paths(recipe: Recipe) -> dict[str, Any]:
+def _open_data(
+    spec: DataSpec, tokenizer: Tokenizer, hub: HubClient | None
+) -> tuple[DataSpec, Corpus]:
+    """The spec comes back with all that was left open pinned."""
+    if spec.repo and hub:
+        commit = DataSet(hub, spec.repo, spec.revision or "main").commit()
+        corpus = RemoteCorpus(DataSet(hub, spec.repo, commit), spec, tokenizer, CACHE_MB * 10**6)
+        corpus.assigned(Stream("", "", ""), range(1))
+        pinned = {"revision": commit, "group_sequences": corpus.group_sequences}
+        return spec.model_copy(update=pinned), corpus
+    if spec.path is None:
+        raise ConfigError("the run spec needs data.path, for local files, or data.repo")
+    return spec, LocalCorpus.read(Path(spec.path), spec, tokenizer)
+
+
+def _digests(folder: Path, without: tuple[str, ...]) -> dict[str, str]:
+    files = (path for path in folder.iterdir() if path.is_file() and path.name not in without)
+    return {path.name: digest_file(path) for path in files}
+
+
+def _without_paths(recipe: Recipe) -> Recipe:
     """The spec is published, and the owner's folders are nobody else's business."""
     fields = recipe.model_dump()
     fields["data"]["path"] = None
     for key, value in fields["model"].items():
         if isinstance(value, str) and Path(value).is_absolute():
             fields["model"][key] = Path(value).name
-    return fields
+    return Recipe.model_validate(fields)

@@ -14,6 +14,7 @@ from node.protocol.spec import ModelSpec
 from node.training.model import LanguageModel
 
 BYTES = "bytes"
+MAX_LAYERS = 1000
 
 
 def tokenizer_name(spec: ModelSpec) -> str:
@@ -48,13 +49,13 @@ def starting_model(spec: ModelSpec, tokenizer: Any, seed: int) -> LanguageModel:
         raise ConfigError(f"cannot build the model: {printable(error)}") from error
     if (rows := module.get_input_embeddings().num_embeddings) < len(tokenizer):
         raise ConfigError(f"the tokenizer has {len(tokenizer)} tokens, but vocab_size is {rows}")
-    return LanguageModel(module, torch.device("cpu"))
+    return LanguageModel(module)
 
 
 def _config(spec: ModelSpec, tokenizer: Any) -> Any:
     if not isinstance(spec.config, dict):
         return transformers.AutoConfig.from_pretrained(
-            spec.config, revision=spec.revision, trust_remote_code=False
+            spec.config or spec.pretrained, revision=spec.revision, trust_remote_code=False
         )
     if "model_type" not in spec.config:
         raise ValueError('model.config needs a model_type, such as "llama"')
@@ -75,6 +76,50 @@ def config_json(model: LanguageModel) -> dict[str, Any]:
         if rope.get("rope_type", "default") != "default":
             config["rope_scaling"] = rope | {"rope_theta": config["rope_theta"]}
     return config
+
+
+def adapter_config(module: Any, spec: ModelSpec) -> dict[str, Any]:
+    """What stock peft reads. It names the base as the run spec does."""
+    config = module.peft_config["default"].to_dict()
+    named = {"base_model_name_or_path": spec.pretrained, "revision": spec.revision}
+    return {
+        key: sorted(value) if isinstance(value, set) else value
+        for key, value in (config | named | {"inference_mode": True}).items()
+    }
+
+
+def skeleton(config: dict[str, Any], device: str = "meta") -> Any:
+    """A model without weights, to count parameters with. On a device, they are random."""
+    try:
+        if any("layer" in k and isinstance(v, int) and v > MAX_LAYERS for k, v in config.items()):
+            raise ValueError(f"it has over {MAX_LAYERS} layers")
+        with torch.device(device):
+            return transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.for_model(**config),
+                dtype=torch.float32,
+                trust_remote_code=False,
+            )
+    except Exception as error:
+        raise ConfigError(f"cannot build the model: {printable(error)}") from error
+
+
+def require_positions(module: Any, length: int) -> None:
+    positions = getattr(module.config, "max_position_embeddings", None)
+    if positions and 0 < positions < length:
+        raise ConfigError(
+            f"a sequence length of {length} is over the model's {positions} positions"
+        )
+
+
+def described(spec: ModelSpec) -> dict[str, Any]:
+    """The config of a run spec's model. Only a missing vocab_size needs the tokenizer."""
+    if isinstance(spec.config, dict) and "vocab_size" in spec.config:
+        return dict(spec.config)
+    try:
+        tokenizer = load_tokenizer(spec) if isinstance(spec.config, dict) else None
+        return dict(_config(spec, tokenizer).to_dict())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read the model's config: {printable(error)}") from None
 
 
 def buffers(model: LanguageModel) -> dict[str, NDArray[Any]]:

@@ -1,57 +1,109 @@
-"""A transformers causal language model, seen as one vector of weights."""
+"""A transformers causal language model, seen as one vector of the weights that are trained."""
 
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from torch.nn.functional import cross_entropy
 
 from node.data.corpus import Batch
+from node.protocol.errors import ConfigError, printable
+from node.protocol.spec import LoraSpec
 from node.reduce.layout import Layout, Vector
+from node.reduce.vectors import Ranged, blank
+from node.training import shards
+from node.training.losses import Scorer
 
 _MEASURED_TOKENS = 2048
-"""Tokens per forward pass when measuring, which bounds the memory for logits."""
+"""Tokens per forward pass when measuring, which bounds the memory for activations."""
+DeviceMap = str | dict[str, int | str]
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
+def layers_of(module: Any) -> list[torch.nn.Module]:
+    stacks = (list(part) for part in module.modules() if isinstance(part, torch.nn.ModuleList))
+    return max(stacks, key=len, default=[])
+
+
+def with_adapters(module: Any, lora: LoraSpec) -> Any:
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=list(lora.modules) or None,
+    )
+    try:
+        return peft.get_peft_model(module, config)
+    except ValueError as error:
+        raise ConfigError(f"lora.modules: {printable(error)}") from None
+
+
+def load_module(folder: Path, lora: LoraSpec | None, device_map: DeviceMap | None = None) -> Any:
+    """With `lora`, the folder holds the base, and the adapters are left to `set_weights`."""
+    options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
+    try:
+        module = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, device_map=device_map, **options
+        )
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"cannot load the model in {folder}: {printable(error)}") from None
+    if any(parameter.is_meta for parameter in module.parameters()):
+        raise ConfigError("training.device_map: the model does not fit on these devices")
+    return with_adapters(module, lora) if lora else module
+
+
 class LanguageModel:
-    def __init__(self, module: Any, device: torch.device) -> None:
-        self.module = module.to(device)
-        self.device = device
-        self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
+    def __init__(self, module: Any, scorer: Scorer | None = None, leads: bool = True) -> None:
+        """Of the ranks that share a sharded model, only the one that `leads` handles vectors."""
+        self.module, self.scorer, self.leads = module, scorer or Scorer(module), leads
+        self.device = module.get_input_embeddings().weight.device
+        # Under the names that peft saves them with.
+        self.parameters: dict[str, torch.nn.Parameter] = {
+            name.replace(".default", ""): parameter
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad
+        }
         self.layout = Layout.of(self.parameters)
 
     @classmethod
-    def load(cls, folder: Path, device: torch.device) -> "LanguageModel":
-        module = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-        )
-        return cls(module, device)
+    def load(
+        cls,
+        folder: Path,
+        device: torch.device,
+        lora: LoraSpec | None = None,
+        device_map: DeviceMap | None = None,
+    ) -> "LanguageModel":
+        module = load_module(folder, lora, device_map)
+        return cls(module if device_map else module.to(device))
 
-    @torch.no_grad()
-    def set_weights(self, weights: Vector) -> None:
-        for name, values in self.layout.views(weights).items():
-            self.parameters[name].copy_(torch.from_numpy(values))
+    def compile(self) -> None:
+        """Layer by layer, which compiles one and reuses it."""
+        for layer in layers_of(self.module):
+            layer.compile()
 
-    @torch.no_grad()
+    def set_weights(self, weights: Ranged | None) -> None:
+        for name, where in self.layout.ranges.items():
+            shards.load(self.parameters[name], weights, where)
+
     def weights(self) -> Vector:
-        weights = np.empty(self.layout.size, np.float32)
-        for name, values in self.layout.views(weights).items():
-            torch.from_numpy(values).copy_(self.parameters[name])
+        weights = blank(self.layout.size * self.leads)
+        for name, where in self.layout.ranges.items():
+            shards.store(self.parameters[name], weights if self.leads else None, where)
         return weights
 
     def token_losses(self, batch: Batch) -> torch.Tensor:
-        tokens = torch.from_numpy(batch).to(self.device)
-        logits = self.module(input_ids=tokens[:, :-1], use_cache=False).logits.float()
-        losses = cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
-        return losses.view(len(batch), -1)
+        tokens = torch.from_numpy(batch)
+        if self.device.type == "cuda":  # Pinned, the copy waits for no kernel that is queued.
+            tokens = tokens.pin_memory().to(self.device, non_blocking=True)
+        losses: torch.Tensor = self.scorer(tokens)
+        return losses
 
     @torch.no_grad()
-    def measure(self, weights: Vector, batch: Batch) -> Vector:
+    def measure(self, weights: Ranged, batch: Batch) -> Vector:
         """The loss at every position. Always in fp32, since validators compare their figures."""
         self.set_weights(weights)
         self.module.eval()

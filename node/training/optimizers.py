@@ -1,5 +1,6 @@
 """Muon for the layers' matrices, AdamW for the rest."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,6 +8,9 @@ import torch
 
 from node.protocol.spec import TrainingSpec
 from node.reduce.layout import layer_of
+from node.training.shards import like, whole
+
+STACK_VALUES = 1 << 24
 
 
 class Muon(torch.optim.Optimizer):
@@ -26,30 +30,40 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
+            rate, alike = group["lr"], defaultdict(list)
             for parameter in group["params"]:
-                if (gradient := parameter.grad) is None:
-                    continue
-                if not (state := self.state[parameter]):
-                    state["momentum"] = torch.zeros_like(parameter)
-                momentum = state["momentum"].mul_(self.MOMENTUM).add_(gradient)
-                direction = orthogonalize(
-                    gradient.add(momentum, alpha=self.MOMENTUM).to(self._dtype)
-                )
-                parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                parameter.add_(direction, alpha=-group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
+                if parameter.grad is not None:
+                    alike[tuple(sorted(parameter.shape))].append(parameter)
+            for (short, long), parameters in alike.items():
+                count = max(1, STACK_VALUES // (short * long))
+                for start in range(0, len(parameters), count):
+                    self._step(parameters[start : start + count], rate, group["weight_decay"])
+
+    def _step(self, parameters: list[torch.Tensor], rate: float, weight_decay: float) -> None:
+        """Matrices of one shape are orthogonalized as a stack, which takes far fewer calls."""
+        wide = []
+        for parameter in parameters:
+            if not (state := self.state[parameter]):
+                state["momentum"] = torch.zeros_like(parameter)
+            gradient: Any = parameter.grad
+            momentum = state["momentum"].mul_(self.MOMENTUM).add_(gradient)
+            ahead = whole(torch.add(gradient, momentum, alpha=self.MOMENTUM)).to(self._dtype)
+            wide.append(ahead.T if ahead.shape[0] > ahead.shape[1] else ahead)
+        for parameter, direction in zip(parameters, orthogonalize(torch.stack(wide)), strict=True):
+            direction = direction if direction.shape == parameter.shape else direction.T
+            parameter.mul_(1 - rate * weight_decay)
+            scale = -rate * 0.2 * max(parameter.shape) ** 0.5
+            parameter.add_(like(direction, parameter), alpha=scale)
 
 
-def orthogonalize(matrix: torch.Tensor) -> torch.Tensor:
-    """Five Newton-Schulz steps, which bring the singular values close to one."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
-    x = x / (x.norm() + 1e-7)
+def orthogonalize(wide: torch.Tensor) -> torch.Tensor:
+    """Five Newton-Schulz steps, which bring each matrix's singular values close to one."""
+    x: torch.Tensor = wide / (wide.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(
-            x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445
-        )
-    return x.T if tall else x
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+    return x
 
 
 def make_optimizers(

@@ -1,9 +1,10 @@
 """One optimizer step at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import nan
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -11,8 +12,16 @@ from node.data.corpus import Batch
 from node.protocol.errors import MusterError
 from node.protocol.spec import TrainingSpec
 from node.reduce.layout import Vector
+from node.reduce.vectors import Ranged, blank
+from node.training import shards
+from node.training.devices import free_memory
 from node.training.model import LanguageModel
-from node.training.optimizers import make_optimizers
+from node.training.needs import activation_bytes
+from node.training.optimizers import Muon, make_optimizers
+
+
+class OutOfMemory(MusterError):
+    pass
 
 
 class Trainer:
@@ -22,65 +31,120 @@ class Trainer:
         spec: TrainingSpec,
         micro_batch: int | None = None,
         bf16: bool = False,
+        checkpointing: bool | None = None,
     ) -> None:
+        """Activation checkpointing is, unless set, turned on when one sequence does not fit."""
         self.model = model
         self.micro_batch = min(micro_batch or spec.batch_size, spec.batch_size)
-        self._spec = spec
-        self._bf16 = bf16
+        self._spec, self._bf16 = spec, bf16
+        self._may_checkpoint = checkpointing is not False
+        self.checkpointing = False
+        if checkpointing:
+            self._checkpoint()
         self._optimizers = make_optimizers(
             model.parameters, spec, torch.bfloat16 if bf16 else torch.float32
         )
 
+    def _checkpoint(self) -> bool:
+        module = self.model.module
+        if self.checkpointing or not (
+            self._may_checkpoint and module.supports_gradient_checkpointing
+        ):
+            return False
+        module.gradient_checkpointing_enable({"use_reentrant": False})
+        self.checkpointing = True
+        return True
+
+    def room(self, ranks: int = 1) -> int:
+        """The bytes left for activations, once gradients and optimizer state have theirs."""
+        return free_memory(self.model.device, ranks) - 12 * self.model.layout.size // ranks
+
+    def fit(self, length: int, room: int) -> None:
+        """Lower the micro-batch by an estimate. Only a GPU lets a failed step be tried again."""
+        config = self.model.module.config.get_text_config().to_dict()
+        if room < 2 * activation_bytes(config, length):
+            self._checkpoint()
+        fitting = room // (2 * activation_bytes(config, length, self.checkpointing))
+        self.micro_batch = max(1, min(self.micro_batch, fitting))
+
     def weights(self) -> Vector:
         return self.model.weights()
 
-    def set_weights(self, weights: Vector) -> None:
+    def set_weights(self, weights: Ranged | None) -> None:
         self.model.set_weights(weights)
 
     def step(self, batch: Batch, rate: float) -> float:
         """Returns the loss, or NaN without a change to the weights if a gradient is not finite."""
         loss = self._gradients(batch)
         parameters = self.model.parameters.values()
-        if not torch.nn.utils.clip_grad_norm_(parameters, self._spec.gradient_clip).isfinite():
-            return nan
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            optimizer.step()
-        return loss
+        norm = torch.nn.utils.clip_grad_norm_(parameters, self._spec.gradient_clip)
+        if finite := bool(shards.whole(norm).isfinite()):
+            for optimizer in self._optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = rate
+                optimizer.step()
+        self._forget_gradients()
+        return loss if finite else nan
+
+    def _forget_gradients(self) -> None:
+        for parameter in self.model.parameters.values():
+            parameter.grad = None
 
     def _gradients(self, batch: Batch) -> float:
+        if not self.model.module.training:
+            self.model.module.train()
         while True:
-            self.model.module.train().zero_grad()
             try:
-                return self._accumulate(batch)
+                return self._accumulate(batch, np.full(len(batch), 1 / len(batch), np.float32))
             except torch.OutOfMemoryError:
-                if self.micro_batch == 1:
-                    raise MusterError("the device has too little memory for one sequence") from None
-                self.micro_batch //= 2
+                self._forget_gradients()
+                if not self._make_room():
+                    raise OutOfMemory("the device has too little memory for one sequence") from None
 
-    def _accumulate(self, batch: Batch) -> float:
-        total = torch.zeros((), device=self.model.device)
+    def _make_room(self) -> bool:
+        if self.micro_batch == 1:
+            return self._checkpoint()
+        self.micro_batch //= 2
+        return True
+
+    def _accumulate(self, batch: Batch, shares: Vector) -> float:
+        """`shares` gives each row's weight in the loss."""
+        device = self.model.device
+        total, weights = torch.zeros((), device=device), torch.from_numpy(shares).to(device)
         for start in range(0, len(batch), self.micro_batch):
-            rows = batch[start : start + self.micro_batch]
-            with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bf16):
-                loss = self.model.token_losses(rows).mean() * (len(rows) / len(batch))
+            rows = slice(start, start + self.micro_batch)
+            with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
+                losses = self.model.token_losses(batch[rows])
+            loss = (losses.mean(dim=1).to(device) * weights[rows]).sum()
             loss.backward()
             total += loss.detach()
         return float(total)
 
-    def optimizer_state(self) -> dict[str, NDArray[Any]]:
-        return {
-            f"{number}/{index}/{key}": value.cpu().numpy()
-            for number, optimizer in enumerate(self._optimizers)
-            for index, values in optimizer.state_dict()["state"].items()
-            for key, value in values.items()
-        }
+    def _buffers(self) -> Iterator[tuple[torch.Tensor, slice]]:
+        """Every tensor of optimizer state, made if need be, with its place in one vector."""
+        at = 0
+        for optimizer in self._optimizers:
+            muon = isinstance(optimizer, Muon)
+            for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+                state = optimizer.state[parameter]
+                for key in ("momentum",) if muon else ("step", "exp_avg", "exp_avg_sq"):
+                    if key not in state:
+                        scalar = torch.zeros((), device=parameter.device)
+                        state[key] = scalar if key == "step" else torch.zeros_like(parameter)
+                    yield state[key], slice(at, at := at + state[key].numel())
 
-    def set_optimizer_state(self, tensors: Mapping[str, NDArray[Any]]) -> None:
-        states: list[dict[int, dict[str, torch.Tensor]]] = [{} for _ in self._optimizers]
-        for name, values in tensors.items():
-            number, index, key = name.split("/")
-            states[int(number)].setdefault(int(index), {})[key] = torch.tensor(values)
-        for optimizer, state in zip(self._optimizers, states, strict=True):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    def optimizer_state(self) -> dict[str, NDArray[Any]]:
+        buffers, leads = list(self._buffers()), self.model.leads
+        values = blank(buffers[-1][1].stop * leads)
+        for tensor, where in buffers:
+            shards.store(tensor, values if leads else None, where)
+        return {"buffers": values}
+
+    def set_optimizer_state(self, tensors: Mapping[str, NDArray[Any] | None]) -> None:
+        """With no tensors, the optimizers start afresh."""
+        for optimizer in self._optimizers:
+            optimizer.state.clear()
+        for tensor, where in self._buffers() if tensors else ():
+            shards.load(tensor, tensors["buffers"], where)
+            if not tensor.ndim and torch.distributed.is_initialized():  # A step count.
+                torch.distributed.broadcast(tensor, 0)

@@ -184,7 +184,7 @@ def test_both_signature_schemes_verify(scheme):
 
 def test_an_encrypted_hotkey_never_prompts(tmp_path):
     Wallet("w", "h", str(tmp_path)).hotkey_file.set_keypair(key(0).pair, password="secret")
-    assert Key.load(tmp_path, "w", "h", "secret").hotkey == key(0).hotkey
+    assert Key.load(tmp_path / "w/hotkeys/h", "secret").hotkey == key(0).hotkey
     for password, cause in ((None, "is encrypted"), ("wrong", "cannot open")):
         with pytest.raises(ConfigError, match=cause):
-            Key.load(tmp_path, "w", "h", password)
+            Key.load(tmp_path / "w/hotkeys/h", password)

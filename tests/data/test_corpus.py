@@ -3,8 +3,9 @@ import codecs
 import numpy as np
 import pytest
 
-from node.data.corpus import Corpus
-from node.data.tokens import byte_tokenizer, byte_tokens
+from node.data.corpus import Stream
+from node.data.local import LocalCorpus
+from node.data.tokens import Tokenizer, byte_tokenizer
 from node.protocol.errors import ConfigError
 from node.protocol.spec import DataSpec
 
@@ -13,7 +14,7 @@ TEXT = "".join(f"línea {number}\n" for number in range(200))
 
 
 def read(path):
-    return Corpus.read(path, SPEC, byte_tokens)
+    return LocalCorpus.read(path, SPEC, Tokenizer.of(None))
 
 
 @pytest.mark.parametrize(
@@ -59,13 +60,13 @@ def test_unusable_data_is_refused_with_the_cause(tmp_path, raw, cause):
 
 
 def test_held_out_sequences_are_never_trained_on():
-    corpus = Corpus(np.arange(801, dtype=np.uint32), SPEC)
+    corpus = LocalCorpus(np.arange(801, dtype=np.uint32), SPEC)
     trained, held = set(corpus.batch(range(len(corpus)))[:, 0]), set(corpus.held_out[:, 0])
     assert (len(trained), len(held), trained & held) == (80, 20, set())
 
 
 def test_an_assignment_depends_on_the_run_the_hotkey_the_block_and_the_counter():
-    corpus = Corpus(np.zeros(800_000, np.uint32), SPEC)
+    corpus = LocalCorpus(np.arange(800_000, dtype=np.uint32), SPEC)
     inputs = [
         ("r", "h", "b", 0),
         ("R", "h", "b", 0),
@@ -73,10 +74,13 @@ def test_an_assignment_depends_on_the_run_the_hotkey_the_block_and_the_counter()
         ("r", "h", "B", 0),
         ("r", "h", "b", 1),
     ]
-    assert len({corpus.assigned(*each) for each in inputs * 2}) == 5
+    found = {corpus.assigned(Stream(*names), range(n, n + 1))[0, 0] for *names, n in inputs * 2}
+    assert len(found) == 5
 
 
 def test_the_published_tokenizer_gives_byte_tokens():
     text = "".join(map(chr, range(600))) + "日本語 🙂"
     ids = byte_tokenizer().encode(text).ids
-    assert ids == list(byte_tokens(text)) and byte_tokenizer().decode(ids) == text
+    assert (
+        ids == list(Tokenizer.of(None).encode([text])[0]) and byte_tokenizer().decode(ids) == text
+    )

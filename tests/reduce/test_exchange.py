@@ -159,6 +159,8 @@ def test_any_piece_that_passes_inspection_aggregates_to_finite_values(codec, spl
 def test_a_state_is_rebuilt_from_its_chunks():
     state = State(Layout((("a", (3, 100_000)), ("b", ()))), noise(0, 300_001), noise(1, 300_001))
     index = parse(Index, state.part(state.digest))
-    rebuilt = State.from_chunks(index, {name: state.part(name) for name in index.chunks})
+    rebuilt = State.unfilled(index)
+    for number, name in enumerate(index.chunks):
+        rebuilt.fill(number, state.part(name))
     assert len(index.chunks) == 2 and rebuilt.digest == state.digest
     assert State.at_rest(state.layout, state.weights).digest != state.digest

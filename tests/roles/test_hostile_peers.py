@@ -104,7 +104,7 @@ def test_an_owner_that_is_always_busy_is_soon_passed_over(world, monkeypatch):
 def test_a_tiny_update_in_the_opening_round_does_not_blind_the_proof(world, monkeypatch):
     class Tiny(Worker):
         def encode(self, change):
-            return super().encode(change * np.float32(1e-6))
+            return super().encode(change[0 : len(change)] * np.float32(1e-6))
 
     monkeypatch.setitem(ADVERSARIES, "tiny", Conduct(worker=Tiny))
     w = world("validator", "miner", "tiny", rounds=4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import transformers
 
-from node.data.corpus import Corpus
+from node.data.opening import DataAccess
 from node.devnet import reference
 from node.protocol.errors import ConfigError
 from node.protocol.record import Head
@@ -58,7 +58,7 @@ def test_a_pretrained_model_and_its_hub_tokenizer_start_a_run(tmp_path):
     made = make(tmp_path / "genesis", {"pretrained": "distilbert/distilgpt2"}, length=64)
     assert made.run.spec.genesis.parameters == 81_912_576
     assert made.run.spec.genesis.loss < 6e6  # Random weights would give 10.8 nats.
-    corpus = Corpus.for_run(made.run, DATA, tmp_path / "genesis")
+    corpus = DataAccess(DATA, None).for_run(made.run, tmp_path / "genesis")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "genesis")
     text = "".join(line for line in DATA.read_text().splitlines(True) if line.strip())
     assert tokenizer.decode(corpus.held_out[0]) in text
@@ -78,7 +78,7 @@ def test_the_published_run_names_no_local_path_and_suits_transformers_4(tmp_path
 def test_a_node_whose_data_differs_is_told_so(tmp_path):
     made = make(tmp_path / "genesis", {"config": reference.MODEL})
     with pytest.raises(ConfigError, match="differs from the run's"):
-        Corpus.for_run(made.run, STDLIB / "typing.py", tmp_path / "genesis")
+        DataAccess(STDLIB / "typing.py", None).for_run(made.run, tmp_path / "genesis")
 
 
 @pytest.mark.parametrize(

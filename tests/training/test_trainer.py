@@ -8,8 +8,9 @@ import torch
 from node.devnet.reference import MODEL
 from node.protocol.errors import ConfigError, MusterError
 from node.protocol.spec import ModelSpec, TrainingSpec
-from node.training import fresh
+from node.training import fresh, losses
 from node.training.devices import pick_device
+from node.training.needs import activation_bytes
 from node.training.optimizers import Muon
 from node.training.trainer import Trainer
 
@@ -26,14 +27,21 @@ def original():
 @pytest.fixture
 def trainer(original):
     def make(optimizer="muon", device="cpu", **options):
-        model = type(original)(deepcopy(original.module), torch.device(device))
+        model = type(original)(deepcopy(original.module).to(device))
         return Trainer(model, TrainingSpec(batch_size=5, optimizer=optimizer), **options)
 
     return make
 
 
 def gradient(trainer):
-    return torch.cat([p.grad.flatten() for p in trainer.model.parameters.values()])
+    """Of one step, before clipping."""
+    found = {}
+    for name, parameter in trainer.model.parameters.items():
+        parameter.register_post_accumulate_grad_hook(
+            lambda p, n=name: found.update({n: p.grad.clone()})
+        )
+    loss = trainer.step(BATCH, 0)
+    return loss, torch.cat([found[name].flatten() for name in sorted(found)])
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -41,15 +49,39 @@ def gradient(trainer):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_steps_lower_the_loss(trainer, optimizer, bf16, device):
     learner = trainer(optimizer, device, bf16=bf16)
-    losses = [learner.step(BATCH, 3e-3) for _ in range(6)]
-    assert losses[-1] < losses[0] - 1
+    seen = [learner.step(BATCH, 3e-3) for _ in range(6)]
+    assert seen[-1] < seen[0] - 1
     assert learner.weights().dtype == np.float32
 
 
 def test_uneven_micro_batches_give_the_whole_batchs_gradient(trainer):
-    whole, parts = trainer(), trainer(micro_batch=2)
-    assert parts.step(BATCH, 0) == pytest.approx(whole.step(BATCH, 0), abs=1e-5)
-    torch.testing.assert_close(gradient(parts), gradient(whole), atol=1e-6, rtol=1e-4)
+    whole, parts = gradient(trainer()), gradient(trainer(micro_batch=2))
+    torch.testing.assert_close(parts, whole, atol=1e-6, rtol=1e-4)
+
+
+def test_chunked_logits_and_checkpointing_give_the_same_gradient(trainer, monkeypatch):
+    plain, widths, learner = gradient(trainer()), [], trainer(checkpointing=True)
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", 7 * 256)
+    learner.model.module.lm_head.register_forward_hook(lambda m, a, out: widths.append(out.numel()))
+    torch.testing.assert_close(gradient(learner), plain, atol=1e-6, rtol=1e-4)
+    assert max(widths) == 7 * 256 and learner.model.module.is_gradient_checkpointing
+
+
+def test_a_model_that_caps_its_logits_is_not_chunked_wrongly(monkeypatch):
+    config = MODEL | {"model_type": "gemma2", "head_dim": 24, "final_logit_softcapping": 0.1}
+    model = fresh.starting_model(spec := ModelSpec(config=config), fresh.load_tokenizer(spec), 0)
+    expected = model.measure(model.weights(), BATCH)
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", 256)
+    assert np.array_equal(model.measure(model.weights(), BATCH), expected)
+
+
+def test_the_micro_batch_is_fitted_to_the_room(trainer):
+    learner = trainer()
+    one = 2 * activation_bytes(MODEL, 16)
+    learner.fit(16, 3 * one)
+    assert (learner.micro_batch, learner.checkpointing) == (3, False)
+    learner.fit(16, one - 1)
+    assert (learner.micro_batch, learner.checkpointing) == (1, True)
 
 
 def test_muon_agrees_with_torchs_own():

@@ -8,13 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node.data.corpus import Batch, Corpus
+from node.data.local import LocalCorpus
 from node.devnet.reference import amended
 from node.proof.prober import held_out_loss
 from node.protocol.record import Head
 from node.protocol.spec import DataSpec, Genesis, Run, RunSpec
 from node.reduce.layout import Layout, Vector
 from node.reduce.state import State, digest_tensors
+from node.reduce.vectors import Ranged
 from node.store import checkpoint
+from node.store.weights import WEIGHTS, write_weights
 
 TOKENS = 48
 LAYOUT = Layout((("table", (TOKENS, TOKENS)),))
@@ -40,11 +43,11 @@ class Bigram:
     def weights(self) -> Vector:
         return self._weights.copy()
 
-    def set_weights(self, weights: Vector) -> None:
-        self._weights = weights.copy()
+    def set_weights(self, weights: Ranged) -> None:
+        self._weights = weights[0 : LAYOUT.size].copy()
 
-    def measure(self, weights: Vector, batch: Batch) -> Vector:
-        return -_log_probabilities(weights)[batch[:, :-1], batch[:, 1:]]
+    def measure(self, weights: Ranged, batch: Batch) -> Vector:
+        return -_log_probabilities(weights[0 : LAYOUT.size])[batch[:, :-1], batch[:, 1:]]
 
     def step(self, batch: Batch, rate: float) -> float:
         pairs = (batch[:, :-1] * TOKENS + batch[:, 1:]).ravel()
@@ -64,7 +67,7 @@ class Bigram:
 
 def corpus() -> Corpus:
     strides = np.random.default_rng(0).integers(0, TOKENS * 3 // 4, 60_000)
-    return Corpus((np.cumsum(strides) % TOKENS).astype(np.uint32), DATA)
+    return LocalCorpus((np.cumsum(strides) % TOKENS).astype(np.uint32), DATA)
 
 
 def create(
@@ -99,6 +102,7 @@ def create(
         "genesis": genesis,
     }
     head = Head(Run.seal(RunSpec.model_validate(amended(fields, changes))))
-    checkpoint.write_model(folder, config | head.metadata(), dict(LAYOUT.views(state.weights)))
+    write_weights(folder, dict(LAYOUT.views(state.weights)), {"table": WEIGHTS})
+    checkpoint.write_config(folder, config | head.metadata())
     checkpoint.describe(folder, head)
     return head.run, state

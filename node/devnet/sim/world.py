@@ -11,7 +11,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from node.chain.keys import Key, verify
-from node.config import NodeConfig
+from node.config.schema import NodeConfig
 from node.daemon.startup import open_database
 from node.devnet.adversaries import ADVERSARIES
 from node.devnet.reference import amended

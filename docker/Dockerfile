@@ -1,0 +1,43 @@
+# From the repository's root:  docker build -f docker/Dockerfile -t muster .
+# Any base with Python 3.11 and its venv module will do. torch brings its own CUDA libraries.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
+# "cuda" takes torch's usual build, which also runs on a CPU. "cpu" is several GB smaller, and
+# needs PyTorch's CPU index in TORCH_INDEX, or a folder of wheels in pip's own settings.
+ARG TORCH=cuda
+ARG TORCH_INDEX=
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+RUN python3 -m venv /opt/muster
+COPY requirements.lock /source/
+RUN case "$TORCH" in \
+      cpu) /opt/muster/bin/pip install --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} \
+             "$(grep '^torch==' /source/requirements.lock)+cpu" ;; \
+      cuda) ;; \
+      *) echo "TORCH must be cpu or cuda" >&2; exit 1 ;; \
+    esac
+COPY pyproject.toml /source/
+RUN /opt/muster/bin/python -c "import tomllib; \
+print(*tomllib.load(open('/source/pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+      > /source/wanted.txt \
+    && /opt/muster/bin/pip install -c /source/requirements.lock -r /source/wanted.txt setuptools wheel
+COPY README.md /source/
+COPY node /source/node
+RUN /opt/muster/bin/pip install --no-deps --no-build-isolation /source
+
+FROM ${BASE}
+RUN useradd --uid 10001 --home-dir /var/lib/muster --create-home muster
+COPY --from=build /opt/muster /opt/muster
+ENV PATH=/opt/muster/bin:/usr/local/bin:/usr/bin:/bin \
+    HOME=/var/lib/muster \
+    MUSTER_CONFIG=/etc/muster/node.toml \
+    MUSTER_FOLDER=/var/lib/muster/node \
+    CREDENTIALS_DIRECTORY=/run/secrets \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+WORKDIR /var/lib/muster
+VOLUME /var/lib/muster
+EXPOSE 31400 9956
+HEALTHCHECK --interval=60s --timeout=20s --start-period=120s CMD ["muster", "status"]
+ENTRYPOINT ["muster"]
+CMD ["miner"]

@@ -1,0 +1,134 @@
+"""`muster eval` and `muster inspect`."""
+
+import os
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from node.cli.common import (
+    Commands,
+    Options,
+    add,
+    add_json,
+    at_least,
+    device,
+    network,
+    path,
+    print_json,
+    progress,
+    run_async,
+)
+from node.cli.source import add_data, data_of
+from node.protocol.errors import ConfigError, Malformed, MusterError, Unavailable, printable
+
+if TYPE_CHECKING:
+    from node.hub.client import HubClient
+    from node.tools.results import Results
+
+_REPO = r"\w[\w.-]*/\w[\w.-]*"
+
+
+def add_commands(commands: Commands) -> None:
+    evaluating = add(commands, "eval", evaluate, "measure the held-out loss of repos' tags")
+    option, positive = evaluating.add_argument, at_least(1, int)
+    option("repos", nargs="*", metavar="REPO", help="none: only show or plot the --out file")
+    option("--every", type=positive, default=1, metavar="N", help="every Nth tag, and the last")
+    option("--out", type=path, default="results.json", help="added to (default: %(default)s)")
+    option("--plot", type=path, nargs="?", const="results.png", metavar="IMAGE", help="draw it")
+    add_data(evaluating, "or any text for a repo that is no muster run")
+    option("--sequence-length", type=at_least(8, int), default=512, help="for such a repo (512)")
+    option("--sequences", type=positive, default=64, help="for such a repo (64)")
+    option("--device", type=device, default="auto", help="cpu, cuda or cuda:N")
+
+    inspecting = add(commands, "inspect", inspect, "summarize a checkpoint or a run's file")
+    inspecting.add_argument("source", metavar="PATH_OR_REPO")
+    inspecting.add_argument("--revision", default="main", help="a repo's tag (default: main)")
+    for parser in (evaluating, inspecting):
+        parser.add_argument("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
+        parser.add_argument("--network", type=network, help="a devnet, which is its own Hub")
+        add_json(parser)
+
+
+def _hub(options: Options) -> "HubClient":
+    from node.config.schema import hub_endpoint
+    from node.hub.client import HubClient
+
+    return HubClient(
+        hub_endpoint(options.network, options.hub), os.environ.get("MUSTER_HUB__TOKEN")
+    )
+
+
+def inspect(options: Options) -> None:
+    from node.store import checkpoint
+    from node.tools import inspection
+
+    async def download(folder: Path) -> None:
+        hub, wanted = _hub(options), (*inspection.KNOWN_FILES, checkpoint.RUN)
+        names = [n for n in await hub.files(options.source, options.revision) if n in wanted]
+        await hub.fetch(options.source, options.revision, names, folder, inspection.MAX_BYTES)
+
+    source = path(options.source)
+    local = source.name in inspection.KNOWN_FILES or source.suffix == ".json" or source.exists()
+    if local or not re.fullmatch(_REPO, options.source):
+        summary = inspection.inspect(source)
+    else:
+        with TemporaryDirectory() as folder:
+            run_async(download(Path(folder)))
+            summary = inspection.inspect(Path(folder))
+    print_json(summary) if options.json else print("\n".join(inspection.lines(summary)))
+
+
+def evaluate(options: Options) -> None:
+    from node.tools.results import curve, plot, read_results
+
+    if len(options.repos) == 1 and (file := path(options.repos[0])).is_file():
+        options.repos, options.out = [], file
+    elif options.plot and options.plot.suffix == ".json":  # As in --plot results.json.
+        options.out, options.plot = options.plot, options.plot.with_suffix(".png")
+    results = read_results(options.out) if options.out.exists() or not options.repos else {}
+    failures = run_async(_measure(options, results)) if options.repos else 0
+    if options.plot:
+        plot(results, options.plot)
+        progress(f"Wrote {options.plot}")
+    if options.json:
+        print_json(results)
+    for repo, losses in () if options.json else results.items():
+        if points := curve(losses):
+            (first, start), (last, end) = points[0], points[-1]
+            print(
+                printable(
+                    f"{repo}: {len(points)} tags, {start:.4f} at {first}, {end:.4f} at {last}"
+                )
+            )
+    if failures:
+        raise MusterError(f"{failures} tags could not be measured; a new start tries only those")
+
+
+async def _measure(options: Options, results: "Results") -> int:
+    from node.protocol.spec import DataSpec
+    from node.tools.evaluate import Evaluator, every_nth
+    from node.tools.results import write_results
+
+    hub, failures = _hub(options), 0
+    plain = DataSpec(sequence_length=options.sequence_length, held_out=options.sequences)
+    with TemporaryDirectory(
+        dir=options.out.parent if options.out.parent.is_dir() else None
+    ) as scratch:
+        evaluator = Evaluator(hub, data_of(options), plain, options.device, Path(scratch))
+        for repo in options.repos:
+            if not (re.fullmatch(_REPO, repo) and (tags := await hub.tags(repo))):
+                raise ConfigError(f"{repo} is not a repo with tags")
+            due = [
+                tag for tag in every_nth(tags, options.every) if not results.get(repo, {}).get(tag)
+            ]
+            for number, tag in enumerate(due, 1):
+                try:
+                    results.setdefault(repo, {})[tag] = [loss := await evaluator.loss(repo, tag)]
+                except (Malformed, Unavailable) as error:
+                    failures += 1
+                    progress(f"{repo} {tag}: {error}")
+                else:
+                    write_results(options.out, results)
+                    progress(f"{repo} {tag}: {loss:.4f} ({number} of {len(due)})")
+    return failures

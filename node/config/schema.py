@@ -1,0 +1,168 @@
+"""A node's config: what one operator chooses."""
+
+from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
+
+from node.protocol.commitment import REPO_PATTERN
+
+NETWORKS = ("finney", "test", "archive", "local")
+
+
+def check_network(value: str) -> str:
+    if value.lower() in NETWORKS:
+        return value.lower()
+    if not value.startswith(("ws://", "wss://", "http://", "https://")):
+        raise ValueError(
+            f"{value!r} is not {', '.join(NETWORKS)}, a ws:// or wss:// node, "
+            "or a devnet's http:// address"
+        )
+    return value
+
+
+def _word(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Word = BeforeValidator(_word)
+Network = Annotated[str, AfterValidator(check_network)]
+Repo = Annotated[str, Field(pattern=REPO_PATTERN)]
+IP = Annotated[IPv4Address | IPv6Address, Field(union_mode="left_to_right")]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+
+class RunConfig(Section):
+    repo: Repo
+    id: Annotated[str, Word] = Field(pattern=r"^[0-9a-f]{64}$")
+
+
+class WalletConfig(Section):
+    name: str = Field("default", pattern="^[^/]+$")
+    hotkey: str = "default"
+    path: Path = Path("~/.bittensor/wallets")
+    hotkey_file: Path | None = None
+    password: SecretStr | None = None
+
+    @property
+    def keyfile(self) -> Path:
+        return self.hotkey_file or self.path / self.name / "hotkeys" / self.hotkey
+
+
+class ChainConfig(Section):
+    fallbacks: list[Network] = []
+    timeout: Seconds = 60
+
+
+class HubConfig(Section):
+    endpoint: str | None = Field(None, pattern="^https?://")
+    data_endpoint: str | None = Field(None, pattern="^https?://")
+    repo: Repo | None = None
+    token: SecretStr | None = None
+    publish_updates: bool = False
+    keep_checkpoints: int | None = Field(None, ge=1)
+    timeout: Seconds = 60
+
+
+class P2pConfig(Section):
+    host: IP = IPv4Address("127.0.0.1")
+    port: int = Field(0, ge=0, lt=2**16)
+    announce: IP | None = None
+    announce_port: int | None = Field(None, ge=1, lt=2**16)
+    inbound: bool = True
+    allow_private: bool | None = None
+    timeout: Seconds = 30
+
+
+class TrainingConfig(Section):
+    enabled: bool | None = None
+    device: Annotated[str, Word] = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    precision: Annotated[Literal["auto", "fp32", "bf16"], Word] = "auto"
+    threads: int | None = Field(None, ge=1)
+    micro_batch: int | None = Field(None, ge=1)
+    checkpointing: bool | None = None
+    compile: bool = False
+    device_map: Literal["auto", "balanced", "sequential"] | dict[str, int | str] | None = None
+
+
+class StorageConfig(Section):
+    keep_rounds: int = Field(4, ge=1)
+    data_cache_mb: int = Field(256, ge=1)
+    vector_mb: float = Field(64, ge=0, allow_inf_nan=False)
+    max_gb: float = Field(200, gt=0, allow_inf_nan=False)
+
+
+class HttpConfig(Section):
+    host: IP = IPv4Address("127.0.0.1")
+    port: int | None = Field(None, ge=0, lt=2**16)
+
+
+class MqttConfig(Section):
+    host: str | None = Field(None, pattern=r"^[\w.:-]+$")
+    port: int | None = Field(None, ge=1, lt=2**16)
+    prefix: str = Field("muster", pattern=r"^[\w.-]+(/[\w.-]+)*$")
+    username: str | None = None
+    password: SecretStr | None = None
+    tls: bool = False
+    ca_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.ca_file and not self.tls:
+            raise ValueError("ca_file needs tls = true")
+        if self.password and not self.username:
+            raise ValueError("a password needs a username")
+        return self
+
+
+class NodeConfig(Section):
+    network: Network
+    folder: Path = Path()
+    data: Path | None = None
+    run: RunConfig
+    wallet: WalletConfig = WalletConfig()
+    chain: ChainConfig = ChainConfig()
+    hub: HubConfig = HubConfig()
+    p2p: P2pConfig = P2pConfig()
+    training: TrainingConfig = TrainingConfig()
+    storage: StorageConfig = StorageConfig()
+    http: HttpConfig = HttpConfig()
+    mqtt: MqttConfig = MqttConfig()
+
+    @property
+    def secrets(self) -> list[str]:
+        found = map(secret, (self.wallet.password, self.hub.token, self.mqtt.password))
+        return [value for value in found if value]
+
+    def trains(self, validator: bool) -> bool:
+        return not validator if self.training.enabled is None else self.training.enabled
+
+    @model_validator(mode="after")
+    def _follow_the_network(self) -> Self:
+        self.hub.endpoint = hub_endpoint(self.network, self.hub.endpoint)
+        if self.p2p.allow_private is None:
+            self.p2p.allow_private = self.network == "local" or self.network.startswith("http")
+        return self
+
+
+def secret(value: SecretStr | None) -> str | None:
+    return value.get_secret_value() if value else None
+
+
+def hub_endpoint(network: str | None, endpoint: str | None) -> str | None:
+    """A devnet is its own Hub. None stands for huggingface.co."""
+    chosen = endpoint or (network if network and network.startswith("http") else None)
+    return chosen and chosen.rstrip("/")

@@ -1,0 +1,164 @@
+"""A data set on the Hub, of which a node downloads only the groups that it is assigned.
+
+A stream takes `group_sequences` sequences from one group, and then moves to the next. They come
+from one half of the group, shuffled anew each time. The other half gives the decoys.
+"""
+
+import threading
+from bisect import bisect_right
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from statistics import median_low
+
+import numpy as np
+
+from node.data import rows
+from node.data.corpus import Batch, Claimed, Stream, count_sequences, cut, digest_tokens, spread
+from node.data.documents import passages_of
+from node.data.groups import File, Groups, Source
+from node.data.tokens import Tokenizer, Tokens
+from node.protocol.draws import Label, draw, permutation, sample
+from node.protocol.errors import ConfigError, Unavailable
+from node.protocol.spec import DataSpec
+from node.protocol.wire import canonical, digest
+
+HELD_OUT_GROUPS = 4
+PROBED_GROUPS = 8
+MAX_GROUP_SEQUENCES = 512
+_DRAWS = 64
+_DOWNLOADS = 4
+
+Place = tuple[File, int]
+
+
+@dataclass(frozen=True)
+class _Visit:
+    tokens: Tokens
+    assigned: list[int]
+    decoys: list[int]
+
+
+def _matches(name: str, spec: DataSpec) -> bool:
+    """As for a folder, a pattern may begin at any depth."""
+    known = name.lower().endswith((rows.PARQUET, *rows.JSON_LINES))
+    return known and any(fnmatchcase(f"/{name}", f"*/{pattern}") for pattern in spec.include)
+
+
+class RemoteCorpus:
+    remote = True
+
+    def __init__(
+        self, source: Source, spec: DataSpec, tokenizer: Tokenizer, cache_bytes: int
+    ) -> None:
+        self._files = sorted(f for f in source.files() if f.size and _matches(f.name, spec))
+        if not self._files:
+            raise ConfigError(f"{spec.repo} has no .parquet or .jsonl file that fits data.include")
+        self._ends = list(accumulate(file.size for file in self._files))
+        self._groups, self._tokenizer = Groups(source, spec.column), tokenizer
+        self._length, self._cache_bytes = spec.sequence_length, cache_bytes
+        self._cache: OrderedDict[Place, Tokens] = OrderedDict()
+        self._visits: OrderedDict[tuple[Stream, int], Future[_Visit]] = OrderedDict()
+        self._lock = threading.Lock()
+        self._pool = ThreadPoolExecutor(_DOWNLOADS)
+
+        listing = digest(canonical([astuple(file) for file in self._files]))
+        self._reserved, self.held_out = self._hold_out(spec, listing)
+        # The held-out tokens show that the Hub's bytes, and the tokenizer, are as at genesis.
+        self.digest = digest(canonical([listing, digest_tokens(self.held_out)]))
+        usual = median_low(self._reserved.values())
+        self.group_sequences = spec.group_sequences or min(max(1, usual // 3), MAX_GROUP_SEQUENCES)
+
+    def _place(self, *labels: Label) -> Place:
+        """Files are drawn by their size."""
+        file = self._files[bisect_right(self._ends, draw(self._ends[-1], "file", *labels))]
+        return file, draw(max(1, self._groups.count(file)), "group", *labels)
+
+    def _tokens(self, place: Place) -> Tokens:
+        if (tokens := self._cache.get(place)) is None:
+            texts = self._groups.texts(*place) if self._groups.count(place[0]) else ()
+            parts = self._tokenizer.tokens(passages_of(texts))
+            tokens = np.concatenate([np.zeros(0, np.uint32), *parts])
+        with self._lock:
+            self._cache[place] = tokens
+            self._cache.move_to_end(place)
+            while self.cached_bytes > self._cache_bytes:
+                self._cache.popitem(last=False)
+        return tokens
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(tokens.nbytes for tokens in self._cache.values())
+
+    def _hold_out(self, spec: DataSpec, listing: str) -> tuple[dict[Place, int], Batch]:
+        """Whole groups, so that no document has a part in training. At most a third of them."""
+        few = len(self._files) < 3 * HELD_OUT_GROUPS
+        groups = sum(map(self._groups.count, self._files)) if few else len(self._files)
+        share = -(-spec.held_out // max(1, min(HELD_OUT_GROUPS, groups // 3)))
+        reserved: dict[Place, int] = {}
+        parts: list[Batch] = []
+        for attempt in range(_DRAWS):
+            if (place := self._place("held out", listing, attempt)) not in reserved:
+                if 3 * (len(reserved) + 1) > groups:
+                    break
+                reserved[place] = count = count_sequences(
+                    tokens := self._tokens(place), self._length
+                )
+                parts.append(cut(tokens, self._length, sample(share, count, listing, attempt)))
+                if sum(map(len, parts)) >= spec.held_out:
+                    return reserved, np.concatenate(parts)[: spec.held_out]
+        raise ConfigError(
+            f"{spec.repo} has too few groups to hold out {spec.held_out} sequences: "
+            "lower data.held_out, or download it and use data.path"
+        )
+
+    def _load(self, stream: Stream, number: int) -> _Visit:
+        for attempt in range(_DRAWS):
+            labels = *stream.labels, number, attempt
+            if (place := self._place(*labels)) not in self._reserved:
+                count = count_sequences(tokens := self._tokens(place), self._length)
+                if count >= 2 * self.group_sequences:
+                    order = permutation(count, "rows", *labels)
+                    return _Visit(tokens, order[: count // 2], order[count // 2 :])
+        raise Unavailable(f"no group has the {2 * self.group_sequences} sequences that are needed")
+
+    def _visit(self, stream: Stream, number: int) -> Future[_Visit]:
+        """Starts the download, unless it is under way or done."""
+        known = self._visits.pop((stream, number), None)
+        if not known or (known.done() and known.exception()):
+            known = self._pool.submit(self._load, stream, number)
+        self._visits[stream, number] = known
+        while len(self._visits) > 2 * PROBED_GROUPS:
+            self._visits.popitem(last=False)
+        return known
+
+    def assigned(self, stream: Stream, counters: range) -> Batch:
+        size, parts = self.group_sequences, []
+        numbers = range(counters.start // size, (counters.stop - 1) // size + 1)
+        for number in numbers:
+            visit = self._visit(stream, number)
+            for ahead in range(1, min(len(numbers), _DOWNLOADS) + 1):
+                self._visit(stream, number + ahead)
+            first = number * size
+            offsets = slice(max(0, counters.start - first), min(size, counters.stop - first))
+            parts.append(cut(visit.result().tokens, self._length, visit.result().assigned[offsets]))
+        return np.concatenate(parts)
+
+    def evidence(self, claimed: Claimed, samples: int, seed: str) -> tuple[Batch, Batch]:
+        """From a few groups, with as many decoys as samples from each."""
+        size, drawn = self.group_sequences, list(spread(claimed, PROBED_GROUPS, seed))
+        wanted: dict[tuple[Stream, int, int], int] = {}
+        for index, (stream, counter, count) in enumerate(drawn):
+            key = stream, counter // size, count
+            wanted[key] = wanted.get(key, 0) + len(range(index, samples, len(drawn)))
+        visits = [self._visit(stream, number) for stream, number, _ in wanted]
+        assigned, decoys = [], []
+        for ((stream, number, count), share), future in zip(wanted.items(), visits, strict=True):
+            visit, labels = future.result(), (seed, *stream.labels, number)
+            offsets = sample(share, min(size, count - number * size), "sample", *labels)
+            others = sample(len(offsets), len(visit.decoys), "decoy", *labels)
+            assigned.append(cut(visit.tokens, self._length, [visit.assigned[i] for i in offsets]))
+            decoys.append(cut(visit.tokens, self._length, [visit.decoys[i] for i in others]))
+        return np.concatenate(assigned), np.concatenate(decoys)

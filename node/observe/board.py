@@ -1,0 +1,137 @@
+"""What a node is doing and has seen, kept from its events. The page, metrics and MQTT read it."""
+
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from node.observe import events
+from node.observe.events import Event, Phase
+from node.protocol.reasons import MEANINGS, Status
+from node.protocol.record import MICRO, Record
+from node.protocol.rewards import weights
+
+SHOWN_ROUNDS = 16
+LOSS_POINTS = 2000
+
+
+class Board:
+    def __init__(
+        self, role: str, hotkey: str, healthy: Callable[[], bool], paused: Callable[[], bool]
+    ) -> None:
+        self.role, self.hotkey, self.healthy, self.paused = role, hotkey, healthy, paused
+        self.version = version("muster-node")
+        self.round, self.phase, self.in_sync = 0, Phase.STARTING, False
+        self.record: Record | None = None
+        self.counts: Counter[type[Event]] = Counter()
+        self.verdicts: Counter[Status] = Counter()
+        self.trouble_counts: Counter[str] = Counter()
+        self.traffic = {"sent": 0, "received": 0}
+        self._last: dict[type[Event], tuple[float, Any]] = {}
+        self._troubles: dict[str, dict[str, Any]] = {}
+        self._spent = dict.fromkeys(Phase, 0.0)
+        self._began = self._since = time.monotonic()
+        self._losses: deque[tuple[int, float]] = deque(maxlen=LOSS_POINTS)
+        self._rounds: deque[dict[str, Any]] = deque(maxlen=SHOWN_ROUNDS)
+        self._bytes: deque[dict[str, int]] = deque(maxlen=SHOWN_ROUNDS)
+
+    def __call__(self, event: Event) -> None:
+        self.counts[type(event)] += 1
+        self._last[type(event)] = time.time(), event
+        match event:
+            case events.Entered():
+                self._spent, self._since = self.phase_seconds(), time.monotonic()
+                self.round, self.phase = event.round, event.phase
+            case events.Synced():
+                self.in_sync = event.in_sync
+            case events.Recorded():
+                self._note(event.record)
+            case events.Applied():
+                totals = {"sent": event.bytes_sent, "received": event.bytes_received}
+                moved = {way: total - self.traffic[way] for way, total in totals.items()}
+                self._bytes.append({"round": event.round, **moved})
+                self.traffic = totals
+            case events.Judged():
+                self.verdicts[event.status] += 1
+            case events.Trouble():
+                self.trouble_counts[event.task] += 1
+                self._troubles[event.task] = {"error": event.error, "time": time.time()}
+
+    def _note(self, record: Record) -> None:
+        if self.record and record.round <= self.record.round:
+            return
+        self.record = record
+        self._losses.append((record.round, record.loss / MICRO))
+        reasons = {e.finding.uid: (e.finding.hotkey, e.verdict.reason) for e in record.entries}
+        self._rounds.append({"round": record.round, "reasons": reasons})
+
+    def last(self, kind: type[Event], field: str) -> Any:
+        """A field of the newest event of this kind, or None."""
+        return getattr(self._last[kind][1], field) if kind in self._last else None
+
+    def when(self, kind: type[Event]) -> float | None:
+        return self._last[kind][0] if kind in self._last else None
+
+    def phase_seconds(self) -> dict[Phase, float]:
+        return self._spent | {self.phase: self._spent[self.phase] + time.monotonic() - self._since}
+
+    def statuses(self) -> dict[Status, int]:
+        found = (
+            Counter(entry.verdict.status for entry in self.record.entries) if self.record else {}
+        )
+        return {status: found.get(status, 0) for status in Status}
+
+    def status(self) -> dict[str, Any]:
+        statuses, judged = self.statuses(), self._last.get(events.Judged)
+        registered = sum(statuses.values())
+        return {
+            "version": self.version,
+            "pid": os.getpid(),
+            "uptime_seconds": round(time.monotonic() - self._began),
+            "role": self.role,
+            "hotkey": self.hotkey,
+            "uid": self.last(events.Started, "uid"),
+            "run": self.last(events.Started, "run"),
+            "run_name": self.last(events.Started, "run_name"),
+            "round": self.round,
+            "rounds": self.last(events.Started, "rounds"),
+            "decided_round": self.record.round if self.record else 0,
+            "phase": self.phase,
+            "healthy": self.healthy(),
+            "in_sync": self.in_sync,
+            "paused": self.paused(),
+            "reachable": self.last(events.Dialled, "reachable"),
+            "loss": self.record.loss / MICRO if self.record else None,
+            "training_loss": self.last(events.Trained, "loss"),
+            "tokens_per_second": self.last(events.Trained, "tokens_per_second"),
+            "last_verdict": asdict(judged[1]) if judged else None,
+            "peers": {
+                "registered": registered,
+                "alive": registered - statuses[Status.NOT_ALIVE],
+                "statuses": statuses,
+            },
+            "bytes": self.traffic,
+            "phase_seconds": {phase: round(s, 3) for phase, s in self.phase_seconds().items()},
+            "troubles": self._troubles,
+        }
+
+    def history(self) -> dict[str, Any]:
+        """A UID's earlier holders are left out: their verdicts are not this hotkey's."""
+        shares = weights(self.record) if self.record else {}
+
+        def row(uid: int, hotkey: str) -> dict[str, Any]:
+            past = (each["reasons"].get(uid, (None, None)) for each in self._rounds)
+            reasons = [reason if holder == hotkey else None for holder, reason in past]
+            return {"uid": uid, "hotkey": hotkey, "weight": shares.get(uid, 0), "reasons": reasons}
+
+        entries = self.record.entries if self.record else ()
+        return {
+            "losses": list(self._losses),
+            "rounds": [each["round"] for each in self._rounds],
+            "uids": [row(entry.finding.uid, entry.finding.hotkey) for entry in entries],
+            "meanings": {reason: meaning._asdict() for reason, meaning in MEANINGS.items()},
+            "bytes": list(self._bytes),
+        }

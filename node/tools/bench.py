@@ -1,0 +1,83 @@
+"""Measures this machine's training throughput, with the trainer that a miner uses."""
+
+import gc
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import numpy as np
+import psutil
+import torch
+
+from node.protocol.spec import TrainingSpec
+from node.training.model import LanguageModel
+from node.training.needs import host_memory
+from node.training.trainer import OutOfMemory, Trainer
+
+
+@contextmanager
+def bounded_memory(gigabytes: float | None, device: torch.device) -> Iterator[None]:
+    """On a CPU, this makes an allocation fail where the kernel would have killed the process."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(
+            min(1.0, (gigabytes or total) * 1e9 / total), device.index
+        )
+        yield
+        return
+    torch.ones(256, 256).mm(torch.ones(256, 256))  # Threads must not be the first to go short.
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    room = round(gigabytes * 1e9) if gigabytes else host_memory()[1] * 9 // 10
+    limit = psutil.Process().memory_info().data + room
+    limit = min([limit, *(bound for bound in before if bound != resource.RLIM_INFINITY)])
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+class _OnePass(Trainer):
+    """A miner would lower its micro-batch, but then another batch size would be measured."""
+
+    def _make_room(self) -> bool:
+        return False
+
+
+def time_steps(
+    model: LanguageModel,
+    spec: TrainingSpec,
+    length: int,
+    steps: int,
+    bf16: bool,
+    checkpointing: bool,
+) -> float | None:
+    """The seconds for `steps` steps on random tokens after one to warm up. None without memory."""
+    vocabulary = model.module.get_input_embeddings().num_embeddings
+    try:
+        trainer = _OnePass(model, spec, None, bf16, checkpointing)
+        batch = np.random.default_rng(0).integers(vocabulary, size=(spec.batch_size, length + 1))
+        trainer.step(batch, 0.0)
+        began = perf_counter()
+        for _ in range(steps):
+            trainer.step(batch, 0.0)
+        if model.device.type == "cuda":
+            torch.cuda.synchronize(model.device)
+        return perf_counter() - began
+    except (OutOfMemory, MemoryError, torch.OutOfMemoryError):
+        return None
+    except RuntimeError as error:
+        if any(sign in str(error) for sign in ("allocate memory", "bad_alloc", "could not create")):
+            return None
+        raise
+    finally:
+        model.module.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device).replace(" ", "-")
+    return f"CPU-{torch.get_num_threads()}-threads"

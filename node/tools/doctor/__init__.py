@@ -1,0 +1,1 @@
+"""Checks, without a daemon, that a node will work."""

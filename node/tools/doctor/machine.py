@@ -1,0 +1,85 @@
+"""The checks of this machine."""
+
+import os
+import platform
+import shutil
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+from node.config.schema import NodeConfig
+from node.daemon import startup
+from node.p2p.limits import STREAMS_IN_ALL
+from node.store.folder import Folder
+from node.tools.doctor.report import Diagnosis, Result, enough, passed
+from node.training.needs import DEVICE_OVERHEAD, HOST_OVERHEAD, Needs, host_memory
+
+_LARGE = 50_000_000
+"""Parameters above which a CPU cannot be expected to keep up."""
+
+
+def versions() -> Diagnosis:
+    wrong = []
+    for wanted in map(Requirement, metadata.requires("muster-node") or ()):
+        if wanted.marker:
+            continue
+        try:
+            if not wanted.specifier.contains(found := metadata.version(wanted.name), True):
+                wrong.append(f"{wanted.name} is {found}, not {wanted.specifier}")
+        except metadata.PackageNotFoundError:
+            wrong.append(f"{wanted.name} is missing")
+    if wrong:
+        remedy = "Run scripts/install, or `pip install -r requirements.lock`."
+        return Diagnosis(Result.FAIL, "; ".join(wrong), remedy)
+    names = ("muster-node", "torch", "bittensor", "hivemind")
+    listed = ", ".join(f"{name} {metadata.version(name)}" for name in names)
+    return passed(f"Python {platform.python_version()}, {listed}")
+
+
+def device(config: NodeConfig, needs: Needs | None) -> Diagnosis:
+    import torch
+
+    from node.training.devices import has_bf16, pick_device
+
+    found = pick_device(config.training.device)
+    name = torch.cuda.get_device_name(found) if found.type == "cuda" else "the CPU"
+    detail = f"{name}, {'with' if has_bf16(found) else 'without'} bf16"
+    if found.type == "cpu" and needs and needs.trained + needs.frozen > _LARGE:
+        remedy = "A CPU will hardly keep up with this model. Check the driver, and torch's build."
+        return Diagnosis(Result.WARN, detail, remedy)
+    return passed(detail)
+
+
+def memory(config: NodeConfig, validator: bool, needs: Needs) -> Diagnosis:
+    import torch
+
+    from node.training.devices import pick_device
+
+    found, trains = pick_device(config.training.device), config.trains(validator)
+    host, remedy = host_memory()[0], "Use a machine with more memory."
+    if found.type == "cpu":
+        return enough("RAM", host, needs.device(trains, validator) + HOST_OVERHEAD, remedy)
+    if (ram := enough("RAM", host, 2 * HOST_OVERHEAD, remedy)).result is not Result.PASS:
+        return ram
+    gpus = torch.cuda.device_count() if config.training.device_map else 1
+    need = needs.device(trains, validator, gpus) + DEVICE_OVERHEAD
+    remedy = "Use a larger GPU, or several: torchrun to mine, training.device_map to validate."
+    return enough("GPU", torch.cuda.get_device_properties(found).total_memory, need, remedy)
+
+
+def disk(config: NodeConfig, validator: bool, needs: Needs, uids: int) -> Diagnosis:
+    place = next(path for path in (config.folder, *config.folder.parents) if path.exists())
+    if not (place.is_dir() and os.access(place, os.W_OK)):
+        return Diagnosis(Result.FAIL, f"cannot write in {place}", "Change folder, or its owner.")
+    updates = min(uids, needs.spec.scoring.max_updates)
+    need = needs.disk(config.trains(validator), validator, updates, config.storage.keep_rounds)
+    room = shutil.disk_usage(place).free + Folder(config.folder).size_without_database()
+    return enough(str(place), room, need, "Free space, move folder, or lower storage.keep_rounds.")
+
+
+def descriptors() -> Diagnosis:
+    detail = f"{(limit := startup.raise_descriptor_limit())} open files are allowed"
+    if limit >= 2 * STREAMS_IN_ALL:
+        return passed(detail)
+    remedy = f"Raise the hard limit to {startup.DESCRIPTORS}: `ulimit -Hn`, or LimitNOFILE=."
+    return Diagnosis(Result.WARN if limit >= 256 else Result.FAIL, detail, remedy)

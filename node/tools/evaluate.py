@@ -1,0 +1,85 @@
+"""The held-out loss of a repo's tags."""
+
+import re
+import shutil
+from pathlib import Path
+
+from node.data.corpus import Corpus
+from node.data.opening import DataAccess
+from node.data.tokens import Tokenizer
+from node.hub.client import HubClient
+from node.proof.prober import held_out_loss
+from node.protocol.errors import ConfigError, Malformed
+from node.protocol.record import MICRO
+from node.protocol.spec import DataSpec, Run
+from node.reduce.state import flatten
+from node.roles import archive
+from node.store import checkpoint
+from node.store.weights import read_weights
+from node.tools.results import tag_order
+from node.training.devices import pick_device
+from node.training.model import LanguageModel
+
+MAX_FILE_BYTES = 100 << 30
+
+
+def every_nth(tags: list[str], step: int) -> list[str]:
+    """From the first, and the last as well."""
+    ordered = sorted(tags, key=tag_order)
+    return list(dict.fromkeys(ordered[::step] + ordered[-1:]))
+
+
+class Evaluator:
+    def __init__(
+        self, hub: HubClient, data: DataAccess, plain: DataSpec, device: str, scratch: Path
+    ) -> None:
+        """`plain` says how to cut the data for a repo that is no muster run."""
+        self._hub, self._data, self._plain = hub, data, plain
+        self._device, self._scratch = pick_device(device), scratch
+        self._loaded: tuple[str, LanguageModel, Corpus] | None = None
+
+    async def loss(self, repo: str, tag: str) -> float:
+        folder, files = self._scratch / "tag", await self._hub.files(repo, tag)
+        try:
+            if checkpoint.RUN in files:
+                return await self._of_run(repo, tag, folder)
+            return await self._of_model(repo, tag, files, folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    async def _of_run(self, repo: str, tag: str, folder: Path) -> float:
+        """On the run's own held-out sequences, as its validators measure it."""
+        run = await archive.fetch_run(self._hub, repo, None, tag, folder)
+        model, corpus = await self._equipment(run)
+        await self._hub.fetch(repo, tag, run.spec.genesis.weights, folder, MAX_FILE_BYTES)
+        tensors = read_weights(folder, run.spec.genesis.weights)[0]
+        if any(n not in tensors or tensors[n].shape != shape for n, shape in model.layout.shapes):
+            raise Malformed("it does not hold the run's tensors")
+        return held_out_loss(model, corpus, flatten(model.layout, tensors)) / MICRO
+
+    async def _equipment(self, run: Run) -> tuple[LanguageModel, Corpus]:
+        if not self._loaded or self._loaded[0] != run.id:
+            self._loaded, genesis = None, self._scratch / "genesis"
+            shutil.rmtree(genesis, ignore_errors=True)
+            await archive.fetch_genesis(self._hub, run.spec.genesis.repo, run.id, genesis)
+            checkpoint.check_base(genesis, run)
+            corpus, base = self._data.for_run(run, genesis), checkpoint.base_of(genesis, run.spec)
+            self._loaded = run.id, LanguageModel.load(base, self._device, run.spec.lora), corpus
+        return self._loaded[1:]
+
+    async def _of_model(self, repo: str, tag: str, files: list[str], folder: Path) -> float:
+        if not self._data.path:
+            raise ConfigError(
+                f"{repo} is no muster run, so name the text to measure on with --data"
+            )
+        wanted = r"(config|tokenizer|model\.safetensors\.index)\.json|model[\w-]*\.safetensors"
+        names = [name for name in files if re.fullmatch(wanted, name)]
+        if "tokenizer.json" not in names or not any(n.endswith(".safetensors") for n in names):
+            raise Malformed("it lacks tokenizer.json, or weights as safetensors")
+        await self._hub.fetch(repo, tag, names, folder, MAX_FILE_BYTES)
+        try:
+            model, tokenizer = LanguageModel.load(folder, self._device), Tokenizer.of(folder)
+        except Exception as error:  # noqa: BLE001  A stranger's files can fail in any way.
+            raise Malformed(str(error)) from None
+        corpus = self._data.open(self._plain, tokenizer)
+        return held_out_loss(model, corpus, model.weights()) / MICRO

@@ -1,0 +1,59 @@
+"""Asking a running daemon how it is, and putting the answer in words."""
+
+import json
+import time
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+
+from node.protocol.errors import Unavailable, printable
+from node.store.folder import Folder
+
+TIMEOUT = 3
+RECENT_SECONDS = 3600
+
+
+def ask_daemon(folder: Folder) -> dict[str, Any]:
+    absent = Unavailable(f"no node is running in {folder.path}")
+    try:
+        address, pid = folder.http.read_text().strip(), int(folder.pid.read_text())
+        connection = HTTPConnection(address.removeprefix("http://"), timeout=TIMEOUT)
+        connection.request("GET", "/status")
+        status = json.load(connection.getresponse())
+    except TimeoutError:
+        raise Unavailable(f"the node in {folder.path} does not answer") from None
+    except PermissionError as error:
+        raise Unavailable(f"cannot read {error.filename}: run this as the node's user") from None
+    except (OSError, ValueError, HTTPException):
+        raise absent from None
+    if not isinstance(status, dict) or status.get("pid") != pid:  # Another has taken the port.
+        raise absent
+    return status | {"page": address}
+
+
+def describe(status: dict[str, Any]) -> list[str]:
+    def shown(key: str, form: str = "") -> str:
+        return "not known yet" if status[key] is None else format(status[key], form)
+
+    peers, verdict = status["peers"], status["last_verdict"]
+    counts = ", ".join(f"{count} {name}" for name, count in peers["statuses"].items())
+    flags = {
+        "in sync" if status["in_sync"] else "NOT in sync": True,
+        "STALLED": not status["healthy"],
+        "paused": status["paused"],
+        "its port is closed": status["reachable"] is False,
+    }
+    rows = [
+        ("Node", f"{status['role']} {status['hotkey']}, UID {shown('uid')}"),
+        ("Run", shown("run_name")),
+        ("Round", f"{status['round']} of {status['rounds'] or '?'}, {status['phase']}"),
+        ("Sync", ", ".join(flag for flag, holds in flags.items() if holds)),
+        ("Loss", shown("loss", ".4f")),
+        ("Tokens/s", shown("tokens_per_second", ",.0f")),
+        ("Verdict", verdict["explanation"] if verdict else "none yet"),
+        ("Peers", f"{peers['alive']} of {peers['registered']} UIDs alive: {counts}"),
+        ("Page", status["page"]),
+    ]
+    for task, trouble in status["troubles"].items():
+        if (age := time.time() - trouble["time"]) < RECENT_SECONDS:
+            rows.append(("Trouble", f"{age:.0f} s ago, {task}: {trouble['error']}"))
+    return [f"{name:<9}{printable(text, 1000)}" for name, text in rows]

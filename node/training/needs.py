@@ -1,0 +1,73 @@
+"""Estimates of the memory and disk that a run takes. They need no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from node.protocol.spec import Recipe
+from node.reduce.exchange import Exchange
+
+HOST_OVERHEAD = 1_500_000_000
+DEVICE_OVERHEAD = 1_500_000_000
+"""The CUDA context, workspaces, and one chunk of logits."""
+
+
+def activation_bytes(config: Mapping[str, Any], length: int, checkpointing: bool = False) -> int:
+    """Of one sequence in fp32, for a usual transformer. In bf16 it is less."""
+
+    def size(*names: str) -> int:
+        return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
+
+    width, layers = size("hidden_size", "n_embd", "d_model"), size("num_hidden_layers", "n_layer")
+    layer = 12 * width + 4 * (size("intermediate_size", "n_inner", "ffn_dim") or 4 * width)
+    return max(1, 4 * length * (layers * width + layer if checkpointing else layers * layer))
+
+
+def host_memory() -> tuple[int, int]:
+    """Total and available bytes, within a container's limit if there is one."""
+    memory = psutil.virtual_memory()
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        limit = memory.total
+    own = psutil.Process().memory_info()
+    return min(memory.total, limit), min(memory.available, limit - own.rss + own.shared)
+
+
+@dataclass(frozen=True)
+class Needs:
+    spec: Recipe
+    config: Mapping[str, Any]
+    trained: int
+    """Parameters that are trained and exchanged. `frozen` counts those of a LoRA run's base."""
+    frozen: int = 0
+
+    @property
+    def update(self) -> int:
+        return sum(Exchange(self.spec.exchange, self.trained).sizes)
+
+    @property
+    def _model(self) -> int:
+        return 4 * (self.trained + self.frozen)
+
+    @property
+    def _optimizer(self) -> int:
+        """Muon keeps one buffer, and AdamW two, also for the embeddings of a Muon run."""
+        return self.trained * (5 if self.spec.training.optimizer == "muon" else 8)
+
+    def device(self, trains: bool, validates: bool, gpus: int = 1) -> int:
+        """Per device, at a micro-batch of one with activation checkpointing."""
+        activations = activation_bytes(self.config, self.spec.data.sequence_length, True)
+        training = self._model + 4 * self.trained + self._optimizer
+        return (trains * training + validates * self._model) // gpus + activations
+
+    def disk(self, trains: bool, validates: bool, updates: int, keep_rounds: int) -> int:
+        """At the peak, when each file stands beside its successor and a checkpoint is written."""
+        vector = 4 * self.trained
+        state = self._model + 5 * vector
+        work = 2 * (2 * vector + self._optimizer) + vector
+        pieces = (keep_rounds + 1) * self.update * (1 + (updates if validates else trains))
+        return state + trains * work + pieces

@@ -1,0 +1,134 @@
+"""Several devices as one miner, with FSDP2. Rank 0 is the node, and tells the others what to do."""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from node.data.corpus import Batch
+from node.protocol.spec import LoraSpec
+from node.reduce.layout import Vector
+from node.reduce.vectors import Ranged
+from node.training.losses import Scorer
+from node.training.model import LanguageModel, layers_of, load_module
+from node.training.trainer import OutOfMemory, Trainer
+
+_IDLE = timedelta(days=365)
+"""The other ranks wait through outages and pauses."""
+
+
+class _Order(IntEnum):
+    STEP = 0
+    WEIGHTS = 1
+    SET_WEIGHTS = 2
+    OPTIMIZER_STATE = 3
+    SET_OPTIMIZER_STATE = 4
+    LEAVE = 5
+
+
+def join(cuda: bool) -> torch.device:
+    """Returns this rank's device, once all ranks have joined."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if cuda else "cpu")
+    if cuda:
+        torch.cuda.set_device(device)
+    # Orders go over gloo even between GPUs: waiting in NCCL keeps a device busy.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=_IDLE)
+    dist.all_reduce(torch.zeros(1))
+    return device
+
+
+def load_sharded(
+    folder: Path, device: torch.device, lora: LoraSpec | None, bf16: bool
+) -> LanguageModel:
+    """A layer at a time, so that no device ever holds the whole model."""
+    scorer = Scorer(module := load_module(folder, lora))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, torch.float32)
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for unit in (*layers_of(module), scorer):
+        fully_shard(unit, mesh=mesh, mp_policy=policy)
+    return LanguageModel(module, scorer, leads=dist.get_rank() == 0)
+
+
+class ShardedTrainer(Trainer):
+    """Each method is collective. On rank 0 it first has the other ranks call it too."""
+
+    def room(self, ranks: int = 1) -> int:
+        room = torch.tensor(super().room(dist.get_world_size()))
+        dist.all_reduce(room, dist.ReduceOp.MIN)
+        return int(room)
+
+    def _order(self, order: _Order, *values: float) -> None:
+        if self.model.device.type == "cuda":  # Calls come from a pool of threads.
+            torch.cuda.set_device(self.model.device)
+        if self.model.leads:
+            dist.broadcast(torch.tensor([order, *values, 0, 0, 0][:4], dtype=torch.float64), 0)
+
+    def obey(self) -> None:
+        """The life of every other rank. It ends when rank 0 dismisses it, or exits."""
+        while True:
+            try:
+                dist.broadcast(message := torch.zeros(4, dtype=torch.float64), 0)
+            except RuntimeError:
+                return
+            order, value, rows, columns = message.tolist()
+            match order:
+                case _Order.STEP:
+                    self.step(np.zeros((int(rows), int(columns)), np.int64), value)
+                case _Order.WEIGHTS:
+                    self.weights()
+                case _Order.SET_WEIGHTS:
+                    self.set_weights(None)
+                case _Order.OPTIMIZER_STATE:
+                    self.optimizer_state()
+                case _Order.SET_OPTIMIZER_STATE:
+                    self.set_optimizer_state({"buffers": None} if value else {})
+                case _Order.LEAVE:
+                    return
+
+    def dismiss(self) -> None:
+        self._order(_Order.LEAVE)
+
+    def step(self, batch: Batch, rate: float) -> float:
+        self._order(_Order.STEP, rate, *batch.shape)
+        dist.broadcast(torch.from_numpy(batch), 0)
+        return super().step(batch, rate)
+
+    def _gradients(self, batch: Batch) -> float:
+        """All ranks must make as many passes, so a short share is padded with weightless rows."""
+        ranks = dist.get_world_size()
+        rows = np.arange(-(-len(batch) // ranks)) * ranks + dist.get_rank()
+        shares = ((rows < len(batch)) * ranks / len(batch)).astype(np.float32)
+        self.model.module.train()
+        try:
+            loss = torch.tensor(self._accumulate(batch[rows % len(batch)], shares))
+        except torch.OutOfMemoryError:  # The other ranks are mid-step, and cannot start again.
+            raise OutOfMemory("out of memory: set a lower training.micro_batch") from None
+        dist.all_reduce(loss)
+        return float(loss) / ranks
+
+    def weights(self) -> Vector:
+        self._order(_Order.WEIGHTS)
+        return super().weights()
+
+    def set_weights(self, weights: Ranged | None) -> None:
+        self._order(_Order.SET_WEIGHTS)
+        super().set_weights(weights)
+
+    def optimizer_state(self) -> dict[str, NDArray[Any]]:
+        self._order(_Order.OPTIMIZER_STATE)
+        return super().optimizer_state()
+
+    def set_optimizer_state(self, tensors: Mapping[str, NDArray[Any] | None]) -> None:
+        self._order(_Order.SET_OPTIMIZER_STATE, bool(tensors))
+        super().set_optimizer_state(tensors)

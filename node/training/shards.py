@@ -1,0 +1,38 @@
+"""Moving values between vectors and tensors, which may be sharded over ranks.
+
+For a sharded tensor these are collective: every rank calls them, and only rank 0 has the vector.
+"""
+
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from node.reduce.layout import Vector
+from node.reduce.vectors import Ranged, parts
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def like(values: torch.Tensor, model: torch.Tensor, source: int | None = None) -> torch.Tensor:
+    """Sharded as `model` is. Without a `source` rank, all ranks hold the same values."""
+    if not isinstance(model, DTensor):
+        return values
+    return distribute_tensor(values, model.device_mesh, model.placements, src_data_rank=source)
+
+
+@torch.no_grad()
+def load(tensor: torch.Tensor, values: Ranged | None, where: slice) -> None:
+    direct = tensor.is_contiguous() and not isinstance(tensor, DTensor)
+    target = tensor if direct else torch.empty(tensor.shape, device=tensor.device)
+    for place, part in parts(values, where) if values is not None else ():
+        target.view(-1)[place] = torch.from_numpy(part)
+    if not direct:
+        tensor.copy_(like(target, tensor, source=0))
+
+
+@torch.no_grad()
+def store(tensor: torch.Tensor, values: Vector | None, where: slice) -> None:
+    tensor = whole(tensor)
+    if values is not None:
+        torch.from_numpy(values[where]).view(tensor.shape).copy_(tensor)

@@ -1,0 +1,88 @@
+"""The status page, in headless Chromium."""
+
+import asyncio
+import os
+import random
+from ipaddress import IPv4Address
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
+
+from node.observe import events, http
+from node.observe.board import Board
+from node.protocol.messages import Presence
+from node.protocol.reasons import Reason
+from node.protocol.record import Head
+from tests.support import arrival, decide, key, make_run, probed, require_program
+
+HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
+
+
+def crowded_board():
+    board, head = Board("miner", key(7).hotkey, lambda: True, lambda: False), Head(make_run())
+    board(events.Started("miner", 7, key(7).hotkey, head.run.id, "none", HOSTILE, 100))
+    draws = random.Random(0)
+
+    def finding(uid):
+        kind = draws.randrange(4) if draws.random() < 0.1 else uid % 4
+        failed = arrival(uid, manifest="0" * 64, obstacle=Reason.UNDELIVERED)
+        return [arrival(uid), arrival(uid, presence=Presence.PAUSED), failed, probed(uid)][kind]
+
+    for number in range(1, 19):
+        head = decide(head, list(map(finding, range(256))), loss=10**6 + 10**7 // number)
+        board(events.Recorded(head.record.body))
+        board(events.Applied(number, "", "applied", 1, "", 10**6 * number, 2 * 10**6 * number))
+    board(events.Trouble("delivering", f"UID 3 says: {HOSTILE}"))
+    return board
+
+
+@pytest.fixture
+def browser(tmp_path):
+    options = webdriver.ChromeOptions()
+    options.binary_location = require_program("chromium", "chromium")
+    flags = (
+        "headless disable-gpu no-first-run disable-background-networking disable-component-update"
+    )
+    for flag in (*flags.split(), f"user-data-dir={tmp_path}", "window-size=1480,1500"):
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    service = webdriver.ChromeService(require_program("chromedriver", "chromium-driver"))
+    with webdriver.Chrome(options, service) as driver:
+        yield driver
+
+
+async def test_256_uids_are_legible_and_a_peers_text_stays_text(browser):
+    board = crowded_board()
+
+    def find(selector):
+        return browser.find_elements("css selector", selector)
+
+    def look(address):
+        browser.get(address)
+        WebDriverWait(browser, 60).until(lambda _: find("#troubles td"))
+        assert (len(find(".uid")), len(find(".uid i[title]"))) == (256, 256 * 16)
+        colours = {
+            find(f".uid i.{s}")[0].value_of_css_property("background") for s in board.statuses()
+        }
+        assert len(colours) == 4 and find("#loss polyline") and len(find("#traffic rect")) == 32
+        cells = "[...document.querySelectorAll('html, .row > *')]"
+        clipped = f"return {cells}.filter(e => e.scrollWidth > e.clientWidth)"
+        assert browser.execute_script(clipped) == []
+
+        assert HOSTILE in find("#troubles")[0].text and browser.title == f"muster: {HOSTILE}"
+        assert not find("img, body script") and browser.get_log("browser") == []
+        loaded = browser.execute_script("return performance.getEntriesByType('resource')")
+        assert all(entry["name"].startswith(address) for entry in loaded)
+
+        find("#filter")[0].send_keys("undelivered")
+        assert len(find(".uid")) == board.statuses()["FAIL"]
+        webdriver.ActionChains(browser).move_to_element(find(".uid i:last-child")[0]).perform()
+        assert "round 18: FAIL (undelivered). A manifest was committed" in find("#detail")[0].text
+
+    async with http.serving(board, IPv4Address("127.0.0.1"), 0) as address:
+        await asyncio.to_thread(look, address)
+    WebDriverWait(browser, 60).until(lambda _: "does not answer" in find("#badges")[0].text)

@@ -1,0 +1,71 @@
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+from node.devnet import reference
+from node.protocol.errors import Malformed
+from node.protocol.record import Head
+from node.reduce import vectors
+from node.reduce.state import State
+from node.roles.archive import read_genesis
+from node.store.checkpoint import write_checkpoint
+from node.store.folder import Folder
+from node.tools.genesis import create
+from node.training.model import LanguageModel
+from tests.support import STDLIB, key
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(vectors.spill, "folder", Folder(tmp_path).vectors)
+    monkeypatch.setattr(vectors.spill, "above_bytes", 100)
+    return Folder(tmp_path)
+
+
+def filled(value):
+    (vector := vectors.blank(1000))[:] = value
+    return vector
+
+
+def test_a_long_vector_is_saved_by_a_link_and_its_file_goes_with_it(folder):
+    vector = filled(1)
+    folder.save_work({"a": vector, "zeros": np.zeros(1000, np.float32), "short": vector[:3]}, b"m")
+    (saved,) = folder.path.glob("work-*")
+    assert saved.samefile(vectors.file_of(vector))
+    del vector
+    assert not list(folder.vectors.iterdir())
+    loaded = folder.load_work()[0]
+    assert {name: t.sum() for name, t in loaded.items()} == {"a": 1000, "zeros": 0, "short": 3}
+    folder.save_work({"a": loaded["a"]}, b"m")
+    assert not saved.exists() and folder.load_work()[0]["a"].sum() == 1000
+
+
+def test_a_failed_save_keeps_the_last_one_and_damage_is_noticed(folder):
+    folder.save_work({"a": filled(1)}, b"m")
+    with pytest.raises(OSError, match="cannot write"):
+        folder.save_work({"a": filled(2), "unsavable": np.zeros(1, "U1")}, b"m")
+    (saved,) = folder.path.glob("work-*")
+    assert folder.load_work()[0]["a"].sum() == 1000
+    saved.write_bytes(saved.read_bytes()[:-1])
+    with pytest.raises(Malformed):
+        folder.load_work()
+
+
+def test_a_sharded_checkpoint_loads_with_stock_transformers(folder):
+    recipe = reference.recipe(
+        STDLIB / "typing.py", [key("v").hotkey], 1, 0, shard_mb=1, data={"held_out": 4}
+    )
+    made = create(recipe, "a/b", folder.genesis)
+    run, state = read_genesis(folder.genesis, made.run.id)
+    moved = State.at_rest(state.layout, state.weights * np.float32(2))
+    write_checkpoint(out := folder.path / "out", folder.genesis, Head(run), moved, key("v"), None)
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert (
+        sorted(set(index["weight_map"].values()))
+        == [*run.spec.genesis.weights]
+        != ["model.safetensors"]
+    )
+    stock = LanguageModel(transformers.AutoModelForCausalLM.from_pretrained(out))
+    assert np.array_equal(stock.weights(), moved.weights)
