@@ -54,6 +54,8 @@ def run(arguments: list[str]) -> int:
     options = parser().parse_args(arguments)
     try:
         options.command(options)
+    except BrokenPipeError:  # As under `| head`.
+        return 1
     except (MusterError, OSError) as error:
         print(f"muster: {printable(redacted(str(error)), 1000)}", file=sys.stderr)
         return EXIT_CONFIG if isinstance(error, ConfigError) else 1

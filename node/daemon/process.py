@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import os
 import signal
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -20,11 +21,14 @@ from node.hub.client import HubClient
 from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
 from node.protocol.calls import Method, max_message_bytes
 from node.protocol.commitment import Commitment
+from node.protocol.spec import Run
 from node.protocol.subnet import Neuron
+from node.protocol.wire import Verify
 from node.reduce.exchange import Exchange
+from node.reduce.state import State
 from node.reduce.vectors import spill
 from node.roles.context import Node, registered
-from node.roles.member import Conduct, Member
+from node.roles.member import Conduct, Equipment, Member
 from node.roles.tasks import beside, together
 from node.store.folder import Folder
 
@@ -34,9 +38,12 @@ if TYPE_CHECKING:
 
 STALL_SECONDS = 600
 RECALLED_ROUNDS = 100
+Equip = Callable[[NodeConfig, bool, Run, State, Verify], Equipment]
 
 
-async def serve(config: NodeConfig, validator: bool, conduct: Conduct) -> None:
+async def serve(
+    config: NodeConfig, validator: bool, conduct: Conduct, equip: Equip = equip
+) -> None:
     """Returns when the run ends, or on SIGTERM or SIGINT."""
     folder = Folder(config.folder)
     with folder.locked():
@@ -47,7 +54,7 @@ async def serve(config: NodeConfig, validator: bool, conduct: Conduct) -> None:
         startup.raise_descriptor_limit()
         spill.folder, spill.above_bytes = folder.vectors, round(config.storage.vector_mb * 1e6)
         async with monitoring(config, "validator" if validator else "miner", key.hotkey) as emit:
-            cause = await beside(_signalled(), _live(config, validator, conduct, key, emit))
+            cause = await beside(_signalled(), _live(config, validator, conduct, equip, key, emit))
             emit(Stopped(cause))
 
 
@@ -60,7 +67,7 @@ async def _signalled() -> str:
 
 
 async def _live(
-    config: NodeConfig, validator: bool, conduct: Conduct, key: Key, emit: Watchdog
+    config: NodeConfig, validator: bool, conduct: Conduct, equip: Equip, key: Key, emit: Watchdog
 ) -> str:
     folder = Folder(config.folder)
     hub = HubClient(config.hub.endpoint, secret(config.hub.token), config.hub.timeout)
@@ -91,7 +98,7 @@ async def _live(
         transport = Libp2pTransport(
             folder.identity,
             startup.listen_address(config, database),
-            max_message_bytes(max(exchange.sizes)),
+            max_message_bytes(exchange.largest),
             config.p2p.timeout,
         )
         node = Node(

@@ -147,9 +147,9 @@ class Swarm:
             config["hub"]["publish_updates"] = True
         if seat.kind == IDLE:
             config["training"]["enabled"] = False
-        (home / "config.toml").write_text(
-            tomli_w.dumps(reference.amended(config, seat.config)), "utf-8"
-        )
+        config = reference.amended(config, seat.config)
+        config["hub"] = {key: value for key, value in config["hub"].items() if value}
+        (home / "config.toml").write_text(tomli_w.dumps(config), "utf-8")
 
     def command(self, uid: int) -> list[object]:
         kind = self.seats[uid].kind

@@ -28,7 +28,9 @@ class Board:
         self.record: Record | None = None
         self.counts: Counter[type[Event]] = Counter()
         self.verdicts: Counter[Status] = Counter()
-        self.trouble_counts: Counter[str] = Counter()
+        # From zero, or an alert on its increase would miss the first failures.
+        self.trouble_counts = Counter({"pushing to the Hub": 0})
+        self.training_seconds = 0.0
         self.traffic = {"sent": 0, "received": 0}
         self._last: dict[type[Event], tuple[float, Any]] = {}
         self._troubles: dict[str, dict[str, Any]] = {}
@@ -54,6 +56,8 @@ class Board:
                 moved = {way: total - self.traffic[way] for way, total in totals.items()}
                 self._bytes.append({"round": event.round, **moved})
                 self.traffic = totals
+            case events.Trained():
+                self.training_seconds += event.seconds
             case events.Judged():
                 self.verdicts[event.status] += 1
             case events.Trouble():

@@ -106,6 +106,7 @@ class Trained(Event):
     steps: int
     loss: float
     tokens_per_second: float
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -81,5 +81,6 @@ class _Metrics(Collector):
                 board.traffic,
                 "direction",
             ),
+            ("training_seconds", "Time spent on steps, overlapped too.", board.training_seconds),
             ("phase_seconds", "Time spent in each phase.", board.phase_seconds(), "phase"),
         ]

@@ -11,7 +11,7 @@ from node.protocol.messages import Manifest
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Finding, Head, Outcome, Probe, Record
 from node.protocol.wire import Verify, digest
-from node.reduce.exchange import Exchange
+from node.reduce.exchange import Exchange, Part
 from node.reduce.state import State
 
 
@@ -106,14 +106,16 @@ class Examiner:
         parent = docket.parent
         judgement = judge(parent, docket.round, findings, self._convicts(docket))
         accepted = [
-            (entry.verdict.factor, docket.manifests[entry.finding.manifest].pieces)
+            (entry.verdict, docket.manifests[entry.finding.manifest].pieces)
             for entry in judgement.entries
             if entry.verdict.status is Status.SUCCESS and entry.finding.manifest
         ]
         outcome, state, trial_loss, pieces = Outcome.EMPTY, docket.state, parent.loss, []
         if accepted:
             pieces = [
-                self._exchange.reduce(i, ((f, docket.read(names[i])) for f, names in accepted))
+                self._exchange.reduce(
+                    i, (Part(v.factor, v.share, docket.read(names[i])) for v, names in accepted)
+                )
                 for i in range(len(self._exchange.ranges))
             ]
             outcome, state = Outcome.APPLIED, self._exchange.step(docket.state, pieces)

@@ -153,6 +153,7 @@ def _verdict(finding: Finding, ruling: _Ruling, total_weight: int, ceiling: int)
         confidence=ruling.confidence,
         credit=ruling.credit,
         factor=factor,
+        share=FACTOR_UNIT * ruling.weight // max(1, total_weight),
     )
 
 

@@ -77,6 +77,8 @@ class Verdict(Model):
     """The tokens credited this round, arrears included."""
     factor: Count = 0
     """What the update is multiplied by in the aggregate."""
+    share: Count = 0
+    """Its factor before clipping. The accepted updates' shares add up to one."""
 
 
 class Entry(Model):

@@ -94,11 +94,17 @@ class TrainingSpec(Model):
 
 
 class ExchangeSpec(Model):
-    codec: Literal["2bit", "fp32"] = "2bit"
+    codec: Literal["2bit", "thin", "fp32"] = "2bit"
     piece_size: int = Field(1 << 18, ge=256, le=1 << 22, multiple_of=256)
     error_decay: float = Field(0.7, ge=0, le=1)
     outer_learning_rate: float = Field(1.0, gt=0, le=10)
     outer_momentum: float = Field(0.6, ge=0, lt=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _thin_defaults(cls, values: Any) -> Any:
+        thin = isinstance(values, dict) and values.get("codec") == "thin"
+        return {"error_decay": 0.95, "outer_learning_rate": 0.8} | values if thin else values
 
 
 class ScoringSpec(Model):

@@ -87,6 +87,3 @@ class TwoBit:
 
 def _bfloat16(values: Vector) -> NDArray[np.uint16]:
     return ((values.view(np.uint32) + np.uint32(0x8000)) >> 16).astype("<u2")
-
-
-CODECS: dict[str, Codec] = {"2bit": TwoBit(), "fp32": Float32()}

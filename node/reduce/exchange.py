@@ -7,6 +7,7 @@ reordered, they round differently from one processor to the next.
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from math import sqrt
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +15,25 @@ from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
 from node.protocol.record import FACTOR_UNIT, NORM_UNIT, Outcome, Record
 from node.protocol.spec import ExchangeSpec
-from node.reduce.codecs import CODECS
+from node.reduce.codecs import Codec, Float32, TwoBit
 from node.reduce.layout import Vector, piece_ranges
+from node.reduce.sparse import Sparse
 from node.reduce.state import State
 from node.reduce.vectors import Computed, Ranged, blank
 
 MAX_VALUE = 2.0**16
 """No real update comes near this, and below it no sum can overflow."""
+
+
+CODECS: dict[str, Codec] = {"2bit": TwoBit(), "thin": Sparse(), "fp32": Float32()}
+
+
+class Part(NamedTuple):
+    """One update's piece, with its verdict's factor and share."""
+
+    factor: int
+    share: int
+    data: bytes
 
 
 class Exchange:
@@ -29,9 +42,14 @@ class Exchange:
         self._codec = CODECS[spec.codec]
         self.ranges = piece_ranges(parameters, spec.piece_size)
         self.sizes = [self._codec.size(where.stop - where.start) for where in self.ranges]
+        self._sparse = self._codec if isinstance(self._codec, Sparse) else None
+        self.largest = self._sparse.largest(spec.piece_size) if self._sparse else self.sizes[0]
+        """The most bytes that a piece of an aggregate can have. `sizes` are an update's."""
 
     def decode(self, index: int, data: bytes) -> Vector:
         where = self.ranges[index]
+        if not self._sparse and len(data) != self.sizes[index]:
+            raise Malformed("a piece has the wrong size")
         return self._codec.decode(data, where.stop - where.start)
 
     def decoded(self, read: Callable[[int], bytes]) -> Computed:
@@ -51,6 +69,8 @@ class Exchange:
 
     def encode(self, change: Ranged, residual: Vector) -> tuple[list[bytes], Vector]:
         """An update's pieces, and the new residual: what the codec could not express."""
+        if self._sparse:  # What it leaves out stays in the weights: see `resumed`.
+            return [self._sparse.encode(change[where]) for where in self.ranges], residual
         pieces, left = [], blank(len(change))
         for index, where in enumerate(self.ranges):
             wanted = residual[where] * np.float32(self._spec.error_decay)
@@ -58,6 +78,21 @@ class Exchange:
             pieces.append(self._codec.encode(wanted))
             np.subtract(wanted, self.decode(index, pieces[-1]), out=left[where])
         return pieces, left
+
+    def resumed(self, before: State, after: State, submitted: Vector) -> Ranged:
+        """The weights that a miner whose update was accepted goes on from.
+
+        With the thin codec, it keeps most of its own change wherever the aggregate has no value.
+        Unlike a residual, the next steps see that change, and so do not make it again.
+        """
+        decay, kept = np.float32(self._spec.outer_momentum), np.float32(self._spec.error_decay)
+
+        def compute(where: slice) -> Vector:
+            own = submitted[where] - before.weights[where]
+            own *= after.momentum[where] == before.momentum[where] * decay
+            return after.weights[where] + own * kept
+
+        return Computed(len(submitted), compute) if self._sparse else after.weights
 
     def needed(self, names: tuple[str, ...]) -> tuple[str, ...]:
         """The pieces that it takes to judge an update: none, if even their number is wrong."""
@@ -71,7 +106,10 @@ class Exchange:
         for index, name in enumerate(names):
             if len(data := read(name)) != self.sizes[index]:
                 return Reason.MALFORMED
-            values = self.decode(index, data)
+            try:
+                values = self._values(index, data)
+            except Malformed:
+                return Reason.MALFORMED
             with np.errstate(invalid="ignore"):
                 top = float(np.abs(values).max())
             if not top <= MAX_VALUE:
@@ -81,13 +119,22 @@ class Exchange:
             square += int(levels @ levels) * float(unit) * float(unit)
         return int(sqrt(square) * NORM_UNIT) or Reason.MALFORMED
 
-    def reduce(self, index: int, parts: Iterable[tuple[int, bytes]]) -> bytes:
-        """One piece of the aggregate, from (factor, piece) in the record's order."""
+    def _values(self, index: int, data: bytes) -> Vector:
+        """Without the zeros that a thin piece leaves out."""
+        where = self.ranges[index]
+        if self._sparse:
+            return self._sparse.unpack(data, where.stop - where.start)[1]
+        return self.decode(index, data)
+
+    def reduce(self, index: int, parts: Iterable[Part]) -> bytes:
+        """One piece of the aggregate, from the updates' in the record's order."""
         where = self.ranges[index]
         total = np.zeros(where.stop - where.start, np.float32)
-        for factor, data in parts:
-            values = self.decode(index, data)
-            values *= np.float32(factor / FACTOR_UNIT)
+        if self._sparse:
+            return _reduce_sparse(self._sparse, total, parts)
+        for part in parts:
+            values = self.decode(index, part.data)
+            values *= np.float32(part.factor / FACTOR_UNIT)
             total += values
         return self._codec.encode(total)
 
@@ -97,8 +144,6 @@ class Exchange:
         decay = np.float32(self._spec.outer_momentum)
         weights, momentum = blank(state.layout.size), blank(state.layout.size)
         for (index, where), data in zip(enumerate(self.ranges), aggregate, strict=True):
-            if len(data) != self.sizes[index]:
-                raise Malformed("the aggregate's pieces have the wrong number or size")
             gradient = self.decode(index, data)
             momentum[where] = state.momentum[where] * decay + gradient
             weights[where] = state.weights[where] - (momentum[where] * decay + gradient) * rate
@@ -113,3 +158,20 @@ class Exchange:
         if record.outcome is Outcome.ROLLED_BACK:
             return State.at_rest(state.layout, state.weights)
         return state
+
+
+def _reduce_sparse(codec: Sparse, total: Vector, parts: Iterable[Part]) -> bytes:
+    """Each value is the mean over the updates that hold it, and not over all.
+
+    It is divided by at least the largest share, or a slight update would count in full wherever
+    it is alone.
+    """
+    shares, largest = np.zeros_like(total), 1
+    for part in parts:
+        places, values = codec.unpack(part.data, len(total))
+        total[places] += values * np.float32(part.factor / FACTOR_UNIT)
+        shares[places] += np.float32(part.share / FACTOR_UNIT)
+        largest = max(largest, part.share)
+    places = np.flatnonzero(shares > 0)
+    divisors = np.maximum(shares[places], np.float32(largest / FACTOR_UNIT))
+    return codec.pack(len(total), places, np.divide(total[places], divisors, dtype=np.float32))

@@ -18,6 +18,7 @@ from node.protocol.messages import MAX_ACCUSATIONS, Attestation, Manifest
 from node.protocol.record import Head, Record
 from node.protocol.subnet import Subnet
 from node.protocol.wire import Signed, digest, seal
+from node.reduce.exchange import Part
 from node.roles.context import Node
 from node.roles.fetcher import Fetcher
 from node.roles.peers import Peers
@@ -147,7 +148,10 @@ class _Job:
             parts[hotkey] = own or await self._fetcher.piece(name, [hotkey, *self._validators])
 
         await each(self._manifests, part)
-        weighted = [(e.verdict.factor, parts[e.finding.hotkey]) for e in record.accepted]
+        weighted = [
+            Part(e.verdict.factor, e.verdict.share, parts[e.finding.hotkey])
+            for e in record.accepted
+        ]
         data = await asyncio.to_thread(self._node.exchange.reduce, index, weighted)
         if digest(data) != record.aggregate[index]:
             raise Malformed(f"piece {index} does not come out as the record says")

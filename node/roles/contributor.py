@@ -1,14 +1,13 @@
 """The training half of a round: train, commit, deliver."""
 
 import asyncio
-from time import perf_counter
+from contextlib import suppress
 
-from node.observe.events import Committed, Delivered, Phase, Trained, Trouble
-from node.protocol.admission import oldest_block
+from node.observe.events import Committed, Delivered, Phase, Trouble
 from node.protocol.calls import Method
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
-from node.protocol.messages import MAX_STRETCHES, Manifest, Receipt, steps_in
+from node.protocol.messages import Manifest, Receipt, steps_in
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.wire import Signed, unseal
@@ -19,10 +18,9 @@ from node.roles.follower import Follower
 from node.roles.peers import Peers
 from node.roles.publisher import Publisher
 from node.roles.saved_work import restore_work, save_work
-from node.roles.tasks import each
+from node.roles.stepper import DIVERGED, Stepper
+from node.roles.tasks import each, end
 from node.roles.worker import Diverged, Worker
-
-REPORT_SECONDS = 30
 
 
 class Contributor:
@@ -41,23 +39,26 @@ class Contributor:
         with node.tolerating("loading the saved work"):
             restore_work(node, worker)
 
+        # Kept apart from the worker's, which it drops if an overlapped step diverges.
+        self._manifest = worker.submission.manifest if worker.submission else None
+        self._ahead: tuple[Stepper, asyncio.Task[None]] | None = None
+
     def submitted(self, now: Round) -> Signed[Manifest] | None:
-        submission = self.worker.submission
         return (
-            submission.manifest
-            if submission and submission.manifest.body.round == now.number
-            else None
+            self._manifest if self._manifest and self._manifest.body.round == now.number else None
         )
 
     async def contribute(self, now: Round) -> None:
         """Train and commit. After a restart, this commits the update that was saved."""
-        node, worker = self.node, self.worker
+        node, worker, until = self.node, self.worker, now.commit - self._lead
+        await node.subnet()  # Read while the overlapped steps still run.
+        await self._halt()
         await asyncio.to_thread(worker.settle, self.follower.head, self.follower.state)
         if not self.submitted(now):
             allowance = node.spec.training.allowance(now.number - worker.head.round)
-            await self._await_resume(now.commit - self._lead)
+            await self._await_resume(until)
             with node.phase(now.number, Phase.TRAINING), node.tolerating("training"):
-                await self._train(now, allowance, now.commit - self._lead, True)
+                await Stepper(node, worker, now.number).train(allowance, until)
         with node.phase(now.number, Phase.COMMITTING):
             await self._commit(now)
 
@@ -74,63 +75,42 @@ class Contributor:
         if worker.steps and not self.submitted(now):
             await self._prepare(now)
         if manifest := self.submitted(now):
+            self._overlap(now, manifest.body)
             pointer = Pointer(now.number, manifest.digest)
             if await node.persist(
                 now.commit, {"committing": lambda: self._announcer.submit(pointer)}
             ):
-                node.emit(Committed(now.number, manifest.digest, worker.steps))
+                node.emit(Committed(now.number, manifest.digest, steps_in(manifest.body.claim)))
 
-    async def overlap(self, now: Round, until: int) -> None:
-        """Train on while the round settles. These steps count towards the next update."""
-        training = self.node.spec.training
-        if (manifest := self.submitted(now)) and training.overlap_steps:
-            done = steps_in(manifest.body.claim)
-            most = training.allowance(training.carry_rounds)
-            with self.node.tolerating("training"):
-                await self._train(now, min(done + training.overlap_steps, most), until, False)
+    def _overlap(self, now: Round, manifest: Manifest) -> None:
+        """Train on until the next round's state is here. These steps count towards its update."""
+        node, training = self.node, self.node.spec.training
+        stepper = Stepper(node, self.worker, now.number)
+        most = training.allowance(training.carry_rounds)
+        steps = min(steps_in(manifest.claim) + training.overlap_steps, most)
 
-    async def _train(self, now: Round, steps: int, until: int, may_wait: bool) -> None:
-        node, worker = self.node, self.worker
-        oldest = oldest_block(worker.head, node.hotkey, node.me(await node.subnet()).registered)
-        if worker.submission:  # A submitted block is closed, or its steps could be claimed twice.
-            oldest = max(oldest, worker.submission.manifest.body.claim[-1].block + 1)
-        oldest = max(oldest, worker.claim[-1].block) if worker.claim else oldest
-        if may_wait and worker.steps < steps:
-            await node.chain.wait(min(oldest, until))
-        losses: list[float] = []
-        since, micro_batch = perf_counter(), worker.learner.micro_batch
-        while worker.steps < steps and (block := await node.chain.head()) < until:
-            # Remote data is fetched ahead, which a block that is not yet known would not allow.
-            settled = worker.corpus.remote and worker.claim and worker.claim[-1].block >= oldest
-            if settled or len(worker.claim) >= MAX_STRETCHES:  # The last block feeds the rest.
-                block = worker.claim[-1].block
-            if block < oldest or self.paused:
-                break
-            try:
-                losses.append(
-                    await asyncio.to_thread(worker.step, block, await node.chain.block_hash(block))
-                )
-            except Diverged:
-                return self._diverged()
-            if worker.learner.micro_batch < micro_batch:
-                micro_batch = worker.learner.micro_batch
-                node.emit(
-                    Trouble("training", f"out of memory; the micro-batch is now {micro_batch}")
-                )
-            if perf_counter() - since > REPORT_SECONDS:
-                losses, since = self._report(now, losses, since), perf_counter()
-        self._report(now, losses, since)
+        async def train() -> None:
+            with node.tolerating("training"):
+                await stepper.train(steps, node.spec.schedule.round(now.number + 1).commit, True)
 
-    def _report(self, now: Round, losses: list[float], since: float) -> list[float]:
-        if losses:
-            speed = len(losses) * self.node.spec.step_tokens / (perf_counter() - since)
-            self.node.emit(Trained(now.number, self.worker.steps, sum(losses) / len(losses), speed))
-        return []
+        if training.overlap_steps and not self._ahead:
+            self._ahead = stepper, asyncio.ensure_future(train())
 
-    def _diverged(self) -> None:
-        self.node.emit(
-            Trouble("training", "the loss is not finite; rolled back to the agreed state")
-        )
+    async def overlapped(self, now: Round) -> None:
+        """Returns when the overlapped steps are taken, or at the tally. They go on beyond it."""
+        if self._ahead:
+            with suppress(Unavailable):
+                await self.node.before(now.tally, asyncio.wait([self._ahead[1]]))
+
+    async def _halt(self) -> None:
+        if ahead := self._ahead:
+            ahead[0].stopped = True
+            await asyncio.wait([ahead[1]])
+            self._ahead = None
+            ahead[1].result()
+
+    async def close(self) -> None:
+        await end([self._ahead[1]] if self._ahead else [])
 
     async def _prepare(self, now: Round) -> None:
         """Everything is on disk before the chain hears of it."""
@@ -138,13 +118,14 @@ class Contributor:
         try:
             submission, pieces = await asyncio.to_thread(worker.submit, now.number)
         except Diverged:
-            return self._diverged()
+            return node.emit(DIVERGED)
         try:
             await asyncio.to_thread(node.database.add_pieces, pieces, now.number)
             await asyncio.to_thread(save_work, node, worker)
         except OSError:
             worker.submission = None  # Committing what cannot be delivered would earn a FAIL.
             raise
+        self._manifest = submission.manifest
         if self._publisher and node.spec.is_checkpoint(now.number):
             own = State(worker.state.layout, submission.weights, worker.state.momentum)
             self._publisher.offer(worker.head, own, submission.manifest.body.claim)

@@ -86,11 +86,12 @@ class Fetcher:
         self, names: Iterable[str], holders: list[str], round_number: int, aggregate: bool = False
     ) -> None:
         """Put the pieces on disk. Those that arrived stay there, even if the rest fail."""
-        database = self._node.database
+        database, exchange = self._node.database, self._node.exchange
+        limit = exchange.largest if aggregate else max(exchange.sizes)
 
         async def spool(name: str) -> None:
             if not database.has_piece(name):
-                data = await self.piece(name, holders, max(self._node.exchange.sizes))
+                data = await self.piece(name, holders, limit)
                 await asyncio.to_thread(database.add_pieces, [data], round_number, aggregate)
 
         await each(names, spool)

@@ -82,7 +82,11 @@ class Member:
     async def run(self, identity: Commitment) -> None:
         """Returns when the run's last round is decided and published."""
         self._announcer.identity = identity
-        await beside(self._publisher.run(), self._live())
+        try:
+            await beside(self._publisher.run(), self._live())
+        finally:
+            if self.contributor:
+                await self.contributor.close()
 
     async def _live(self) -> None:
         node = self._node

@@ -33,10 +33,8 @@ class Miner:
         if contributor and self._follower.in_sync:
             with node.tolerating("training"):
                 await contributor.contribute(now)
-        if contributor:
-            await contributor.overlap(now, now.commit)
         await node.chain.wait(now.commit)
-        overlap = [contributor.overlap(now, now.tally)] if contributor else []
+        overlap = [contributor.overlapped(now)] if contributor else []
         await together(self._report(now), *overlap)
 
     async def _report(self, now: Round) -> None:

@@ -123,12 +123,11 @@ class Worker:
             self.restart(head, state)
             return
         self.claim = self.claim[len(submission.manifest.body.claim) :]
+        resumed = self.exchange.resumed(self.state, state, submission.weights)
         if self.claim:
-            local, then = self.learner.weights(), submission.weights
-            moved = Computed(len(local), lambda w: state.weights[w] + (local[w] - then[w]))
-            self.learner.set_weights(moved)
-        else:
-            self.learner.set_weights(state.weights)
+            base, local, then = resumed, self.learner.weights(), submission.weights
+            resumed = Computed(len(local), lambda where: base[where] + (local[where] - then[where]))
+        self.learner.set_weights(resumed)
         self.head, self.state = head, state
         self.residual, self.submission = submission.residual, None
 

@@ -128,6 +128,8 @@ class SpeedModel:
             low, high = (pick(getattr(each, name) for each in fit.rows) for pick in (min, max))
             if not low <= (value := getattr(row, name)) <= high:
                 notes.append(f"{name} {value:g} is outside the measured {low:g} to {high:g}")
+        if not notes and row.number_gpus not in {each.number_gpus for each in fit.rows}:
+            notes.append(f"no row has number_gpus {row.number_gpus:g}")
         if _shapes([row])[0, 2] > _shapes(fit.rows)[:, 2].max():
             notes.append("no row puts so many tokens on one GPU, and they may not fit")
         return Prediction(speed, bool(notes), tuple(notes))

@@ -11,7 +11,7 @@ from node.protocol.record import FACTOR_UNIT, NORM_UNIT
 from node.protocol.spec import ExchangeSpec
 from node.protocol.wire import digest, parse
 from node.reduce.codecs import TwoBit
-from node.reduce.exchange import Exchange
+from node.reduce.exchange import Exchange, Part
 from node.reduce.layout import Layout
 from node.reduce.state import Index, State
 
@@ -64,7 +64,7 @@ def test_the_aggregate_is_the_plain_weighted_mean(codec):
     updates = [encode(engine, noise(seed)) for seed in range(3)]
     factors = [round(share * FACTOR_UNIT) for share in shares]
     aggregate = [
-        engine.reduce(i, zip(factors, parts, strict=True))
+        engine.reduce(i, map(Part, factors, factors, parts))
         for i, parts in enumerate(zip(*updates, strict=True))
     ]
     sent = [
@@ -106,16 +106,16 @@ def test_the_bits_do_not_depend_on_the_processors_vector_instructions():
     program = """
 import numpy as np
 from node.protocol.spec import ExchangeSpec
-from node.reduce.exchange import Exchange
+from node.reduce.exchange import Exchange, Part
 from node.reduce.layout import Layout
 from node.reduce.state import State
 random, engine = np.random.default_rng(0), Exchange(ExchangeSpec(outer_learning_rate=0.7), 99_999)
 draw = lambda: random.integers(-9999, 9999, 99_999).astype(np.float32) / np.float32(7777)
 state = State.at_rest(Layout((("w", (99_999,)),)), draw())
 for _ in range(3):
-    parts = [(2**40 // 3, engine.encode(draw(), draw())[0][0]) for _ in range(3)]
+    parts = [Part(2**40 // 3, 2**40 // 3, engine.encode(draw(), draw())[0][0]) for _ in range(3)]
     state = engine.step(state, [engine.reduce(0, parts)])
-print(state.digest, engine.inspect([""], lambda _: parts[0][1]))
+print(state.digest, engine.inspect([""], lambda _: parts[0].data))
 """
     settings = [{}, {"NPY_DISABLE_CPU_FEATURES": " ".join(__cpu_dispatch__)}]
     outputs = [
@@ -153,7 +153,9 @@ def test_any_piece_that_passes_inspection_aggregates_to_finite_values(codec, spl
     if isinstance(inspect(engine, pieces), Reason):
         assert not (abs(engine.decode(0, pieces[0])) <= 2**16).all()
     else:
-        assert np.isfinite(engine.decode(0, engine.reduce(0, [(FACTOR_UNIT, pieces[0])]))).all()
+        assert np.isfinite(
+            engine.decode(0, engine.reduce(0, [Part(FACTOR_UNIT, FACTOR_UNIT, pieces[0])]))
+        ).all()
 
 
 def test_a_state_is_rebuilt_from_its_chunks():

@@ -46,6 +46,7 @@ def build(folder: Path, seed: int, miners: int) -> World:
         lag=random.randint(0, 2),
         rounds=FAULTY_ROUNDS + CALM_ROUNDS,
         training={"overlap_steps": random.choice([0, 1])},
+        exchange={"codec": "thin" if seed % 4 == 3 else "2bit"},
         # As the docs advise: a floor keeps a minority from deciding after a long outage.
         validators={"min_deciding_stake": 1501},
     )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from node.data.corpus import Batch, Corpus
 from node.data.local import LocalCorpus
 from node.devnet.reference import amended
-from node.proof.prober import held_out_loss
+from node.proof.prober import Scale, held_out_loss
 from node.protocol.record import Head
 from node.protocol.spec import DataSpec, Genesis, Run, RunSpec
 from node.reduce.layout import Layout, Vector
@@ -71,15 +71,21 @@ def corpus() -> Corpus:
 
 
 def create(
-    folder: Path, text: Corpus, validators: Sequence[str], /, **changes: Any
+    folder: Path,
+    text: Corpus,
+    validators: Sequence[str],
+    scale: Scale | None = None,
+    state: State | None = None,
+    /,
+    **changes: Any,
 ) -> tuple[Run, State]:
-    """Write a starting checkpoint."""
-    state, config = State.at_rest(LAYOUT, Bigram().weights()), {"model_type": "bigram"}
+    """Write a starting checkpoint: the bigram's, unless another state and its scale are given."""
+    state, config = state or State.at_rest(LAYOUT, Bigram().weights()), {"model_type": "bigram"}
     genesis = Genesis(
         repo=REPO,
         state=state.digest,
-        loss=held_out_loss(Bigram(), text, state.weights),
-        parameters=LAYOUT.size,
+        loss=held_out_loss(scale or Bigram(), text, state.weights),
+        parameters=state.layout.size,
         buffers=(),
         buffers_digest=digest_tensors({}),
         config=checkpoint.config_digest(config),
@@ -102,7 +108,8 @@ def create(
         "genesis": genesis,
     }
     head = Head(Run.seal(RunSpec.model_validate(amended(fields, changes))))
-    write_weights(folder, dict(LAYOUT.views(state.weights)), {"table": WEIGHTS})
+    tensors = state.layout.views(state.weights)
+    write_weights(folder, tensors, dict.fromkeys(tensors, WEIGHTS))
     checkpoint.write_config(folder, config | head.metadata())
     checkpoint.describe(folder, head)
     return head.run, state

@@ -1,0 +1,95 @@
+"""The thin codec: only the largest values of a piece are sent, at two bits each."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node.protocol.errors import Malformed
+from node.reduce.codecs import TwoBit
+from node.reduce.layout import Vector
+
+BLOCK = 4096
+KEPT = 124
+"""Of each block. With their places, that makes an update 115 times smaller than fp32."""
+
+Places = NDArray[np.intp]
+_VALUES = TwoBit()
+
+
+class Sparse:
+    """The number of values, their places, and then the values as the 2-bit codec writes them.
+
+    Places are in Elias-Fano code: the low bits of each, then a bitmap with a bit set at each
+    one's high bits plus its rank. Where a plain bitmap is no longer, that is used.
+    """
+
+    def size(self, count: int) -> int:
+        """Of an update. An aggregate holds each place that any update did, and may be larger."""
+        return _size(count, sum(_kept(length) * blocks for blocks, length in _blocks(count)))
+
+    def largest(self, count: int) -> int:
+        return _size(count, count) + 32  # In a tiny piece, rounding can make a sparser one longer.
+
+    def encode(self, values: Vector) -> bytes:
+        start, found = 0, []
+        for blocks, length in _blocks(len(values)):
+            # With its place in the lowest bits, each magnitude is a distinct integer.
+            keys = values[start : start + blocks * length].view(np.uint32).reshape(blocks, length)
+            keys = keys & np.uint32(2**31 - BLOCK)
+            keys |= np.arange(length, dtype=np.uint32)
+            keys.partition(-_kept(length))
+            top = np.sort(keys[:, -_kept(length) :] & np.uint32(BLOCK - 1))
+            found.append((top + start + length * np.arange(blocks)[:, None]).ravel())
+            start += blocks * length
+        return self.pack(len(values), places := np.concatenate(found), values[places])
+
+    def pack(self, count: int, places: Places, values: Vector) -> bytes:
+        low, width = _shape(count, len(places))
+        bitmap = np.zeros(width, np.bool_)
+        bitmap[(places >> low) + np.arange(len(places)) if low else places] = True
+        planes = [np.packbits((places >> bit).astype(np.uint8) & 1) for bit in range(low)]
+        head = len(places).to_bytes(4, "little") + b"".join(map(bytes, [*planes, np.packbits(bitmap)]))
+        return head + (_VALUES.encode(values) if len(places) else b"")
+
+    def unpack(self, data: bytes, count: int) -> tuple[Places, Vector]:
+        if (held := int.from_bytes(data[:4], "little")) > count or len(data) != _size(count, held):
+            raise Malformed("a piece has the wrong size")
+        (low, width), raw, plane = _shape(count, held), np.frombuffer(data, np.uint8), _bytes(held)
+        start = 4 + low * plane
+        places = np.flatnonzero(np.unpackbits(raw[start:], count=width).view(np.bool_))
+        if low and len(places) == held:
+            places = (places - np.arange(held)) << low
+            for bit in range(low):
+                places |= np.unpackbits(raw[4 + bit * plane :], count=held).astype(np.intp) << bit
+        if len(places) != held or (np.diff(places, append=count) <= 0).any():
+            raise Malformed("a piece's places are out of order")
+        return places, _VALUES.decode(data[start + _bytes(width) :], held)
+
+    def decode(self, data: bytes, count: int) -> Vector:
+        places, found = self.unpack(data, count)
+        values = np.zeros(count, np.float32)
+        values[places] = found
+        return values
+
+
+def _blocks(count: int) -> list[tuple[int, int]]:
+    """(how many, their length), for the whole blocks and for what is left."""
+    return [pair for pair in ((count // BLOCK, BLOCK), (1, count % BLOCK)) if all(pair)]
+
+
+def _kept(length: int) -> int:
+    return -(-length * KEPT // BLOCK)
+
+
+def _bytes(bits: int) -> int:
+    return -(-bits // 8)
+
+
+def _shape(count: int, held: int) -> tuple[int, int]:
+    """The low bits of a place, and the length of the bitmap."""
+    low = (count // max(1, held)).bit_length() - 1
+    return (low, held + (count >> low)) if low >= 2 else (0, count)
+
+
+def _size(count: int, held: int) -> int:
+    low, width = _shape(count, held)
+    return 4 + low * _bytes(held) + _bytes(width) + _VALUES.size(held)
