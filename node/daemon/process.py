@@ -52,6 +52,7 @@ async def serve(
         folder.write_pid()
         os.environ.setdefault("BITTENSOR_RUNTIME_CACHE_DIR", str(folder.path / "runtime-cache"))
         startup.raise_descriptor_limit()
+        startup.keep_freed_memory()
         spill.folder, spill.above_bytes = folder.vectors, round(config.storage.vector_mb * 1e6)
         async with monitoring(config, "validator" if validator else "miner", key.hotkey) as emit:
             cause = await beside(_signalled(), _live(config, validator, conduct, equip, key, emit))

@@ -1,6 +1,7 @@
 """What a daemon does before its first round. Outages are waited out; mistakes are refused."""
 
 import asyncio
+import ctypes
 import resource
 import shutil
 from collections.abc import Awaitable, Callable
@@ -27,6 +28,7 @@ from node.store.folder import Folder
 T = TypeVar("T")
 PORT = "port"
 DESCRIPTORS = 8192
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 async def patiently(emit: Emit, task: str, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -73,6 +75,13 @@ def raise_descriptor_limit() -> int:
     wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(DESCRIPTORS, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     return max(soft, wanted)
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands each step's temporaries back to the kernel, and faults them in again."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_MMAP_THRESHOLD, 32 << 20)
+        tune(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def announced(config: NodeConfig, listening: Address) -> Address | None:

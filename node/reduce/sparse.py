@@ -47,7 +47,9 @@ class Sparse:
         bitmap = np.zeros(width, np.bool_)
         bitmap[(places >> low) + np.arange(len(places)) if low else places] = True
         planes = [np.packbits((places >> bit).astype(np.uint8) & 1) for bit in range(low)]
-        head = len(places).to_bytes(4, "little") + b"".join(map(bytes, [*planes, np.packbits(bitmap)]))
+        head = len(places).to_bytes(4, "little") + b"".join(
+            map(bytes, [*planes, np.packbits(bitmap)])
+        )
         return head + (_VALUES.encode(values) if len(places) else b"")
 
     def unpack(self, data: bytes, count: int) -> tuple[Places, Vector]:

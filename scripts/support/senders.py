@@ -1,0 +1,82 @@
+"""Miners for scripts/bench-large, which add noise in place of training: `full` or `light`."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from node.cli.common import run_async
+from node.config.sources import load_config
+from node.daemon import process
+from node.daemon.equipment import data_access, equip
+from node.reduce.state import State
+from node.roles import archive
+from node.roles.allreduce import AllReduce
+from node.roles.member import Conduct, Equipment
+from node.roles.worker import Worker
+
+SIZE = 1e-4
+
+
+class Full(Worker):
+    """The real model, and no backward pass: gradients and optimizer state would be on the GPU."""
+
+    def learn(self, batch, rate):
+        if not self.steps:
+            self.learner.optimizer_state = dict
+            for parameter in self.learner.model.parameters.values():
+                for rows in parameter.data.split(256):
+                    rows.add_(rows.new_empty(rows.shape).uniform_(-SIZE, SIZE))
+        return 1.0
+
+
+class Light(Worker):
+    def learn(self, batch, rate):
+        return 1.0
+
+    def submit(self, round_number):
+        self.learner.held = self.state.weights
+        return super().submit(round_number)
+
+    def encode(self, change):
+        random, scales = (
+            np.random.default_rng(list(self.signer.hotkey.encode())),
+            b"\x00\x38\xa0\x38",
+        )
+        groups = [size // 68 for size in self.exchange.sizes]
+        return [scales * count + random.bytes(64 * count) for count in groups], self.residual
+
+
+class Weightless:
+    micro_batch = 1
+    optimizer_state = dict
+
+    def weights(self):
+        return self.held
+
+    def set_weights(self, weights):
+        pass
+
+
+class NeverApplies(AllReduce):
+    async def run(self, record, deadline):
+        await super().run(record, deadline)
+        await self._node.chain.wait(2**31)
+
+
+def without_weights(folder, run_id):
+    """Zeros take neither memory nor disk, and this miner never checks its state."""
+    run, state = read_genesis(folder, run_id)
+    return run, State.at_rest(state.layout, np.zeros(state.layout.size, np.float32))
+
+
+def lightly(config, validator, run, genesis, verify):
+    corpus = data_access(config, None).for_run(run, config.folder / "genesis")
+    return Equipment(genesis, corpus, Weightless())
+
+
+settings, parts = load_config(Path(sys.argv[-1])), (Conduct(Full), equip)
+if sys.argv[1] == "light":
+    read_genesis, archive.read_genesis = archive.read_genesis, without_weights
+    parts = Conduct(Light, allreduce=NeverApplies), lightly
+run_async(process.serve(settings, False, *parts), False)
