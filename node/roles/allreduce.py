@@ -27,6 +27,8 @@ from node.roles.tasks import each, together
 
 MAX_ASKS = 4
 """How often an owner may answer that it is still busy with one piece."""
+WAITING_ASKS = 3
+"""Of one owner at a time. More would take up all calls to it, and our own pieces need some."""
 
 
 def owners_of(record: Record, subnet: Subnet) -> list[str]:
@@ -109,6 +111,7 @@ class _Job:
         self._fetcher = Fetcher(node, peers)
         self._manifests: dict[str, Manifest] = {}
         self._counts: Counter[str] = Counter()
+        self._asking = {hotkey: asyncio.Semaphore(WAITING_ASKS) for hotkey in owners}
 
     def _line(self, index: int) -> list[str]:
         """A piece's owner, and then its stand-in."""
@@ -158,12 +161,13 @@ class _Job:
         await self._keep(data, "own")
 
     async def _gather(self, index: int) -> None:
+        patience = self._node.config.p2p.timeout
         for turn, hotkey in enumerate(self._line(index), 1):
             if hotkey == self._node.hotkey:
                 break
             if hotkey not in self._fetcher.failed:
                 try:
-                    async with asyncio.timeout(turn * self._node.config.p2p.timeout):
+                    async with self._asking[hotkey], asyncio.timeout(turn * patience):
                         data = await self._ask(hotkey, index)
                     return await self._keep(data, "miner")
                 except (Unavailable, Malformed, TimeoutError):
@@ -173,6 +177,8 @@ class _Job:
 
     async def _ask(self, hotkey: str, index: int) -> bytes:
         for _ in range(MAX_ASKS):
+            if hotkey in self._fetcher.failed:
+                break
             reply, data = await self._peers.call(hotkey, Method.REDUCED, self._record.digest, index)
             if reply.busy:
                 continue

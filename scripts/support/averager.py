@@ -9,6 +9,7 @@ import time
 
 import hivemind
 import torch
+from hivemind.compression import Float16Compression
 
 host, size, peers, *first = sys.argv[1:]
 private = {"nat_port_map": False, "use_relay": False, "auto_nat": False}
@@ -20,7 +21,7 @@ averager = hivemind.DecentralizedAverager(
     prefix="bench",
     target_group_size=int(peers),
     min_group_size=int(peers),
-    compression=hivemind.Float16Compression(),
+    compression=Float16Compression(),
     allow_state_sharing=False,
 )
 print(dht.get_visible_maddrs()[0], flush=True)
