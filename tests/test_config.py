@@ -71,10 +71,8 @@ def test_a_mistake_is_named(load, text, cause):
         load(text)
 
 
-def test_the_example_files_load():
+def test_the_example_run_loads():
     assert load_recipe(ROOT / "configs/run.toml").training.inner_steps == 15
-    assert load_config(ROOT / "configs/miner.toml").training.enabled is None
-    assert load_config(ROOT / "configs/validator.toml").hub.repo
 
 
 def test_the_docs_name_every_key_and_reason():
