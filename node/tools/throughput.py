@@ -57,6 +57,8 @@ def read_table(path: Path, measured: bool = True) -> list[Row]:
         }
         gpus, length, batch = (numbers[name] for name in _SHAPE)
         if gpus and length and batch:
+            if gpus % 1 or length % 1 or batch % 1:
+                raise ConfigError(f"{path}, line {line}: {', '.join(_SHAPE)} must be whole numbers")
             names = (cells.get(name, "") for name in ("method", "model_name", "gpu_model"))
             method, model, gpu = map(printable, names)
             speed, runtime = numbers[_SPEED] or None, numbers["train_runtime"]
