@@ -40,6 +40,7 @@ class Libp2pTransport:
         self._identity, self._max_bytes, self._timeout = identity, max_bytes, timeout
         self._limits = Limits()
         self._gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._second, self._dialled = 0, set[tuple[str, Address]]()
         self._p2p: Any = None
         self._server: asyncio.Server | None = None
 
@@ -81,6 +82,7 @@ class Libp2pTransport:
 
     async def stop(self) -> None:
         server, p2p, self._server, self._p2p = self._server, self._p2p, None, None
+        self._dialled = set()
         if server:
             server.close()
         if p2p:
@@ -110,8 +112,12 @@ class Libp2pTransport:
         if not (p2p := self._p2p):
             raise Unavailable("p2pd is restarting")
         peer_id = PeerID(PEER_ID_PREFIX + bytes.fromhex(peer))
-        if address:
+        # Connecting costs a trip to p2pd, and within a burst of calls p2pd knows the way.
+        if (second := int(asyncio.get_running_loop().time())) != self._second:
+            self._second, self._dialled = second, set()
+        if address and (peer, address) not in self._dialled:
             await p2p._client.connect(peer_id, [Multiaddr(_multiaddr(address))])
+            self._dialled.add((peer, address))
         _, reader, writer = await p2p._client.stream_open(peer_id, (PROTOCOL,))
         return reader, writer
 

@@ -145,8 +145,13 @@ class Exchange:
         weights, momentum = blank(state.layout.size), blank(state.layout.size)
         for (index, where), data in zip(enumerate(self.ranges), aggregate, strict=True):
             gradient = self.decode(index, data)
-            momentum[where] = state.momentum[where] * decay + gradient
-            weights[where] = state.weights[where] - (momentum[where] * decay + gradient) * rate
+            moved = state.momentum[where] * decay
+            moved += gradient
+            momentum[where] = moved
+            moved *= decay
+            moved += gradient
+            moved *= rate
+            np.subtract(state.weights[where], moved, out=weights[where])
         return State(state.layout, weights, momentum)
 
     def apply(self, state: State, record: Record, read: Callable[[str], bytes]) -> State:

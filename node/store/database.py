@@ -15,6 +15,7 @@ D = TypeVar("D", bound=Document)
 
 KEPT_RECORDS = 1000
 _SCHEMA = f"""
+PRAGMA page_size = 16384;
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = WAL;
 PRAGMA journal_size_limit = 4194304;
