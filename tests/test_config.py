@@ -63,6 +63,8 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         (BASE.replace("http://", ""), "network: '127.0.0.1:1' is not"),
         (BASE + "[p2p]\nport = 99999\n", "p2p.port: "),
         (BASE + '[p2p]\nannounce = "example"\n', "p2p.announce: "),
+        (BASE.replace('"text"', '"~no-such-user/x"'), "cannot use the path ~no-such-user/x"),
+        (BASE + '[mqtt]\nhost = "a..b"\n', "mqtt.host: "),
         (BASE + "[p2p\n", "not valid TOML"),
     ],
 )

@@ -9,7 +9,7 @@ import bittensor as bt
 from bittensor.settings import resolve_endpoint
 
 from node.chain.devnet import DevnetSubstrate
-from node.protocol.errors import Refused, Unavailable, printable
+from node.protocol.errors import Refused, Unavailable, printable, redacted
 
 T = TypeVar("T")
 
@@ -50,7 +50,8 @@ class Connection:
             failure = error
         if client is self._client:
             await self._fail_over()
-        raise Unavailable(f"chain {endpoint}: {printable(failure) or 'no answer in time'}")
+        cause = printable(redacted(str(failure))) or "no answer in time"
+        raise Unavailable(f"chain {redacted(endpoint)}: {cause}")
 
     async def _connected(self) -> Any:
         async with self._connecting:

@@ -86,7 +86,7 @@ def config_of(options: Options) -> "NodeConfig":
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))
 
 
 def at_least(least: T, kind: Callable[[str], T]) -> Callable[[str], T]:

@@ -71,7 +71,7 @@ def check(options: Options) -> None:
         load_config(options.file, overrides(options))
     except ConfigError as error:
         if options.json:
-            print_json({"valid": False, "error": str(error)})
+            print_json({"valid": False, "error": redacted(str(error))})
         raise
     print_json({"valid": True}) if options.json else print(f"{options.file} is valid.")
 
@@ -81,7 +81,9 @@ def show(options: Options) -> None:
 
     config, sources = trace_config(options.file, overrides(options))
     # pydantic masks the secrets. An endpoint's address may hold a key as well.
-    shown = flatten(json.loads(redacted(config.model_dump_json())))
+    shown = flatten(config.model_dump(mode="json"))
+    shown["chain.fallbacks"] = list(map(redacted, config.chain.fallbacks))
+    shown |= {key: redacted(value) for key, value in shown.items() if isinstance(value, str)}
     rows = {key: {"value": v, "source": sources.get(key, "default")} for key, v in shown.items()}
     if options.json:
         return print_json(rows)

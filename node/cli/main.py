@@ -59,6 +59,11 @@ def run(arguments: list[str]) -> int:
     except (MusterError, OSError) as error:
         print(f"muster: {printable(redacted(str(error)), 1000)}", file=sys.stderr)
         return EXIT_CONFIG if isinstance(error, ConfigError) else 1
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is slow to import.
+            raise
+        print(f"muster: {printable(error)}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     return 0

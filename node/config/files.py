@@ -27,7 +27,10 @@ def load_recipe(path: Path) -> Recipe:
 
 
 def beside(file: Path, path: Path) -> Path:
-    return (file.parent / Path(str(path).strip()).expanduser()).resolve()
+    try:
+        return (file.parent / Path(str(path).strip()).expanduser()).resolve()
+    except (RuntimeError, ValueError) as error:
+        raise ConfigError(printable(f"{file}: cannot use the path {path}: {error}")) from None
 
 
 def read_toml(path: Path, what: str) -> dict[str, Any]:

@@ -111,7 +111,7 @@ class HttpConfig(Section):
 
 
 class MqttConfig(Section):
-    host: str | None = Field(None, pattern=r"^[\w.:-]+$")
+    host: str | None = Field(None, pattern=r"^[a-zA-Z0-9_:-]{1,63}(\.[a-zA-Z0-9_-]{1,63})*\.?$")
     port: int | None = Field(None, ge=1, lt=2**16)
     prefix: str = Field("muster", pattern=r"^[\w.-]+(/[\w.-]+)*$")
     username: str | None = None

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from node.data import rows
-from node.protocol.errors import Unavailable, printable
+from node.protocol.errors import Malformed, printable
 
 JSON_GROUP_BYTES = 4 << 20
 _OVERHANG = 1 << 16
@@ -55,6 +55,8 @@ class _Ranges(io.RawIOBase):
 
 
 class Groups:
+    """A fault in a file is Malformed, and a failed download is Unavailable."""
+
     def __init__(self, source: Source, column: str) -> None:
         self._source, self._column = source, column
         self._footer = lru_cache(_FOOTERS)(self._read_footer)
@@ -63,7 +65,7 @@ class Groups:
         try:
             return rows.open_parquet(_Ranges(self._source, file), self._column).metadata
         except ValueError as error:
-            raise Unavailable(printable(f"{file.name}: {error}")) from None
+            raise Malformed(printable(f"{file.name}: {error}")) from None
 
     def count(self, file: File) -> int:
         if file.name.lower().endswith(rows.PARQUET):
@@ -83,7 +85,7 @@ class Groups:
                     raise ValueError("it holds too much text")
                 yield text
         except ValueError as error:
-            raise Unavailable(printable(f"{file.name}, group {group}: {error}")) from None
+            raise Malformed(printable(f"{file.name}, group {group}: {error}")) from None
 
     def _lines(self, stream: _Ranges, file: File, group: int) -> Iterator[str]:
         """Those that begin in the group's bytes."""

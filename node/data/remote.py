@@ -21,7 +21,7 @@ from node.data.documents import passages_of
 from node.data.groups import File, Groups, Source
 from node.data.tokens import Tokenizer, Tokens
 from node.protocol.draws import Label, draw, permutation, sample
-from node.protocol.errors import ConfigError, Unavailable
+from node.protocol.errors import ConfigError, Malformed, Unavailable
 from node.protocol.spec import DataSpec
 from node.protocol.wire import canonical, digest
 
@@ -61,7 +61,7 @@ class RemoteCorpus:
         self._length, self._cache_bytes = spec.sequence_length, cache_bytes
         self._cache: OrderedDict[Place, Tokens] = OrderedDict()
         self._visits: OrderedDict[tuple[Stream, int], Future[_Visit]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock, self._fault = threading.Lock(), ""
         self._pool = ThreadPoolExecutor(_DOWNLOADS)
 
         listing = digest(canonical([astuple(file) for file in self._files]))
@@ -71,16 +71,29 @@ class RemoteCorpus:
         usual = median_low(self._reserved.values())
         self.group_sequences = spec.group_sequences or min(max(1, usual // 3), MAX_GROUP_SEQUENCES)
 
+    def _count(self, file: File) -> int:
+        try:
+            return self._groups.count(file)
+        except Malformed as error:
+            self._fault = f" ({error})"
+            return 0
+
     def _place(self, *labels: Label) -> Place:
         """Files are drawn by their size."""
         file = self._files[bisect_right(self._ends, draw(self._ends[-1], "file", *labels))]
-        return file, draw(max(1, self._groups.count(file)), "group", *labels)
+        return file, draw(max(1, self._count(file)), "group", *labels)
 
     def _tokens(self, place: Place) -> Tokens:
+        """A broken group counts as empty, or a miner could claim it and so stop the judging."""
         if (tokens := self._cache.get(place)) is None:
-            texts = self._groups.texts(*place) if self._groups.count(place[0]) else ()
-            parts = self._tokenizer.tokens(passages_of(texts))
-            tokens = np.concatenate([np.zeros(0, np.uint32), *parts])
+            try:
+                texts = self._groups.texts(*place) if self._count(place[0]) else ()
+                parts = list(self._tokenizer.tokens(passages_of(texts)))
+            except Malformed as error:
+                self._fault, parts = f" ({error})", []
+            if not parts:
+                return np.zeros(0, np.uint32)
+            tokens = np.concatenate(parts)
         with self._lock:
             self._cache[place] = tokens
             self._cache.move_to_end(place)
@@ -95,23 +108,22 @@ class RemoteCorpus:
     def _hold_out(self, spec: DataSpec, listing: str) -> tuple[dict[Place, int], Batch]:
         """Whole groups, so that no document has a part in training. At most a third of them."""
         few = len(self._files) < 3 * HELD_OUT_GROUPS
-        groups = sum(map(self._groups.count, self._files)) if few else len(self._files)
+        groups = sum(map(self._count, self._files)) if few else len(self._files)
         share = -(-spec.held_out // max(1, min(HELD_OUT_GROUPS, groups // 3)))
         reserved: dict[Place, int] = {}
         parts: list[Batch] = []
         for attempt in range(_DRAWS):
-            if (place := self._place("held out", listing, attempt)) not in reserved:
+            place = self._place("held out", listing, attempt)
+            if place not in reserved and len(tokens := self._tokens(place)) > self._length:
                 if 3 * (len(reserved) + 1) > groups:
                     break
-                reserved[place] = count = count_sequences(
-                    tokens := self._tokens(place), self._length
-                )
+                reserved[place] = count = count_sequences(tokens, self._length)
                 parts.append(cut(tokens, self._length, sample(share, count, listing, attempt)))
                 if sum(map(len, parts)) >= spec.held_out:
                     return reserved, np.concatenate(parts)[: spec.held_out]
         raise ConfigError(
-            f"{spec.repo} has too few groups to hold out {spec.held_out} sequences: "
-            "lower data.held_out, or download it and use data.path"
+            f"{spec.repo} has too few groups to hold out {spec.held_out} sequences"
+            f"{self._fault}: lower data.held_out, or download it and use data.path"
         )
 
     def _load(self, stream: Stream, number: int) -> _Visit:
@@ -122,7 +134,9 @@ class RemoteCorpus:
                 if count >= 2 * self.group_sequences:
                     order = permutation(count, "rows", *labels)
                     return _Visit(tokens, order[: count // 2], order[count // 2 :])
-        raise Unavailable(f"no group has the {2 * self.group_sequences} sequences that are needed")
+        raise Unavailable(
+            f"no group has the {2 * self.group_sequences} sequences needed{self._fault}"
+        )
 
     def _visit(self, stream: Stream, number: int) -> Future[_Visit]:
         """Starts the download, unless it is under way or done."""

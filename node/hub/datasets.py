@@ -9,7 +9,7 @@ from node.data.groups import File
 from node.hub.client import HubClient
 from node.protocol.errors import Refused, Unavailable
 
-_PAUSES = (0.5, 2, None)
+_PAUSES = (0.5, 2, 8, None)
 
 
 class DataSet:

@@ -43,4 +43,6 @@ def redacted(text: str, secrets: Iterable[str] = ()) -> str:
     for value in secrets:
         text = text.replace(value, "***")
     text = re.sub(r"(?<=://)[^\s/]*@", "***@", text)
-    return re.sub(r"(\bwss?://[^\s/?]+/|://[^\s?]{1,2000}\?)[^\s'\"]*[^\s'\":;,]", r"\1***", text)
+    return re.sub(
+        r"(?i)(\bwss?://[^\s/?]+/|://[^\s?]{1,2000}\?)[^\s'\"]*[^\s'\":;,]", r"\1***", text
+    )

@@ -37,6 +37,7 @@ class Bench:
         self._inbox, self._examiner, self._now, self._subnet = inbox, examiner, now, subnet
         self._submissions = subnet.submissions(now.number)
         self._held_in_time: set[str] = set()
+        self._arrived: tuple[dict[str, Presence], dict[str, Reason], tuple[str, ...]] | None = None
         self._draft: Draft | None = None
         self._opinions: dict[str, bool] = {}
 
@@ -54,12 +55,18 @@ class Bench:
             hotkey: tray.faults.get(hotkey, Reason.UNDELIVERED)
             for hotkey in wanted.keys() - self._held_in_time
         }
-        accusations = tuple(sorted(tray.accusations.values()))
-        docket = await self._docket(dict(tray.presences), missing, accusations)
-        self._draft = await asyncio.to_thread(self._examiner.draft, docket, node.hotkey)
+        self._arrived = dict(tray.presences), missing, tuple(sorted(tray.accusations.values()))
+        await self._write_draft()
+
+    async def _write_draft(self) -> None:
+        if self._arrived and not self._draft:
+            docket = await self._docket(*self._arrived)
+            self._draft = await asyncio.to_thread(self._examiner.draft, docket, self._node.hotkey)
 
     async def propose(self) -> str | None:
         """Make this node's draft available to peers, and return its digest."""
+        with self._node.tolerating("judging"):  # Again, if the data or the chain was out of reach.
+            await self._write_draft()
         if not self._draft:
             return None
         record = seal(self._draft.record, self._node.signer)

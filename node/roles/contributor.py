@@ -93,7 +93,8 @@ class Contributor:
             with node.tolerating("training"):
                 await stepper.train(steps, node.spec.schedule.round(now.number + 1).commit, True)
 
-        if training.overlap_steps and not self._ahead:
+        # A validator's device is needed for judging meanwhile.
+        if training.overlap_steps and not (self._ahead or self._announcer.identity.validator):
             self._ahead = stepper, asyncio.ensure_future(train())
 
     async def overlapped(self, now: Round) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from node.protocol.calls import Method, Reply, Request, pack, unpack
-from node.protocol.errors import Malformed, Refused, printable
+from node.protocol.errors import Malformed, Refused, printable, redacted
 from node.reduce.state import State
 from node.roles.context import SETBACKS, Node
 from node.roles.peers import Peers
@@ -34,8 +34,8 @@ class Service:
             return pack(*await handler(request, payload))
         except SETBACKS as error:
             # A disk error names the operator's paths, which are not for peers.
-            text = "a disk error here" if isinstance(error, OSError) else printable(error, 200)
-            return pack(Reply(error=text))
+            text = "a disk error here" if isinstance(error, OSError) else str(error)
+            return pack(Reply(error=printable(redacted(text, self._node.config.secrets), 200)))
 
     async def _greeting(self, request: Request, payload: bytes) -> Answer:
         return Reply(), b""

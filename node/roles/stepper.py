@@ -41,11 +41,9 @@ class Stepper:
             if self.stopped or not ahead:
                 return
             await asyncio.sleep(node.config.chain.timeout / 600)
-        # One block behind, it leaves the newest for the overlapped steps to start on at once.
-        lag = int(bool(node.spec.training.overlap_steps) and not ahead)
         self._since = perf_counter()
         try:
-            await beside(self._watch(oldest), self._steps(steps, oldest, until, lag))
+            await beside(self._watch(oldest), self._steps(steps, oldest, until, ahead))
         except Diverged:
             node.emit(DIVERGED)
         self._report()
@@ -65,8 +63,11 @@ class Stepper:
             with suppress(Unavailable):
                 await self._look(oldest)
 
-    async def _steps(self, steps: int, oldest: int, until: int, lag: int) -> None:
+    async def _steps(self, steps: int, oldest: int, until: int, ahead: bool) -> None:
         node, worker = self._node, self._worker
+        wait = node.chain.reached if ahead else node.chain.wait
+        # One block behind, it leaves the newest for the overlapped steps to start on at once.
+        lag = int(bool(node.spec.training.overlap_steps) and not ahead)
         micro_batch, paused = worker.learner.micro_batch, node.folder.paused
         current = worker.claim[-1].block if worker.claim else -1
         source = (current, self._hashes[current]) if current >= oldest else None
@@ -79,7 +80,12 @@ class Stepper:
             full = len(worker.claim) >= MAX_STRETCHES and source and source[0] != current
             if not source or full or self.stopped or paused.exists():
                 break
-            self._losses.append(await asyncio.to_thread(worker.step, *source))
+            try:
+                self._losses.append(await asyncio.to_thread(worker.step, *source))
+            except Unavailable as error:
+                node.emit(Trouble("fetching data", str(error)))
+                await wait(await node.chain.head() + 1)
+                continue
             current = source[0]
             if worker.learner.micro_batch < micro_batch:
                 micro_batch = worker.learner.micro_batch

@@ -55,6 +55,8 @@ class Folder:
             except BlockingIOError:
                 raise ConfigError(f"the folder {self.path} is in use by another process") from None
             shutil.rmtree(self._scratch, ignore_errors=True)
+            for leftover in self.path.glob(".*.partial"):
+                leftover.unlink()
             try:
                 yield
             finally:

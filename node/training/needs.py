@@ -61,7 +61,8 @@ class Needs:
     def device(self, trains: bool, validates: bool, gpus: int = 1) -> int:
         """Per device, at a micro-batch of one with activation checkpointing."""
         activations = activation_bytes(self.config, self.spec.data.sequence_length, True)
-        training = self._model + 4 * self.trained + self._optimizer
+        # Half as much again for the weights, of which autocast keeps bf16 copies.
+        training = self._model * 3 // 2 + 4 * self.trained + self._optimizer
         return (trains * training + validates * self._model) // gpus + activations
 
     def disk(self, trains: bool, validates: bool, updates: int, keep_rounds: int) -> int:

@@ -57,7 +57,7 @@ class Trainer:
 
     def room(self, ranks: int = 1) -> int:
         """The bytes left for activations, once gradients and optimizer state have theirs."""
-        return free_memory(self.model.device, ranks) - 12 * self.model.layout.size // ranks
+        return free_memory(self.model.device, ranks) - 14 * self.model.layout.size // ranks
 
     def fit(self, length: int, room: int) -> None:
         """Lower the micro-batch by an estimate. Only a GPU lets a failed step be tried again."""

@@ -75,3 +75,12 @@ def test_a_command_for_a_node_that_never_ran_says_so(cli, command):
     cli("init", "--network", "test", *RUN)
     status, _, error = cli(command, "--config", "miner.toml")
     assert status and "no node" in error
+
+
+def test_show_masks_each_endpoint_on_its_own(cli, monkeypatch):
+    cli("init", "--network", "wss://node:443", *RUN)
+    monkeypatch.setenv("MUSTER_CHAIN__FALLBACKS", '["wss://other/key"]')
+    monkeypatch.setenv("MUSTER_MQTT__USERNAME", "me@example.com")
+    rows = json.loads(cli("config", "show", "miner.toml", "--json")[1])
+    assert rows["chain.fallbacks"]["value"] == ["wss://other/***"]
+    assert rows["folder"]["value"].endswith("miner-state")

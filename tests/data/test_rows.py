@@ -127,15 +127,31 @@ def test_evidence_is_assigned_data_and_decoys_and_held_out_rows_are_not(tmp_path
     assert not rows_of(corpus.held_out) & rows_of(corpus.assigned(STREAM, range(3000)))
 
 
-def test_hostile_bytes_from_the_hub_are_an_outage_and_not_a_crash(tmp_path):
+def test_a_broken_group_is_never_assigned():
+    files = {f"sample/10BT/{n}.jsonl": lines(f"{n} {text}" for text in TEXTS) for n in range(12)}
+    files["sample/10BT/3.jsonl"] += b'{"text": "cut sh'
+    files["sample/10BT/noise.parquet"] = random.Random(0).randbytes(20_000)
+    corpus = RemoteCorpus(Folder(files), REMOTE, BYTES, 10**6)
+    text = corpus.assigned(STREAM, range(4000)).astype(np.uint8).tobytes()
+    assert b"\n3 l" not in text and sum(f"\n{n} l".encode() in text for n in range(12)) >= 7
+    with pytest.raises(ConfigError, match="has no 'content'"):
+        spec = REMOTE.model_copy(update={"column": "content", "include": ("*.jsonl",)})
+        RemoteCorpus(Folder(files), spec, BYTES, 10**6)
+
+
+def test_an_outage_changes_no_assignment(tmp_path):
     source = Folder({name: path.read_bytes() for name, path in fineweb(tmp_path).items()})
-    corpus, draws = RemoteCorpus(source, REMOTE, BYTES, 1), random.Random(0)
-    good = dict(source.contents)
-    source.contents = {name: draws.randbytes(len(raw)) for name, raw in good.items()}
-    with pytest.raises(Unavailable, match="parquet"):
+    expected = RemoteCorpus(Folder(source.contents), REMOTE, BYTES, 1).assigned(STREAM, range(1))
+    corpus = RemoteCorpus(source, REMOTE, BYTES, 1)
+
+    def fail(*_):
+        raise Unavailable("the Hub is down")
+
+    source.read = fail
+    with pytest.raises(Unavailable, match="the Hub is down"):
         corpus.assigned(STREAM, range(1))
-    source.contents = good
-    assert len(corpus.assigned(STREAM, range(1))) == 1
+    del source.read
+    assert np.array_equal(corpus.assigned(STREAM, range(1)), expected)
 
 
 async def test_a_sample_costs_one_group_and_the_next_is_fetched_ahead(devnet, tmp_path):

@@ -206,3 +206,11 @@ def test_whoever_is_not_paid_is_told_why_and_what_to_do(rank, gain, obstacle):
     assert f"{told.status} ({told.reason})" in text
     assert told.credit > 0 or "To do: " in text
     assert ("rank statistic" in text) == (obstacle is None)
+
+
+def test_an_update_that_does_not_help_hardly_waters_the_aggregate_down():
+    gains = [0.2, 0.2, 0.19, 0.0]
+    head = decide(Head(make_run()), [probed(uid, 0.0, gain=g) for uid, g in enumerate(gains)])
+    verdicts = [verdict(head, uid) for uid in range(4)]
+    assert {each.reason for each in verdicts} == {Reason.GRACE}
+    assert [round(each.factor / verdicts[3].factor) for each in verdicts] == [16, 16, 16, 1]

@@ -1,10 +1,15 @@
 """The real roles in the simulator, when little or nothing goes wrong."""
 
+import asyncio
 import json
+from collections import defaultdict
 
 import numpy as np
 import pytest
 
+from node.data.local import LocalCorpus
+from node.devnet.sim import toy
+from node.devnet.sim.adapters import SimTransport
 from node.devnet.sim.world import cast
 from node.observe.events import (
     Applied,
@@ -16,8 +21,11 @@ from node.observe.events import (
     Void,
     WeightsSet,
 )
+from node.protocol.calls import Method
+from node.protocol.errors import Unavailable
 from node.protocol.messages import Manifest, steps_in
 from node.protocol.record import FACTOR_UNIT
+from node.reduce.layout import Layout
 from node.store import history
 from node.store.deny import DenyList
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
@@ -258,3 +266,54 @@ def test_nothing_leaves_the_hub_unless_the_operator_says_so(world, keep, left):
     assert history.checkpoints(w.run.id, repo) == [(number, 0) for number in left]
     assert history.rounds_with(w.run.id, history.UPDATES, repo["main"])[0] == (5 if keep else 1)
     assert history.rounds_with(w.run.id, history.AGGREGATE, repo["main"]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_short_outage_of_the_data_costs_no_round(world, monkeypatch):
+    def failing_once(name):
+        real, failures = getattr(LocalCorpus, name), [Unavailable("the Hub is down")]
+
+        def call(*arguments):
+            if failures:
+                raise failures.pop()
+            return real(*arguments)
+
+        monkeypatch.setattr(LocalCorpus, name, call)
+
+    failing_once("assigned")
+    failing_once("evidence")
+    play_through(w := world("validator", "miner", rounds=2))
+    assert succeeded(w.actors[1]) == [1, 2]
+    assert all("the Hub is down" in troubles(actor) for actor in w.actors)
+
+
+def test_a_peer_is_never_told_a_key_that_is_in_an_error(world):
+    w = world("validator", "miner", rounds=1)
+
+    async def script():
+        w.start()
+        await asyncio.sleep(0.01)
+
+        async def fail(request, payload):
+            raise Unavailable("chain wss://node/KEY?key=KEY: no answer")
+
+        w.actors[0].member.service.handlers[Method.HEARTBEAT] = fail
+        await w.finished(3)
+
+    w.play(script())
+    assert "wss://node/***" in troubles(w.actors[1]) and "KEY" not in troubles(w.actors[1])
+
+
+def test_two_owners_with_many_pieces_do_not_wait_on_each_other(world, monkeypatch):
+    gates, call = defaultdict(lambda: asyncio.Semaphore(8)), SimTransport.call
+
+    async def gated(self, peer, address, request):  # As the real transport is.
+        async with gates[self, peer]:
+            return await call(self, peer, address, request)
+
+    monkeypatch.setattr(SimTransport, "call", gated)
+    monkeypatch.setattr("node.devnet.sim.world._corpus", toy.corpus)  # Not into the shared cache.
+    monkeypatch.setattr(toy, "TOKENS", 96)
+    monkeypatch.setattr(toy, "LAYOUT", Layout((("table", (96, 96)),)))
+    w = world("validator", "miner", "miner", rounds=1, exchange={"piece_size": 256})
+    play_through(w)
+    assert [m.seen(Reduced)[0].from_validators for m in w.actors[1:]] == [0, 0]

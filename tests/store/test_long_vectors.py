@@ -69,3 +69,9 @@ def test_a_sharded_checkpoint_loads_with_stock_transformers(folder):
     )
     stock = LanguageModel(transformers.AutoModelForCausalLM.from_pretrained(out))
     assert np.array_equal(stock.weights(), moved.weights)
+
+
+def test_a_start_removes_what_an_interrupted_save_left(folder):
+    (leftover := folder.path / ".work-0123.safetensors.partial").touch()
+    with folder.locked():
+        assert not leftover.exists()

@@ -80,7 +80,10 @@ class Doctor:
             "dial-back": (self._dial_back, "Check [p2p]."),
             "hub": (self._hub_access, "Set hub.token, or log in with `hf auth login`."),
             "data": (local(self._data), "Point data at the run's data."),
-            "device": (local(lambda: machine.device(config, self._needs)), "Set training.device."),
+            "device": (
+                local(lambda: machine.device(config, validator, self._needs)),
+                "Set training.device.",
+            ),
             "memory": (local(memory), "Set training.device."),
             "disk": (local(disk), "Check folder."),
             "mqtt": (self._mqtt, "Check [mqtt]. The node works without its broker."),

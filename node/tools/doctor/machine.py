@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 
 from node.config.schema import NodeConfig
 from node.daemon import startup
+from node.daemon.equipment import check_ranks
 from node.p2p.limits import STREAMS_IN_ALL
 from node.store.folder import Folder
 from node.tools.doctor.report import Diagnosis, Result, enough, passed
@@ -36,11 +37,12 @@ def versions() -> Diagnosis:
     return passed(f"Python {platform.python_version()}, {listed}")
 
 
-def device(config: NodeConfig, needs: Needs | None) -> Diagnosis:
+def device(config: NodeConfig, validator: bool, needs: Needs | None) -> Diagnosis:
     import torch
 
     from node.training.devices import has_bf16, pick_device
 
+    check_ranks(config, validator)
     found = pick_device(config.training.device)
     name = torch.cuda.get_device_name(found) if found.type == "cuda" else "the CPU"
     detail = f"{name}, {'with' if has_bf16(found) else 'without'} bf16"
@@ -61,10 +63,14 @@ def memory(config: NodeConfig, validator: bool, needs: Needs) -> Diagnosis:
         return enough("RAM", host, needs.device(trains, validator) + HOST_OVERHEAD, remedy)
     if (ram := enough("RAM", host, 2 * HOST_OVERHEAD, remedy)).result is not Result.PASS:
         return ram
-    gpus = torch.cuda.device_count() if config.training.device_map else 1
-    need = needs.device(trains, validator, gpus) + DEVICE_OVERHEAD
-    remedy = "Use a larger GPU, or several: torchrun to mine, training.device_map to validate."
-    return enough("GPU", torch.cuda.get_device_properties(found).total_memory, need, remedy)
+    have, gpus = torch.cuda.get_device_properties(found).total_memory, torch.cuda.device_count()
+    spread = needs.device(trains, validator, gpus) + DEVICE_OVERHEAD
+    need = (
+        spread if config.training.device_map else needs.device(trains, validator) + DEVICE_OVERHEAD
+    )
+    if not validator and spread < have < need:
+        return Diagnosis(Result.WARN, f"the run fits {gpus} GPUs, but not one", "Use torchrun.")
+    return enough("GPU", have, need, "Use a larger GPU, or several.")
 
 
 def disk(config: NodeConfig, validator: bool, needs: Needs, uids: int) -> Diagnosis:
