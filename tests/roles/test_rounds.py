@@ -21,7 +21,7 @@ from node.observe.events import (
     Void,
     WeightsSet,
 )
-from node.protocol.calls import Method
+from node.protocol.calls import Method, Reply, unpack
 from node.protocol.errors import Unavailable
 from node.protocol.messages import Manifest, steps_in
 from node.protocol.record import FACTOR_UNIT
@@ -304,11 +304,12 @@ def test_a_peer_is_never_told_a_key_that_is_in_an_error(world):
 
 
 def test_two_owners_with_many_pieces_do_not_wait_on_each_other(world, monkeypatch):
-    gates, call = defaultdict(lambda: asyncio.Semaphore(8)), SimTransport.call
+    gates, call, replies = defaultdict(lambda: asyncio.Semaphore(8)), SimTransport.call, []
 
     async def gated(self, peer, address, request):  # As the real transport is.
         async with gates[self, peer]:
-            return await call(self, peer, address, request)
+            replies.append(await call(self, peer, address, request))
+            return replies[-1]
 
     monkeypatch.setattr(SimTransport, "call", gated)
     monkeypatch.setattr("node.devnet.sim.world._corpus", toy.corpus)  # Not into the shared cache.
@@ -317,3 +318,4 @@ def test_two_owners_with_many_pieces_do_not_wait_on_each_other(world, monkeypatc
     w = world("validator", "miner", "miner", rounds=1, exchange={"piece_size": 256})
     play_through(w)
     assert [m.seen(Reduced)[0].from_validators for m in w.actors[1:]] == [0, 0]
+    assert not any(unpack(Reply, reply)[0].busy for reply in replies)
