@@ -54,5 +54,5 @@ async def monitoring(config: NodeConfig, role: str, hotkey: str) -> AsyncIterato
         write_bytes(folder.http, f"{address}\n".encode())
         stack.callback(folder.http.unlink, missing_ok=True)
         stack.push_async_callback(end, [asyncio.ensure_future(notifier.keep_alive())])
-        emit(Serving(address))
+        emit(Serving())
         yield watchdog

@@ -121,8 +121,8 @@ async def _live(
 
         address = startup.announced(config, transport.listen)
         shown = f"{address.ip} port {address.port}" if address else "none, outbound only"
-        role = "validator" if validator else "miner"
-        emit(Started(role, me.uid, key.hotkey, run.id, shown, run.spec.name, run.spec.rounds))
+        role, page = "validator" if validator else "miner", folder.http.read_text().strip()
+        emit(Started(role, me.uid, key.hotkey, run.id, shown, run.spec.name, run.spec.rounds, page))
         identity = Commitment(run.id[:16], peer, validator, address, config.hub.repo or "")
 
         async def next_round() -> None:

@@ -66,7 +66,7 @@ async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
         say("UIDs: " + ", ".join(f"{uid} {seat.kind}" for uid, seat in enumerate(swarm.seats)))
         say(f"Starting {len(swarm.daemons)} daemons")
         await swarm.start_all(strict=False)
-        if swarm.events(0, "serving"):
+        if swarm.events(0, "started"):
             say(f"Status page: {swarm.page(0)}")
         watcher = Watcher(swarm, say)
         await watcher.follow()

@@ -68,7 +68,7 @@ class Swarm:
         return self.folder / "nodes" / str(uid)
 
     def page(self, uid: int) -> str:
-        return str(self.events(uid, "serving")[-1]["address"])
+        return str(self.events(uid, "started")[-1]["page"])
 
     def repo(self, uid: int) -> str:
         return f"uid-{uid}/model"

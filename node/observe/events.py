@@ -68,7 +68,7 @@ class Dialled(Detail):
 
 @dataclass(frozen=True)
 class Started(Event):
-    template = "{role} {hotkey} is UID {uid} in run {run:.12}; address: {address}"
+    template = "{role} {hotkey} is UID {uid} in run {run:.12}; address: {address}; page: {page}"
     role: str
     uid: int
     hotkey: str
@@ -76,12 +76,12 @@ class Started(Event):
     address: str
     run_name: str
     rounds: int
+    page: str
 
 
 @dataclass(frozen=True)
-class Serving(Event):
-    template = "the status page is at {address}"
-    address: str
+class Serving(Detail):
+    """The HTTP routes are up."""
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ async def test_no_secret_or_control_character_gets_out(tmp_path, monkeypatch, ca
     for text in (status, printed, Folder(tmp_path).log.read_text()):
         assert "wss://***@node/***: no" in text and "secret" not in text.replace(str(tmp_path), "")
         assert "\x1b" not in text and "u001b" not in text
-    assert printed.count("\n") == 2 and printed.startswith("{") != terminal
+    assert printed.count("\n") == 1 and printed.startswith("{") != terminal
     assert 'muster_troubles_total{task="delivering"} 1.0' in metrics and "[2J" not in metrics
     assert json.loads(status)["troubles"].keys() == {"delivering"}
 

@@ -21,7 +21,7 @@ HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</scrip
 
 def crowded_board():
     board, head = Board("miner", key(7).hotkey, lambda: True, lambda: False), Head(make_run())
-    board(events.Started("miner", 7, key(7).hotkey, head.run.id, "none", HOSTILE, 100))
+    board(events.Started("miner", 7, key(7).hotkey, head.run.id, "none", HOSTILE, 100, ""))
     draws = random.Random(0)
 
     def finding(uid):
