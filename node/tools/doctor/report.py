@@ -28,7 +28,7 @@ def passed(detail: str) -> Diagnosis:
 
 def enough(what: str, have: int, need: int, remedy: str) -> Diagnosis:
     """The needs are estimates, so there is a margin on either side."""
-    detail = f"{what}: {have / 1e9:.1f} GB, and the run needs about {need / 1e9:.1f} GB"
+    detail = f"{what}: {have / 1e9:.1f} GB, and the run needs about {max(0.1, need / 1e9):.1f} GB"
     if have >= 1.1 * need:
         return passed(detail)
     return Diagnosis(Result.WARN if have >= 0.8 * need else Result.FAIL, detail, remedy)
