@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ def hosts(prefix, rates):
     """Host N is the namespace PREFIX-N. A rate holds each way, and None is no limit."""
     if os.geteuid():
         sys.exit("this needs root")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the namespaces are removed.
     made = []
     try:
         for space in [prefix, *(f"{prefix}-{index}" for index in range(len(rates)))]:
