@@ -20,6 +20,7 @@ from node.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from node.protocol.spec import LoraSpec, ModelSpec, TrainingSpec
+    from node.tools.throughput import Row
 
 
 def _sizes(text: str) -> list[int]:
@@ -85,11 +86,11 @@ def bench(options: Options) -> None:
 
     from node.tools.bench import bounded_memory, device_name, time_steps
     from node.training import fresh
-    from node.training.devices import has_bf16, pick_device
+    from node.training.devices import pick_device, uses_bf16
     from node.training.model import LanguageModel, with_adapters
 
     where, config = pick_device(options.device), fresh.described(spec)
-    bf16 = has_bf16(where) if options.precision == "auto" else options.precision == "bf16"
+    bf16 = uses_bf16(options.precision, where)
     batches = list(chain(*options.batch_sizes or [[1, 2, 4, 8]]))
     lengths = list(chain(*options.sequence_lengths or [[usual_length]]))
     module = fresh.skeleton(config)
@@ -118,9 +119,9 @@ def plan(options: Options) -> None:
     from node.tools.speed import SpeedModel
     from node.tools.throughput import read_table
 
-    model = SpeedModel(read_table(options.table))
+    model = SpeedModel(table := read_table(options.table))
     if options.spec:
-        return _report(_plan_run(options), options.json)
+        return _report(_plan_run(options, table), options.json)
     if not (rows := read_table(options.predict, measured=False)):
         raise ConfigError(f"{options.predict} has no rows")
     found = [model.predict(row) for row in rows]
@@ -136,15 +137,14 @@ def _doubts(notes: tuple[str, ...]) -> str:
     return f"\n    extrapolated: {'; '.join(notes)}" if notes else ""
 
 
-def _plan_run(options: Options) -> dict[str, Any]:
+def _plan_run(options: Options, table: list["Row"]) -> dict[str, Any]:
     from node.config.files import load_recipe
     from node.tools import plan
-    from node.tools.throughput import read_table
     from node.training import fresh
     from node.training.model import LanguageModel, with_adapters
     from node.training.needs import Needs
 
-    recipe, table = load_recipe(options.spec), read_table(options.table)
+    recipe = load_recipe(options.spec)
     module = fresh.skeleton(config := fresh.described(recipe.model))
     size = module.num_parameters()
     trained = LanguageModel(

@@ -109,13 +109,13 @@ def _device(config: NodeConfig) -> "torch.device":
 
 
 def _trainer(config: NodeConfig, run: Run, device: "torch.device") -> "Trainer":
-    from node.training.devices import has_bf16
+    from node.training.devices import uses_bf16
     from node.training.model import LanguageModel
     from node.training.trainer import Trainer
 
     options, spec = config.training, run.spec
     base = checkpoint.base_of(Folder(config.folder).genesis, spec)
-    bf16 = has_bf16(device) if options.precision == "auto" else options.precision == "bf16"
+    bf16 = uses_bf16(options.precision, device)
     settings = spec.training, options.micro_batch, bf16, options.checkpointing
     if ranks()[1] == 1:
         trainer = Trainer(LanguageModel.load(base, device, spec.lora), *settings)

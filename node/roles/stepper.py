@@ -35,7 +35,7 @@ class Stepper:
         if worker.submission:  # A submitted block is closed, or its steps could be claimed twice.
             oldest = max(oldest, worker.submission.manifest.body.claim[-1].block + 1)
         oldest = max(oldest, worker.claim[-1].block) if worker.claim else oldest
-        if not ahead:  # Then it runs beside the main loop, which alone asks for blocks.
+        if not ahead:  # Only the main loop asks for blocks, and overlapped steps run beside it.
             await node.chain.wait(min(oldest, until))
         while await self._look(oldest) < oldest:
             if self.stopped or not ahead:

@@ -30,6 +30,10 @@ def has_bf16(device: torch.device) -> bool:
     return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
 
 
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    return has_bf16(device) if precision == "auto" else precision == "bf16"
+
+
 def free_memory(device: torch.device, ranks: int = 1) -> int:
     """Ranks have a GPU each, but share the host's memory."""
     return (
