@@ -112,12 +112,11 @@ class Examiner:
         ]
         outcome, state, trial_loss, pieces = Outcome.EMPTY, docket.state, parent.loss, []
         if accepted:
-            pieces = [
-                self._exchange.reduce(
+            pieces = self._exchange.per_piece(
+                lambda i: self._exchange.reduce(
                     i, (Part(v.factor, v.share, docket.read(names[i])) for v, names in accepted)
                 )
-                for i in range(len(self._exchange.ranges))
-            ]
+            )
             outcome, state = Outcome.APPLIED, self._exchange.step(docket.state, pieces)
             if state.digest not in self._losses:
                 self._losses[state.digest] = self._prober.loss(state.weights)

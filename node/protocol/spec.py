@@ -95,7 +95,7 @@ class TrainingSpec(Model):
 
 class ExchangeSpec(Model):
     codec: Literal["2bit", "thin", "fp32"] = "2bit"
-    piece_size: int = Field(1 << 18, ge=256, le=1 << 22, multiple_of=256)
+    piece_size: int = Field(1 << 20, ge=256, le=1 << 22, multiple_of=256)
     error_decay: float = Field(0.7, ge=0, le=1)
     outer_learning_rate: float = Field(1.0, gt=0, le=10)
     outer_momentum: float = Field(0.6, ge=0, lt=1)

@@ -1,25 +1,45 @@
 """How a piece is written as bytes.
 
 Every node must encode the aggregate to the same bytes. So the codecs use only single elementwise
-operations, whose results IEEE 754 fixes, and they sum in integers, where order does not matter.
+operations, whose results IEEE 754 fixes, and they sum in integers or in a fixed order.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
+from node.protocol.errors import Malformed
+from node.reduce import kernels
+from node.reduce.kernels import GROUP, LEVELS, SMALLEST, Bytes
 from node.reduce.layout import Vector
 
 
+class Extent(NamedTuple):
+    top: float
+    """The largest magnitude, which may be NaN."""
+    square: float
+    """The sum of the squares."""
+
+
 class Codec(Protocol):
+    """Reading raises Malformed if `data` has the wrong form. Values may still be NaN."""
+
     def size(self, count: int) -> int:
         """The bytes that `count` values take."""
 
     def encode(self, values: Vector) -> bytes: ...
 
-    def decode(self, data: bytes, count: int) -> Vector:
-        """`data` must have the right size. Any such bytes decode, but maybe to NaN."""
+    def decode(self, data: bytes, count: int) -> Vector: ...
+
+    def extent(self, data: bytes, count: int) -> Extent: ...
+
+    def add(self, data: bytes, factor: np.float32, total: Vector) -> None:
+        """Multiply the values by `factor`, and then add them to `total`."""
+
+
+def require_size(data: bytes, size: int) -> None:
+    if len(data) != size:
+        raise Malformed("a piece has the wrong size")
 
 
 class Float32:
@@ -32,7 +52,19 @@ class Float32:
         return values.astype("<f4", copy=False).tobytes()
 
     def decode(self, data: bytes, count: int) -> Vector:
-        return np.frombuffer(data, "<f4", count).astype(np.float32)
+        require_size(data, self.size(count))
+        return np.frombuffer(data, "<f4").astype(np.float32)
+
+    def extent(self, data: bytes, count: int) -> Extent:
+        values = self.decode(data, count)
+        with np.errstate(invalid="ignore"):
+            top = float(np.abs(values).max())
+            unit = np.float32(max(top, SMALLEST) / LEVELS)
+            levels = (values / unit).astype(np.int64)
+        return Extent(top, int(levels @ levels) * float(unit) * float(unit))
+
+    def add(self, data: bytes, factor: np.float32, total: Vector) -> None:
+        total += self.decode(data, len(total)) * factor
 
 
 class TwoBit:
@@ -42,48 +74,42 @@ class TwoBit:
     bits. The last group is padded with zeros, which count towards no mean.
     """
 
-    GROUP = 256
-    _LEVELS = 2**20
-
     def size(self, count: int) -> int:
-        return -(-count // self.GROUP) * (4 + self.GROUP // 4)
+        return -(-count // GROUP) * (4 + GROUP // 4)
 
     def encode(self, values: Vector) -> bytes:
-        padding = -len(values) % self.GROUP
-        groups = (np.pad(values, (0, padding)) if padding else values).reshape(-1, self.GROUP)
-        members = np.full(len(groups), self.GROUP)
-        members[-1] -= padding
-
-        magnitudes = np.abs(groups)
-        unit = np.maximum(magnitudes.max(axis=1), np.float32(2**-100)) / np.float32(self._LEVELS)
-        magnitudes /= unit[:, None]
-        levels = magnitudes.astype(np.int32)
-        total = levels.sum(axis=1, dtype=np.int32)
-        high = levels > (total * np.int64(6) // (5 * members)).astype(np.int32)[:, None]
-
-        high_bits = np.packbits(high, axis=1)
-        high_count = np.bitwise_count(high_bits).sum(axis=1, dtype=np.int64)
-        levels *= high
-        high_total = levels.sum(axis=1, dtype=np.int32)
-        sums = np.stack([total - high_total, high_total], axis=1)
-        counts = np.stack([members - high_count, high_count], axis=1)
-        means = (sums / np.maximum(counts, 1)).astype(np.float32) * unit[:, None]
-        return _bfloat16(means).tobytes() + np.packbits(groups < 0).tobytes() + high_bits.tobytes()
+        raw = np.empty(self.size(len(values)), np.uint8)
+        kernels.encode(np.ascontiguousarray(values), *_sections(raw))
+        return raw.tobytes()
 
     def decode(self, data: bytes, count: int) -> Vector:
-        groups = -(-count // self.GROUP)
-        means = np.frombuffer(data, "<u2", 2 * groups).reshape(groups, 2)
-        planes = np.unpackbits(np.frombuffer(data, np.uint8, offset=4 * groups))
-        negative, high = planes.reshape(2, groups, self.GROUP)
-        low_mean, high_mean = means[:, :1], means[:, 1:]
-        # The floats are put together from their bits, which is exact and avoids a slow gather.
-        bits = high * (high_mean ^ low_mean)
-        bits ^= low_mean
-        bits ^= negative * np.uint16(0x8000)
-        wide = np.left_shift(bits, 16, dtype=np.uint32)
-        values: Vector = wide.view(np.float32).ravel()[:count]
+        kernels.decode(*self._read(data, count), False, values := np.empty(count, np.float32))
         return values
 
+    def add(self, data: bytes, factor: np.float32, total: Vector) -> None:
+        means, signs, classes = self._read(data, len(total))
+        kernels.decode(means * factor, signs, classes, True, total)
 
-def _bfloat16(values: Vector) -> NDArray[np.uint16]:
-    return ((values.view(np.uint32) + np.uint32(0x8000)) >> 16).astype("<u2")
+    def extent(self, data: bytes, count: int) -> Extent:
+        """From the means and the size of each class, without decoding."""
+        means, _, classes = self._read(data, count)
+        high = np.bitwise_count(classes.view(np.uint64)).reshape(-1, 4) @ np.ones(4, np.int64)
+        low, last = GROUP - high, (count - 1) % GROUP + 1
+        high[-1] = np.unpackbits(classes[-GROUP // 8 :], count=last).sum()
+        low[-1] = last - high[-1]
+        members = np.stack([low, high], axis=1).ravel()
+        with np.errstate(invalid="ignore"):
+            used = np.abs(means[members > 0]).astype(np.float64)
+            squares = used * used * members[members > 0]
+            return Extent(float(used.max()), float(np.cumsum(squares)[-1]))
+
+    def _read(self, data: bytes, count: int) -> tuple[Vector, Bytes, Bytes]:
+        require_size(data, self.size(count))
+        means, signs, classes = _sections(np.frombuffer(data, np.uint8))
+        return np.left_shift(means, 16, dtype=np.uint32).view(np.float32), signs, classes
+
+
+def _sections(raw: Bytes) -> tuple[kernels.Means, Bytes, Bytes]:
+    groups = len(raw) // (4 + GROUP // 4)
+    signs, classes = raw[4 * groups :].reshape(2, groups * GROUP // 8)
+    return raw[: 4 * groups].view(np.uint16), signs, classes

@@ -7,7 +7,7 @@ reordered, they round differently from one processor to the next.
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from math import sqrt
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,12 +15,16 @@ from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
 from node.protocol.record import FACTOR_UNIT, NORM_UNIT, Outcome, Record
 from node.protocol.spec import ExchangeSpec
+from node.reduce import kernels
 from node.reduce.codecs import Codec, Float32, TwoBit
 from node.reduce.layout import Vector, piece_ranges
+from node.reduce.outer import OuterStep
 from node.reduce.sparse import Sparse
 from node.reduce.state import State
+from node.reduce.threads import spread
 from node.reduce.vectors import Computed, Ranged, blank
 
+T = TypeVar("T")
 MAX_VALUE = 2.0**16
 """No real update comes near this, and below it no sum can overflow."""
 
@@ -43,14 +47,15 @@ class Exchange:
         self.ranges = piece_ranges(parameters, spec.piece_size)
         self.sizes = [self._codec.size(where.stop - where.start) for where in self.ranges]
         self._sparse = self._codec if isinstance(self._codec, Sparse) else None
+        self.thin = self._sparse is not None
         self.largest = self._sparse.largest(spec.piece_size) if self._sparse else self.sizes[0]
         """The most bytes that a piece of an aggregate can have. `sizes` are an update's."""
 
     def decode(self, index: int, data: bytes) -> Vector:
-        where = self.ranges[index]
-        if not self._sparse and len(data) != self.sizes[index]:
-            raise Malformed("a piece has the wrong size")
-        return self._codec.decode(data, where.stop - where.start)
+        return self._codec.decode(data, self._count(index))
+
+    def _count(self, index: int) -> int:
+        return int(self.ranges[index].stop - self.ranges[index].start)
 
     def decoded(self, read: Callable[[int], bytes]) -> Computed:
         """An update or aggregate as a vector, of which only the ranges asked for are decoded."""
@@ -69,15 +74,30 @@ class Exchange:
 
     def encode(self, change: Ranged, residual: Vector) -> tuple[list[bytes], Vector]:
         """An update's pieces, and the new residual: what the codec could not express."""
-        if self._sparse:  # What it leaves out stays in the weights: see `resumed`.
-            return [self._sparse.encode(change[where]) for where in self.ranges], residual
-        pieces, left = [], blank(len(change))
-        for index, where in enumerate(self.ranges):
-            wanted = residual[where] * np.float32(self._spec.error_decay)
-            wanted += change[where]
-            pieces.append(self._codec.encode(wanted))
-            np.subtract(wanted, self.decode(index, pieces[-1]), out=left[where])
-        return pieces, left
+        self._require_whole(change, residual)
+        if sparse := self._sparse:  # What it leaves out stays in the weights: see `resumed`.
+            return self.per_piece(lambda i: sparse.encode(change[self.ranges[i]])), residual
+        left, decay = blank(len(change)), np.float32(self._spec.error_decay)
+
+        def encode(index: int) -> bytes:
+            where = self.ranges[index]
+            kernels.carry(residual[where], decay, change[where], left[where])
+            self._codec.add(data := self._codec.encode(left[where]), np.float32(-1), left[where])
+            return data
+
+        return self.per_piece(encode), left
+
+    def change_behind(self, update: Ranged, residual: Vector, left: Vector) -> Ranged:
+        """What `encode` was given, to within rounding. Not for a `thin` codec, which forgets it."""
+        decay = np.float32(self._spec.error_decay)
+        return Computed(len(left), lambda w: update[w] + left[w] - residual[w] * decay)
+
+    def per_piece(self, work: Callable[[int], T]) -> list[T]:
+        return spread(work, range(len(self.ranges)), self._spec.piece_size)
+
+    def _require_whole(self, *vectors: Ranged) -> None:
+        if any(len(vector) != self.ranges[-1].stop for vector in vectors):
+            raise Malformed("a vector is not as long as the run's model")
 
     def resumed(self, before: State, after: State, submitted: Vector) -> Ranged:
         """The weights that a miner whose update was accepted goes on from.
@@ -102,64 +122,43 @@ class Exchange:
         """The norm of a stranger's update, or what is wrong with its form."""
         if len(names) != len(self.ranges):
             return Reason.MALFORMED
-        square = 0.0
-        for index, name in enumerate(names):
-            if len(data := read(name)) != self.sizes[index]:
+
+        def measure(index: int) -> float | Reason:
+            if len(data := read(names[index])) != self.sizes[index]:
                 return Reason.MALFORMED
             try:
-                values = self._values(index, data)
+                extent = self._codec.extent(data, self._count(index))
             except Malformed:
                 return Reason.MALFORMED
-            with np.errstate(invalid="ignore"):
-                top = float(np.abs(values).max())
-            if not top <= MAX_VALUE:
-                return Reason.NON_FINITE
-            unit = np.float32(max(top, 2**-100) / 2**20)
-            levels = (values / unit).astype(np.int64)
-            square += int(levels @ levels) * float(unit) * float(unit)
-        return int(sqrt(square) * NORM_UNIT) or Reason.MALFORMED
+            return extent.square if extent.top <= MAX_VALUE else Reason.NON_FINITE
 
-    def _values(self, index: int, data: bytes) -> Vector:
-        """Without the zeros that a thin piece leaves out."""
-        where = self.ranges[index]
-        if self._sparse:
-            return self._sparse.unpack(data, where.stop - where.start)[1]
-        return self.decode(index, data)
+        square = 0.0
+        for found in self.per_piece(measure):
+            if isinstance(found, Reason):
+                return found
+            square += found
+        return int(sqrt(square) * NORM_UNIT) or Reason.MALFORMED
 
     def reduce(self, index: int, parts: Iterable[Part]) -> bytes:
         """One piece of the aggregate, from the updates' in the record's order."""
-        where = self.ranges[index]
-        total = np.zeros(where.stop - where.start, np.float32)
+        total = np.zeros(self._count(index), np.float32)
         if self._sparse:
             return _reduce_sparse(self._sparse, total, parts)
         for part in parts:
-            values = self.decode(index, part.data)
-            values *= np.float32(part.factor / FACTOR_UNIT)
-            total += values
+            self._codec.add(part.data, np.float32(part.factor / FACTOR_UNIT), total)
         return self._codec.encode(total)
 
-    def step(self, state: State, aggregate: Iterable[bytes]) -> State:
-        """The outer step: Nesterov momentum, with the aggregate as the gradient."""
-        rate = np.float32(self._spec.outer_learning_rate)
-        decay = np.float32(self._spec.outer_momentum)
-        weights, momentum = blank(state.layout.size), blank(state.layout.size)
-        for (index, where), data in zip(enumerate(self.ranges), aggregate, strict=True):
-            gradient = self.decode(index, data)
-            moved = state.momentum[where] * decay
-            moved += gradient
-            momentum[where] = moved
-            moved *= decay
-            moved += gradient
-            moved *= rate
-            np.subtract(state.weights[where], moved, out=weights[where])
-        return State(state.layout, weights, momentum)
+    def begin_step(self, state: State) -> OuterStep:
+        self._require_whole(state.weights, state.momentum)
+        return OuterStep(self._spec, self._codec, state)
+
+    def step(self, state: State, aggregate: Sequence[bytes]) -> State:
+        return self.begin_step(state).finish(aggregate, lambda data: data)
 
     def apply(self, state: State, record: Record, read: Callable[[str], bytes]) -> State:
         """The state after a record. The caller compares its digest with the record's."""
         if record.outcome is Outcome.APPLIED:
-            if len(record.aggregate) != len(self.ranges):
-                raise Malformed("the aggregate's pieces have the wrong number or size")
-            return self.step(state, map(read, record.aggregate))
+            return self.begin_step(state).finish(record.aggregate, read)
         if record.outcome is Outcome.ROLLED_BACK:
             return State.at_rest(state.layout, state.weights)
         return state

@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node.protocol.errors import Malformed
-from node.reduce.codecs import TwoBit
+from node.reduce import kernels
+from node.reduce.codecs import Extent, TwoBit, require_size
 from node.reduce.layout import Vector
 
 BLOCK = 4096
@@ -32,13 +33,9 @@ class Sparse:
     def encode(self, values: Vector) -> bytes:
         start, found = 0, []
         for blocks, length in _blocks(len(values)):
-            # With its place in the lowest bits, each magnitude is a distinct integer.
-            keys = values[start : start + blocks * length].view(np.uint32).reshape(blocks, length)
-            keys = keys & np.uint32(2**31 - BLOCK)
-            keys |= np.arange(length, dtype=np.uint32)
-            keys.partition(-_kept(length))
-            top = np.sort(keys[:, -_kept(length) :] & np.uint32(BLOCK - 1))
-            found.append((top + start + length * np.arange(blocks)[:, None]).ravel())
+            top = np.empty(blocks * _kept(length), np.intp)
+            kernels.largest(np.ascontiguousarray(values[start:]), length, _kept(length), top)
+            found.append(top + start)
             start += blocks * length
         return self.pack(len(values), places := np.concatenate(found), values[places])
 
@@ -53,8 +50,14 @@ class Sparse:
         return head + (_VALUES.encode(values) if len(places) else b"")
 
     def unpack(self, data: bytes, count: int) -> tuple[Places, Vector]:
-        if (held := int.from_bytes(data[:4], "little")) > count or len(data) != _size(count, held):
-            raise Malformed("a piece has the wrong size")
+        places, rest = self._places(data, count)
+        return places, _VALUES.decode(rest, len(places))
+
+    def _places(self, data: bytes, count: int) -> tuple[Places, bytes]:
+        """And the bytes of the values."""
+        if (held := int.from_bytes(data[:4], "little")) > count:
+            raise Malformed("a piece has more values than places")
+        require_size(data, _size(count, held))
         (low, width), raw, plane = _shape(count, held), np.frombuffer(data, np.uint8), _bytes(held)
         start = 4 + low * plane
         places = np.flatnonzero(np.unpackbits(raw[start:], count=width).view(np.bool_))
@@ -64,13 +67,21 @@ class Sparse:
                 places |= np.unpackbits(raw[4 + bit * plane :], count=held).astype(np.intp) << bit
         if len(places) != held or (np.diff(places, append=count) <= 0).any():
             raise Malformed("a piece's places are out of order")
-        return places, _VALUES.decode(data[start + _bytes(width) :], held)
+        return places, data[start + _bytes(width) :]
 
     def decode(self, data: bytes, count: int) -> Vector:
         places, found = self.unpack(data, count)
         values = np.zeros(count, np.float32)
         values[places] = found
         return values
+
+    def extent(self, data: bytes, count: int) -> Extent:
+        places, rest = self._places(data, count)
+        return _VALUES.extent(rest, len(places)) if len(places) else Extent(0, 0)
+
+    def add(self, data: bytes, factor: np.float32, total: Vector) -> None:
+        places, values = self.unpack(data, len(total))
+        total[places] += values * factor
 
 
 def _blocks(count: int) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """The agreed weights and outer momentum."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from node.protocol.wire import Digest, Model, canonical, digest
 from node.reduce.layout import Layout, Vector, piece_ranges
+from node.reduce.threads import spread
 from node.reduce.vectors import blank
 
 CHUNK = 1 << 18
@@ -29,14 +30,15 @@ class State:
     layout: Layout
     weights: Vector
     momentum: Vector
+    _names: dict[int, str] = field(default_factory=dict, init=False, repr=False)
+    """The chunks' digests, by their start."""
 
     @classmethod
     def at_rest(cls, layout: Layout, weights: Vector) -> "State":
         return cls(layout, weights, np.zeros(layout.size, np.float32))
 
     @classmethod
-    def unfilled(cls, index: Index) -> "State":
-        layout = Layout(index.shapes)
+    def unfilled(cls, layout: Layout) -> "State":
         return cls(layout, blank(layout.size), blank(layout.size))
 
     def fill(self, number: int, chunk: bytes) -> None:
@@ -47,9 +49,17 @@ class State:
     def _halves(self, where: slice) -> tuple[memoryview, memoryview]:
         return _bytes(self.weights[where]), _bytes(self.momentum[where])
 
+    def hash_until(self, stop: int) -> None:
+        """Hash the chunks that are complete, once an `unfilled` state is written up to `stop`."""
+        end = stop if stop == self.layout.size else stop // CHUNK * CHUNK
+        starts = range(len(self._names) * CHUNK, end, CHUNK)
+        names = spread(lambda at: digest(*self._halves(slice(at, at + CHUNK))), starts, CHUNK)
+        self._names.update(zip(starts, names, strict=True))
+
     @cached_property
     def _chunks(self) -> list[tuple[str, slice]]:
-        return [(digest(*self._halves(w)), w) for w in piece_ranges(self.layout.size, CHUNK)]
+        self.hash_until(self.layout.size)
+        return [(self._names[w.start], w) for w in piece_ranges(self.layout.size, CHUNK)]
 
     @cached_property
     def _index(self) -> bytes:

@@ -1,6 +1,7 @@
-"""Vectors as long as the model. Long ones live in files, which the kernel pages in and out.
+"""Vectors as long as the model. The longest live in files, which the kernel pages in and out.
 
-Each such file is a safetensors file with one tensor, so that saving a vector is a hard link.
+A long vector's memory is laid out as a safetensors file with one tensor, so that saving it is a
+hard link or one direct write.
 """
 
 import json
@@ -8,6 +9,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +21,8 @@ import numpy as np
 from node.reduce.layout import Vector, piece_ranges
 
 TENSOR = "values"
-_HEADER_BYTES = 4096
+LONG_BYTES = 8 << 20
+_PAGE = 4096
 _STRIDE = 1 << 18
 
 
@@ -27,27 +30,54 @@ _STRIDE = 1 << 18
 class Spill:
     folder: Path | None = None
     """Without one, files are nameless, in the system's temporary folder."""
-    above_bytes: int = 64_000_000
+    above_bytes: int = 128_000_000
 
 
 spill = Spill()
 _files: "weakref.WeakKeyDictionary[mmap.mmap, Path]" = weakref.WeakKeyDictionary()
+_spare: deque[mmap.mmap] = deque(maxlen=8)
+"""Memory that a dropped vector has left. In a virtual machine, new pages can cost 20 times more."""
 
 
 def blank(size: int) -> Vector:
     """To be filled once, and then left as it is."""
-    if 4 * size <= spill.above_bytes:
+    if 4 * size > spill.above_bytes:
+        return _in_file(size)
+    if 4 * size <= LONG_BYTES:
         return np.empty(size, np.float32)
+    memory = _reused(_PAGE + -(-4 * size // _PAGE) * _PAGE)
+    memory[:_PAGE] = _header(size)
+    vector = np.frombuffer(memory, np.float32, size, _PAGE)
+    weakref.finalize(vector, _spare.append, memory)  # Every view keeps `vector` alive.
+    return vector
+
+
+def _reused(length: int) -> mmap.mmap:
+    with suppress(IndexError):  # Another thread may take the last one.
+        for _ in range(len(_spare)):
+            if len(memory := _spare.popleft()) == length:
+                return memory
+            _spare.append(memory)
+    memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _header(size: int) -> bytes:
     header = {TENSOR: {"dtype": "F32", "shape": [size], "data_offsets": [0, 4 * size]}}
-    text = json.dumps(header).encode().ljust(_HEADER_BYTES - 8)
+    return (_PAGE - 8).to_bytes(8, "little") + json.dumps(header).encode().ljust(_PAGE - 8)
+
+
+def _in_file(size: int) -> Vector:
     if spill.folder:
         spill.folder.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=spill.folder)
     memory = None
     try:
         # Reserved now, since a full disk under a mapping would kill the process.
-        os.posix_fallocate(descriptor, 0, _HEADER_BYTES + 4 * size)
-        os.write(descriptor, len(text).to_bytes(8, "little") + text)
+        os.posix_fallocate(descriptor, 0, _PAGE + 4 * size)
+        os.write(descriptor, _header(size))
         memory = mmap.mmap(descriptor, 0)
     finally:
         os.close(descriptor)
@@ -56,7 +86,7 @@ def blank(size: int) -> Vector:
             weakref.finalize(memory, _remove, name)
         else:
             _remove(name)
-    return np.frombuffer(memory, np.float32, size, _HEADER_BYTES)
+    return np.frombuffer(memory, np.float32, size, _PAGE)
 
 
 def _remove(name: str) -> None:
@@ -64,10 +94,20 @@ def _remove(name: str) -> None:
         os.unlink(name)
 
 
-def file_of(vector: Vector) -> Path | None:
-    """The file behind a whole vector from `blank`."""
+def image_of(vector: Vector) -> mmap.mmap | None:
+    """For a whole long vector from `blank`: its file's bytes, padded to whole pages."""
     memory = getattr(vector.base, "obj", None)
-    return _files.get(memory) if isinstance(memory, mmap.mmap) else None
+    ours = isinstance(memory, mmap.mmap) and memory[:_PAGE] == _header(len(vector))
+    return memory if ours else None
+
+
+def file_of(vector: Vector) -> Path | None:
+    image = image_of(vector)
+    return None if image is None else _files.get(image)
+
+
+def file_bytes(vector: Vector) -> int:
+    return _PAGE + vector.nbytes
 
 
 def strides(size: int) -> list[slice]:

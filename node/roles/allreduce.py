@@ -67,6 +67,11 @@ class AllReduce:
         async with self._progress:
             self._progress.notify_all()
 
+    async def holds(self, name: str) -> None:
+        """Returns when a piece of the aggregate is on disk."""
+        async with self._progress:
+            await self._progress.wait_for(lambda: self._node.database.has_piece(name))
+
     async def keep(self, data: bytes, round_number: int) -> None:
         await asyncio.to_thread(self._node.database.add_pieces, [data], round_number, True)
         await self._notify()

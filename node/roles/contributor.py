@@ -56,7 +56,7 @@ class Contributor:
         await asyncio.to_thread(worker.settle, self.follower.head, self.follower.state)
         if not self.submitted(now):
             allowance = node.spec.training.allowance(now.number - worker.head.round)
-            await self._await_resume(until)
+            await self.await_start(until)
             with node.phase(now.number, Phase.TRAINING), node.tolerating("training"):
                 await Stepper(node, worker, now.number).train(allowance, until)
         with node.phase(now.number, Phase.COMMITTING):
@@ -66,7 +66,7 @@ class Contributor:
     def paused(self) -> bool:
         return self.node.folder.paused.exists()
 
-    async def _await_resume(self, until: int) -> None:
+    async def await_start(self, until: int) -> None:
         while self.paused and (block := await self.node.chain.head()) < until:
             await self.node.chain.wait(block + 1)
 
@@ -121,6 +121,7 @@ class Contributor:
         except Diverged:
             return node.emit(DIVERGED)
         try:
+            await self.follower.save()  # The work is of no use without the state that it is on.
             await asyncio.to_thread(node.database.add_pieces, pieces, now.number)
             await asyncio.to_thread(save_work, node, worker)
         except OSError:

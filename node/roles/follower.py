@@ -11,12 +11,14 @@ from node.protocol.record import MICRO, Head, Outcome, Record
 from node.protocol.spec import RunSpec
 from node.protocol.tally import named_by_majority, tally
 from node.protocol.wire import Signed
+from node.reduce.outer import OuterStep
 from node.reduce.state import State
 from node.roles.allreduce import AllReduce
 from node.roles.context import Node
 from node.roles.peers import Peers
 from node.roles.ports import Chain
 from node.roles.sources import Sources
+from node.roles.tasks import beside
 
 REPLAY_ROUNDS = 8
 """Further behind than this, a checkpoint is less to download than the aggregates."""
@@ -45,6 +47,8 @@ class Follower:
         self._node, self._peers, self._allreduce = node, peers, allreduce
         self.head, self.state = Head(node.run), genesis
         self._expected: State | None = None
+        self._unsaved: Record | None = None
+        self._saving = asyncio.Lock()
         self.listeners: list[Callable[[Head, State], None]] = []
         if node.folder.state.exists():
             try:
@@ -116,30 +120,64 @@ class Follower:
 
     async def _apply(self, sources: Sources, record: Signed[Record]) -> None:
         node, body = self._node, record.body
-        if body.outcome is Outcome.APPLIED:
-            after = node.spec.schedule.round(body.round + 1)
-            deadline = (after.opens + after.commit) // 2
-            if self._allreduce and await node.chain.head() < deadline:
-                with node.tolerating("all-reduce"):
-                    await self._allreduce.run(record, deadline)
-            await sources.aggregate(body)
         state, self._expected = self._expected, None
-        if not state or state.digest != body.state:
-            read = node.database.piece
-            state = await asyncio.to_thread(node.exchange.apply, self.state, body, read)
+        if state and state.digest != body.state:
+            state = None
+        if body.outcome is not Outcome.APPLIED:
+            state = state or node.exchange.apply(self.state, body, node.database.piece)
+        elif state:
+            await sources.aggregate(body)
+        else:
+            step = await asyncio.to_thread(node.exchange.begin_step, self.state)
+            await self._reduce(record, step)
+            await sources.aggregate(body)
+            state = await asyncio.to_thread(step.finish, body.aggregate, node.database.piece)
         await self._adopt(record, state)
+
+    async def _reduce(self, record: Signed[Record], step: OuterStep) -> None:
+        """Take part in the all-reduce if there is time, and step along as its pieces arrive."""
+        node, allreduce, names = self._node, self._allreduce, record.body.aggregate
+        after = node.spec.schedule.round(record.body.round + 1)
+        if not allreduce or await node.chain.head() >= (
+            deadline := (after.opens + after.commit) // 2
+        ):
+            return
+
+        async def step_along() -> None:
+            while step.done < len(names):
+                await allreduce.holds(names[step.done])
+                await asyncio.to_thread(step.advance, names, node.database.find_piece)
+            await asyncio.Future()  # Peers may still need this node's part of the all-reduce.
+
+        with node.tolerating("all-reduce"):
+            await beside(step_along(), allreduce.run(record, deadline))
 
     async def _restore(self, record: Signed[Record], state: State, source: str) -> None:
         await self._adopt(record, state)
+        await self.save()
         self._node.emit(Restored(record.body.round, source))
 
     async def _adopt(self, record: Signed[Record], state: State) -> None:
-        node, head, body = self._node, Head(self._node.run, record), record.body
+        head = Head(self._node.run, record)
         if await asyncio.to_thread(lambda: state.digest) != head.state:
             raise Malformed(f"this node's state differs from the record of round {head.round}")
-        node.database.add_decided(record)
-        await asyncio.to_thread(node.folder.save_state, head, state)
-        self.head, self.state = head, state
+        await self.save()
+        self._node.database.add_decided(record)
+        self.head, self.state, self._unsaved = head, state, record.body
+
+    async def save(self) -> None:
+        """Put the state on disk, and only then report it. The next round need not wait for this.
+
+        After a crash before it, the aggregate in the database is applied to the older state again.
+        """
+        async with self._saving:
+            if record := self._unsaved:
+                await asyncio.to_thread(self._node.folder.save_state, self.head, self.state)
+                self._unsaved = None
+                self._report(record)
+
+    def _report(self, body: Record) -> None:
+        node, head, state = self._node, self.head, self.state
         node.emit(Recorded(body))
         traffic = node.transport.sent, node.transport.received
         node.emit(

@@ -99,19 +99,21 @@ class Member:
 
     async def _follow(self) -> None:
         pause = 0.0
-        while not self.follower.head.final:
+        while True:
             await asyncio.sleep(pause)
             pause = min(MAX_PAUSE, max(2 * pause, self._node.config.chain.timeout / 100))
             with self._node.tolerating("following the run"):
+                if self.follower.head.final:
+                    return await self.follower.save()
                 await self._round()
                 pause = 0.0
             if pause:
                 self._node.emit(Synced(False))
+                await self._keep_house()  # The disk may be full.
 
     async def _round(self) -> None:
         """Safe to enter at any block, and again after any failure."""
         node, follower = self._node, self.follower
-        await self._tidy()
         block = await node.chain.head(fresh=True)
         now = node.spec.schedule.round_at(block)
         with node.phase(now.number, Phase.SYNCING):
@@ -122,8 +124,8 @@ class Member:
         node.emit(Synced(follower.in_sync))
         if follower.head.final:
             return
-        if await node.chain.head() < now.tally and follower.decided.round < node.spec.rounds:
-            await self._role.play(now)
+        playing = await node.chain.head() < now.tally and follower.decided.round < node.spec.rounds
+        await together(self._keep_house(), *([self._role.play(now)] if playing else []))
         await node.chain.wait(now.tally)
 
     async def _sync(self, now: Round) -> None:
@@ -138,8 +140,10 @@ class Member:
             with node.tolerating("catching up"):
                 return await self.follower.catch_up()
 
-    async def _tidy(self) -> None:
+    async def _keep_house(self) -> None:
         node, head, storage = self._node, self.follower.head, self._node.config.storage
+        with node.tolerating("saving the state"):
+            await self.follower.save()
         with node.tolerating("pruning"):
             publishes = self._validates and node.config.hub.repo
             published = node.database.number(PUBLISHED) if publishes else head.round

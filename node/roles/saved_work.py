@@ -2,8 +2,11 @@
 
 from node.protocol.messages import Manifest
 from node.protocol.wire import unseal
+from node.reduce.layout import Vector
+from node.reduce.vectors import blank, strides
 from node.roles.context import Node
 from node.roles.worker import Submission, Worker, averaged
+from node.store.files import Tensors
 
 _OPTIMIZER = "optimizer/"
 
@@ -12,11 +15,9 @@ def save_work(node: Node, worker: Worker) -> None:
     submission = worker.submission
     assert submission
     tensors = {_OPTIMIZER + name: t for name, t in worker.learner.optimizer_state().items()}
-    tensors |= {
-        "weights": submission.weights,
-        "residual": worker.residual,
-        "next_residual": submission.residual,
-    }
+    tensors |= {"residual": worker.residual, "next_residual": submission.residual}
+    if worker.exchange.thin:  # Otherwise the update and the residuals tell what the weights were.
+        tensors["weights"] = submission.weights
     node.folder.save_work(tensors, submission.manifest.raw)
 
 
@@ -35,10 +36,24 @@ def restore_work(node: Node, worker: Worker) -> None:
             if name.startswith(_OPTIMIZER)
         }
     )
-    submission = Submission(manifest, tensors["weights"], tensors["next_residual"])
+    record, left = worker.head.record, tensors["next_residual"]
     if manifest.body.parent == worker.head.digest:
-        worker.learner.set_weights(submission.weights)
+        weights = (
+            tensors["weights"]
+            if "weights" in tensors
+            else _weights(node, worker, manifest.body, tensors)
+        )
+        worker.learner.set_weights(weights)
         worker.claim, worker.residual = manifest.body.claim, tensors["residual"]
-        worker.submission = submission
-    elif worker.head.record and averaged(submission, worker.head.record.body):
-        worker.residual = submission.residual
+        worker.submission = Submission(manifest, weights, left)
+    elif record and averaged(manifest, record.body):
+        worker.residual = left
+
+
+def _weights(node: Node, worker: Worker, manifest: Manifest, tensors: Tensors) -> Vector:
+    update = worker.exchange.decoded(lambda index: node.database.piece(manifest.pieces[index]))
+    change = worker.exchange.change_behind(update, tensors["residual"], tensors["next_residual"])
+    weights = blank(len(change))
+    for where in strides(len(weights)):
+        weights[where] = worker.state.weights[where] - change[where]
+    return weights

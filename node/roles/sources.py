@@ -10,6 +10,7 @@ from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Head, Record
 from node.protocol.wire import Signed, parse
+from node.reduce.layout import Layout
 from node.reduce.state import Index, State
 from node.roles import archive
 from node.roles.context import Node
@@ -108,7 +109,7 @@ class Sources:
         """From peers' memory. It only works while that record is their newest."""
         holders = self._holders(record)
         index = parse(Index, await self._fetcher.piece(record.state, holders))
-        state = await asyncio.to_thread(State.unfilled, index)
+        state = await asyncio.to_thread(State.unfilled, Layout(index.shapes))
 
         async def chunk(number: int) -> None:
             state.fill(number, await self._fetcher.piece(index.chunks[number], holders))

@@ -99,10 +99,13 @@ class Worker:
         def change(where: slice) -> Vector:
             values = self.state.weights[where] - weights[where]
             if not max(values.max(), -values.min()) < MAX_VALUE / 4:
-                raise self._diverged()
+                raise Diverged
             return values
 
-        pieces, residual = self.encode(Computed(len(weights), change))
+        try:
+            pieces, residual = self.encode(Computed(len(weights), change))
+        except Diverged:
+            raise self._diverged() from None
         manifest = Manifest(
             run=self.run.id,
             round=round_number,
@@ -119,7 +122,7 @@ class Worker:
         if head.digest == self.head.digest:
             return
         submission = self.submission
-        if not (submission and head.record and averaged(submission, head.record.body)):
+        if not (submission and head.record and averaged(submission.manifest, head.record.body)):
             self.restart(head, state)
             return
         self.claim = self.claim[len(submission.manifest.body.claim) :]
@@ -137,7 +140,7 @@ class Worker:
         return Diverged()
 
 
-def averaged(submission: Submission, record: Record) -> bool:
+def averaged(manifest: Signed[Manifest], record: Record) -> bool:
     return record.outcome is Outcome.APPLIED and any(
-        entry.finding.manifest == submission.manifest.digest for entry in record.accepted
+        entry.finding.manifest == manifest.digest for entry in record.accepted
     )

@@ -1,4 +1,4 @@
-"""Documents and pieces, by digest, in SQLite."""
+"""Documents and pieces, by digest. SQLite holds the documents, and says where each piece lies."""
 
 import sqlite3
 import threading
@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
 from node.protocol.wire import FORMAT, Document, Signed, digest, require_format, unseal
+from node.store.spool import Shelf, Spool
 
 D = TypeVar("D", bound=Document)
 
 KEPT_RECORDS = 1000
 _SCHEMA = f"""
-PRAGMA page_size = 16384;
 PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = WAL;
 PRAGMA journal_size_limit = 4194304;
@@ -23,7 +23,7 @@ PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS documents (digest TEXT PRIMARY KEY, round INTEGER, raw BLOB);
 CREATE TABLE IF NOT EXISTS decided (round INTEGER PRIMARY KEY, raw BLOB);
 CREATE TABLE IF NOT EXISTS pieces (
-    digest TEXT PRIMARY KEY, round INTEGER, aggregate INTEGER, data BLOB);
+    digest TEXT PRIMARY KEY, round INTEGER, aggregate INTEGER, start INTEGER, size INTEGER);
 CREATE INDEX IF NOT EXISTS pieces_by_round ON pieces (round, aggregate);
 CREATE TABLE IF NOT EXISTS numbers (name TEXT PRIMARY KEY, value INTEGER);
 PRAGMA user_version = {FORMAT};
@@ -33,10 +33,12 @@ PRAGMA user_version = {FORMAT};
 class Database:
     """Safe to use from any thread."""
 
-    def __init__(self, path: Path | str, read_only: bool = False) -> None:
+    def __init__(self, path: Path, read_only: bool = False) -> None:
         self._lock = threading.Lock()
+        # A lock of its own, so that a query from the event loop never waits for a large file.
+        self._spool, self._spooling = Spool(path.with_suffix(".pieces")), threading.RLock()
         self._path = path
-        target = Path(path).resolve().as_uri() + "?mode=ro" if read_only else path
+        target = path.resolve().as_uri() + "?mode=ro" if read_only else path
         self._db = sqlite3.connect(target, check_same_thread=False, uri=read_only)
         try:
             require_format(
@@ -46,11 +48,24 @@ class Database:
                 if self._db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
                     raise sqlite3.DatabaseError("it fails its integrity check")
                 self._db.executescript(_SCHEMA)
+                self._forget_unwritten()
         except sqlite3.OperationalError as error:
             raise Unavailable(f"cannot open {path}: {error}") from None
         except sqlite3.DatabaseError as error:
             self._db.close()
             raise Malformed(f"{path} is damaged: {error}") from None
+
+    def _shelves(self) -> list[Shelf]:
+        with self._transaction() as db:
+            return [
+                Shelf(*row) for row in db.execute("SELECT DISTINCT round, aggregate FROM pieces")
+            ]
+
+    def _forget_unwritten(self) -> None:
+        """A power cut can keep a piece's row and lose its bytes."""
+        query = "DELETE FROM pieces WHERE round = ? AND aggregate = ? AND start + size > ?"
+        for shelf in self._shelves():
+            self._one(query, *shelf, self._spool.length(shelf))
 
     def close(self) -> None:
         with self._lock:
@@ -98,28 +113,36 @@ class Database:
     def add_pieces(
         self, pieces: Iterable[bytes], round_number: int, aggregate: bool = False
     ) -> None:
-        rows = [(digest(data), round_number, aggregate, data) for data in pieces]
+        for data in pieces:
+            name, shelf = digest(data), Shelf(round_number, aggregate)
+            with self._spooling:
+                if held := self._place(name):  # It is kept for the longer of its two uses.
+                    shelf = Shelf(max(held[0].round, round_number), held[0].aggregate or aggregate)
+                if not held or shelf != held[0]:
+                    row = name, *shelf, self._spool.append(shelf, data), len(data)
+                    self._one("INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?, ?)", *row)
+
+    def _place(self, name: str) -> tuple[Shelf, int, int] | None:
+        query = "SELECT round, aggregate, start, size FROM pieces WHERE digest = ?"
         with self._transaction() as db:
-            db.executemany(
-                "INSERT INTO pieces VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-                "round = max(round, excluded.round), "
-                "aggregate = max(aggregate, excluded.aggregate)",
-                rows,
-            )
+            row = db.execute(query, (name,)).fetchone()
+        return (Shelf(row[0], row[1]), row[2], row[3]) if row else None
 
     def has_piece(self, name: str) -> bool:
         return bool(self._one("SELECT 1 FROM pieces WHERE digest = ?", name))
 
     def piece_size(self, name: str) -> int | None:
-        size: int | None = self._one("SELECT length(data) FROM pieces WHERE digest = ?", name)
+        size: int | None = self._one("SELECT size FROM pieces WHERE digest = ?", name)
         return size
 
     def find_piece(self, name: str) -> bytes | None:
-        data: bytes | None = self._one("SELECT data FROM pieces WHERE digest = ?", name)
-        if data is not None and digest(data) != name:  # Rotted on disk: have it fetched again.
-            self._one("DELETE FROM pieces WHERE digest = ?", name)
-            return None
-        return data
+        while place := self._place(name):
+            if digest(data := self._spool.read(*place)) == name:
+                return data
+            # Rotted on disk: have it fetched again. Or it has just moved, and is found there.
+            query = "DELETE FROM pieces WHERE digest = ? AND round = ? AND aggregate = ?"
+            self._one(query, name, *place[0])
+        return None
 
     def piece(self, name: str) -> bytes:
         if (data := self.find_piece(name)) is None:
@@ -134,7 +157,8 @@ class Database:
 
     def size(self) -> int:
         pages = self._one("PRAGMA page_count") - self._one("PRAGMA freelist_count")
-        return int(pages * self._one("PRAGMA page_size"))
+        with self._spooling:
+            return int(pages * self._one("PRAGMA page_size")) + self._spool.size()
 
     def prune(self, newest: int, keep_rounds: int, published: int, max_bytes: int) -> None:
         """Drop old rounds, but aggregates only once published. Over the budget, drop more.
@@ -164,3 +188,5 @@ class Database:
             db.execute("DELETE FROM pieces WHERE round <= ?", (aggregates,))
             db.execute("DELETE FROM documents WHERE round <= ?", (aggregates,))
             db.execute("DELETE FROM decided WHERE round <= ?", (records,))
+        with self._spooling:
+            self._spool.keep_only(self._shelves())

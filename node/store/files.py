@@ -79,11 +79,25 @@ def write_blobs(path: Path, sizes: Mapping[str, int], read: Callable[[str], byte
 
 
 def write_vector(path: Path, vector: Vector) -> None:
+    """In the cheapest way that the vector and the file system allow."""
     with replacing(path) as partial:
         try:
-            os.link(vectors.file_of(vector) or "", partial)
+            if file := vectors.file_of(vector):
+                return os.link(file, partial)
+            if (image := vectors.image_of(vector)) and hasattr(os, "O_DIRECT"):
+                return _write_directly(partial, image, vectors.file_bytes(vector))
         except OSError:
-            _save({vectors.TENSOR: vector}, partial, None)
+            partial.unlink(missing_ok=True)
+        _save({vectors.TENSOR: vector}, partial, None)
+
+
+def _write_directly(path: Path, image: mmap.mmap, size: int) -> None:
+    """Past the page cache, which takes no copy and almost no processor time."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o644)
+    with open(descriptor, "wb", buffering=0) as file, memoryview(image) as pages:
+        while file.tell() < len(pages):
+            file.write(pages[file.tell() :])
+        file.truncate(size)
 
 
 def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:

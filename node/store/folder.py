@@ -1,25 +1,21 @@
 """A node's folder."""
 
 import fcntl
-import json
 import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.record import Head, Record
 from node.protocol.spec import Run
-from node.protocol.wire import FORMAT, Verify, require_format, unseal
+from node.protocol.wire import Verify, unseal
 from node.reduce.layout import Layout
-from node.reduce.state import State, digest_tensors
-from node.reduce.vectors import TENSOR, spill, strides
-from node.store.files import Tensors, read_tensors, write_bytes, write_tensors, write_vector
+from node.reduce.state import State
+from node.store.files import Tensors, write_bytes
+from node.store.snapshot import Snapshot
 
 
 class Folder:
@@ -38,6 +34,7 @@ class Folder:
         self.paused = path / "paused"
         self.state = path / "state.safetensors"
         self.work = path / "work.safetensors"
+        self._state, self._work = Snapshot(self.state), Snapshot(self.work)
         self._scratch = path / "scratch"
         self.vectors = self._scratch / "vectors"
 
@@ -89,10 +86,10 @@ class Folder:
         """The record and its state share a file, so they can never be out of step."""
         assert head.record
         tensors = {"weights": state.weights, "momentum": state.momentum}
-        _save(self.state, tensors, {"record": head.record.raw.decode()})
+        self._state.save(tensors, {"record": head.record.raw.decode()})
 
     def load_state(self, run: Run, layout: Layout, verify: Verify) -> tuple[Head, State]:
-        tensors, notes = _load(self.state)
+        tensors, notes = self._state.load()
         head = Head(run, unseal(Record, notes.get("record", "").encode(), verify))
         vectors = [t for t in map(tensors.get, ("weights", "momentum")) if t is not None]
         whole = [(v.shape, v.dtype.name) for v in vectors] == [((layout.size,), "float32")] * 2
@@ -101,48 +98,11 @@ class Folder:
         raise Malformed(f"{self.state} does not match its record")
 
     def save_work(self, tensors: Tensors, manifest: bytes) -> None:
-        _save(
-            self.work, tensors, {"manifest": manifest.decode(), "digest": digest_tensors(tensors)}
-        )
+        notes = {"manifest": manifest.decode(), "digest": self._work.digest(tensors)}
+        self._work.save(tensors, notes)
 
     def load_work(self) -> tuple[Tensors, bytes]:
-        tensors, notes = _load(self.work)
-        if notes.get("digest") != digest_tensors(tensors):
+        tensors, notes = self._work.load()
+        if notes.get("digest") != self._work.digest(tensors):
             raise Malformed(f"{self.work} does not match its digest")
         return tensors, notes.get("manifest", "").encode()
-
-
-def _save(path: Path, tensors: Tensors, notes: dict[str, str]) -> None:
-    """Long vectors are files of their own, which count once this one names them."""
-    long = {n: t for n, t in tensors.items() if t.ndim == 1 and t.nbytes > spill.above_bytes}
-    outside: dict[str, str | int] = {}
-    written = []
-    try:
-        for name, vector in long.items():
-            if any(vector[where].view(np.uint32).any() for where in strides(len(vector))):
-                written.append(path.with_name(f"{path.stem}-{secrets.token_hex(8)}{path.suffix}"))
-                write_vector(written[-1], vector)
-                outside[name] = written[-1].name
-            else:
-                outside[name] = len(vector)
-        inside = {name: tensor for name, tensor in tensors.items() if name not in long}
-        write_tensors(path, inside, notes | {"muster": str(FORMAT), "vectors": json.dumps(outside)})
-        written = [f for f in path.parent.glob(f"{path.stem}-*{path.suffix}") if f not in written]
-    finally:
-        for file in written:
-            file.unlink(missing_ok=True)
-
-
-def _load(path: Path) -> tuple[Tensors, dict[str, str]]:
-    tensors, notes = read_tensors(path)
-    version = notes.get("muster", "")
-    require_format(int(version) if version.isdecimal() else None, str(path))
-    try:
-        for name, where in json.loads(notes["vectors"]).items():
-            if isinstance(where, int):
-                tensors[name] = np.zeros(where, np.float32)
-            else:
-                tensors[name] = read_tensors(path.with_name(where))[0][TENSOR]
-    except (ValueError, KeyError, MemoryError):
-        raise Malformed(f"{path} does not name its vectors") from None
-    return tensors, notes

@@ -4,12 +4,18 @@ Arguments: host, parameters, peers, and the first peer's address if this is not 
 its own address, takes a round for each two lines of input, and prints when that began and ended.
 """
 
+import ctypes
 import sys
 import time
 
 import hivemind
 import torch
 from hivemind.compression import Float16Compression
+
+# Freed memory is kept, as muster keeps its own: new pages are slow in a virtual machine.
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 host, size, peers, *first = sys.argv[1:]
 private = {"nat_port_map": False, "use_relay": False, "auto_nat": False}
@@ -26,7 +32,7 @@ averager = hivemind.DecentralizedAverager(
 )
 print(dht.get_visible_maddrs()[0], flush=True)
 state = torch.randn(int(size))
-local, outer = state.clone(), torch.optim.SGD([state], 1.0, momentum=0.6, nesterov=True)
+local, outer = state.clone(), torch.optim.SGD([state], 1.0, momentum=0.6, nesterov=True, fused=True)
 while sys.stdin.readline():
     local += torch.randn_like(local) / 99
     # Finding the group is left out of the time, as the wait for blocks is for muster.

@@ -22,6 +22,7 @@ from node.reduce.exchange import Exchange
 from node.reduce.layout import Layout
 from node.reduce.state import State
 from node.reduce.vectors import blank, parts, strides
+from node.roles.contributor import Contributor
 from node.roles.member import Conduct, Equipment
 
 LAYERS = 8
@@ -102,6 +103,13 @@ class Timed(Drifter):
         return 1.0
 
 
+class Late(Contributor):
+    """Trains in the last block that it may, so that no idle blocks fall into the time measured."""
+
+    async def await_start(self, until):
+        await self.node.chain.wait(until - 1)
+
+
 def await_go(folder):
     with (folder / "go").open("rb", buffering=0) as pipe:
         pipe.read(1)
@@ -117,4 +125,6 @@ def equip(config, validator, run, genesis, _):
 
 if __name__ == "__main__":
     settings = load_config(Path(sys.argv[-1]))
-    run_async(process.serve(settings, "validator" in sys.argv, Conduct(), equip), False)
+    run_async(
+        process.serve(settings, "validator" in sys.argv, Conduct(contributor=Late), equip), False
+    )

@@ -26,8 +26,7 @@ from node.protocol.errors import ConfigError, Refused, Unavailable
 from node.protocol.record import Record
 from node.protocol.subnet import WeightRules
 from node.roles.fetcher import Fetcher
-from node.store import folder as folders
-from node.store import history
+from node.store import history, snapshot
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
 THREE = ["validator"] * 3
@@ -504,7 +503,7 @@ def test_a_newcomer_on_a_uid_inherits_no_weight_and_the_old_holder_stops(world):
 
 def test_a_full_disk_leaves_the_last_good_state_and_the_node_recovers(world, monkeypatch):
     w = world("validator", "miner", "miner", rounds=6)
-    miner, write = w.actors[1], folders.write_tensors
+    miner, write = w.actors[1], snapshot.write_tensors
 
     def full(path, *rest):
         if path.parent == w.folder(miner).path:
@@ -514,7 +513,7 @@ def test_a_full_disk_leaves_the_last_good_state_and_the_node_recovers(world, mon
     async def script():
         w.start()
         await when(w, miner, Applied, round=1)
-        monkeypatch.setattr(folders, "write_tensors", full)
+        monkeypatch.setattr(snapshot, "write_tensors", full)
         await when(w, w.actors[0], Applied, round=3)
         assert w.folder(miner).load_state(w.run, w.genesis.layout, miner.node.verify)[0].round == 1
         monkeypatch.undo()
@@ -530,7 +529,9 @@ def test_the_disk_budget_holds_while_rounds_pile_up(world):
     actors[0].config = {"storage": {"keep_rounds": 999, "max_gb": 0.0003}}
     w = world(*actors, rounds=30, exchange={"codec": "fp32"})
     play_through(w)
-    assert w.folder(actors[0]).database.stat().st_size < 300_000
+    database = w.folder(actors[0]).database
+    files = [database, *database.with_suffix(".pieces").iterdir()]
+    assert sum(file.stat().st_size for file in files) < 300_000
     assert len(succeeded(actors[1])) == 30
 
 

@@ -123,7 +123,8 @@ def test_overlapping_steps_count_towards_the_next_update(world):
     miner = w.actors[1]
     claim = miner.member.follower.head.record.body.entry(miner.key.hotkey).finding.claim
     assert succeeded(miner) == [1, 2, 3] and steps_in(claim) == 2
-    assert claim[0].block < w.round(2).tally <= claim[-1].block
+    # With overlap, the steps on a new state take their data from one block back.
+    assert claim[0].block <= w.round(2).commit and w.round(2).tally - 1 <= claim[-1].block
 
 
 def test_void_rounds_lose_no_work(world):

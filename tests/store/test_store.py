@@ -93,11 +93,28 @@ def test_pruning_spares_unpublished_aggregates_until_the_budget_is_hit(tmp_path)
 def test_a_piece_that_rots_on_disk_is_dropped(tmp_path):
     database = Database(tmp_path / "db")
     database.add_pieces([b"piece"], 1)
-    with sqlite3.connect(tmp_path / "db") as raw:
-        raw.execute("UPDATE pieces SET data = x'00'")
+    (tmp_path / "db.pieces" / "1.updates").write_bytes(b"peace")
     assert database.find_piece(digest(b"piece")) is None and not database.has_piece(
         digest(b"piece")
     )
+
+
+def test_pieces_whose_bytes_a_power_cut_lost_are_not_held(tmp_path):
+    Database(tmp_path / "db").add_pieces([b"first", b"second"], 1)
+    (tmp_path / "db.pieces" / "1.updates").write_bytes(b"firstsec")
+    database = Database(tmp_path / "db")
+    assert database.has_piece(digest(b"first")) and not database.has_piece(digest(b"second"))
+    database.add_pieces([b"second"], 1)
+    assert database.piece(digest(b"second")) == b"second"
+
+
+def test_a_piece_that_two_rounds_use_outlives_the_first(tmp_path):
+    database = Database(tmp_path / "db")
+    for number in (1, 3, 2):
+        database.add_pieces([b"twice"], number)
+    database.prune(3, keep_rounds=1, published=3, max_bytes=10**9)
+    assert database.piece(digest(b"twice")) == b"twice"
+    assert [file.read_bytes() for file in (tmp_path / "db.pieces").iterdir()] == [b"twice"]
 
 
 def test_a_deny_list_edited_by_hand_keeps_its_comments(tmp_path):

@@ -1,0 +1,63 @@
+"""The outer step: Nesterov momentum, with the aggregate as the gradient."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from node.protocol.errors import Malformed
+from node.protocol.spec import ExchangeSpec
+from node.reduce import kernels
+from node.reduce.codecs import Codec
+from node.reduce.layout import piece_ranges
+from node.reduce.state import State
+from node.reduce.threads import THREADS, spread
+
+T = TypeVar("T")
+
+
+class OuterStep:
+    """Builds and hashes the next state piece by piece, so it can go on while pieces arrive."""
+
+    def __init__(self, spec: ExchangeSpec, codec: Codec, state: State) -> None:
+        self._settings = np.float32(spec.outer_learning_rate), np.float32(spec.outer_momentum)
+        self._codec, self._ranges = codec, piece_ranges(state.layout.size, spec.piece_size)
+        self._old, self._new = state, State.unfilled(state.layout)
+        self._lock = threading.Lock()  # A cancelled task leaves its thread running.
+        self._piece_size, self.done = spec.piece_size, 0
+
+    def advance(self, names: Sequence[T], read: Callable[[T], bytes | None]) -> None:
+        """Go on until the first piece that is not there."""
+        if len(names) != len(self._ranges):
+            raise Malformed("the aggregate has the wrong number of pieces")
+        with self._lock:
+            while pieces := _there(map(read, names[self.done : self.done + 4 * THREADS])):
+                spread(self._step, list(enumerate(pieces, self.done)), self._piece_size)
+                self._new.hash_until(self._ranges[self.done + len(pieces) - 1].stop)
+                self.done += len(pieces)
+
+    def _step(self, piece: tuple[int, bytes]) -> None:
+        where, old, new = self._ranges[piece[0]], self._old, self._new
+        kernels.nesterov(
+            self._codec.decode(piece[1], where.stop - where.start),
+            old.weights[where],
+            old.momentum[where],
+            *self._settings,
+            new.weights[where],
+            new.momentum[where],
+        )
+
+    def finish(self, names: Sequence[T], read: Callable[[T], bytes]) -> State:
+        self.advance(names, read)
+        return self._new
+
+
+def _there(found: Iterable[bytes | None]) -> list[bytes]:
+    """Up to the first that is missing."""
+    pieces = []
+    for data in found:
+        if data is None:
+            break
+        pieces.append(data)
+    return pieces

@@ -1,0 +1,99 @@
+"""Named tensors that are saved together, whole or not at all.
+
+Long vectors are files of their own, which count once the main file names them. Vectors never
+change, so one that the last save held is neither hashed nor written again.
+"""
+
+import json
+import secrets
+import threading
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node.protocol.errors import Malformed
+from node.protocol.wire import FORMAT, canonical, digest, require_format
+from node.reduce import vectors
+from node.reduce.state import digest_tensors
+from node.store.files import Tensors, read_tensors, write_tensors, write_vector
+
+
+@dataclass
+class _Known:
+    vector: "weakref.ref[NDArray[Any]]"
+    digest: str = ""
+    place: str | int | None = None
+    """A file's name, or the length if all values are zero."""
+
+
+class Snapshot:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._known: list[_Known] = []
+        self._lock = threading.RLock()  # A cancelled task leaves its thread running.
+
+    def _about(self, tensor: NDArray[Any]) -> _Known:
+        with self._lock:
+            self._known = [known for known in self._known if known.vector() is not None]
+            found = next((known for known in self._known if known.vector() is tensor), None)
+            if not found:
+                found = _Known(weakref.ref(tensor))
+                self._known += [found] * _is_long(tensor)
+            return found
+
+    def digest(self, tensors: Tensors) -> str:
+        names = {}
+        for name, tensor in tensors.items():
+            known = self._about(tensor)
+            names[name] = known.digest = known.digest or digest_tensors({"": tensor})
+        return digest(canonical(names))
+
+    def save(self, tensors: Tensors, notes: dict[str, str]) -> None:
+        with self._lock:
+            kept = self._files()
+            try:
+                outside = {name: self._place(t) for name, t in tensors.items() if _is_long(t)}
+                inside = {name: tensor for name, tensor in tensors.items() if name not in outside}
+                notes = notes | {"muster": str(FORMAT), "vectors": json.dumps(outside)}
+                write_tensors(self._path, inside, notes)
+                kept = set(map(str, outside.values()))
+            finally:
+                for name in self._files() - kept:
+                    self._path.with_name(name).unlink(missing_ok=True)
+
+    def _files(self) -> set[str]:
+        path = self._path
+        return {file.name for file in path.parent.glob(f"{path.stem}-*{path.suffix}")}
+
+    def _place(self, vector: NDArray[Any]) -> str | int:
+        known, path = self._about(vector), self._path
+        if isinstance(known.place, int) or known.place in self._files():
+            return known.place
+        if any(vector[where].view(np.uint32).any() for where in vectors.strides(len(vector))):
+            known.place = f"{path.stem}-{secrets.token_hex(8)}{path.suffix}"
+            write_vector(path.with_name(known.place), vector)
+        else:
+            known.place = len(vector)
+        return known.place
+
+    def load(self) -> tuple[Tensors, dict[str, str]]:
+        tensors, notes = read_tensors(path := self._path)
+        version = notes.get("muster", "")
+        require_format(int(version) if version.isdecimal() else None, str(path))
+        try:
+            for name, where in json.loads(notes["vectors"]).items():
+                if isinstance(where, int):
+                    tensors[name] = np.zeros(where, np.float32)
+                else:
+                    tensors[name] = read_tensors(path.with_name(where))[0][vectors.TENSOR]
+        except (ValueError, KeyError, MemoryError):
+            raise Malformed(f"{path} does not name its vectors") from None
+        return tensors, notes
+
+
+def _is_long(tensor: NDArray[Any]) -> bool:
+    return tensor.ndim == 1 and tensor.nbytes > min(vectors.LONG_BYTES, vectors.spill.above_bytes)
