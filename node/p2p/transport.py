@@ -1,7 +1,7 @@
-"""One request and one reply per libp2p stream.
+"""Calls over libp2p streams. A request and its reply are each a length and a body.
 
-Both are a length and a body. The caller then sends one byte to say that it has it all, because
-closing a stream straight after a write can cut the write short.
+The caller then sends one byte, to say that another request follows or that it is done. Without it,
+closing the stream could cut the reply short. A burst of calls thus shares a few streams.
 """
 
 import asyncio
@@ -15,7 +15,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from hivemind.p2p import P2P, P2PDaemonError, PeerID
-from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, DispatchFailure
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, DispatchFailure, read_pbmsg_safe
+from hivemind.proto import p2pd_pb2
 from hivemind.utils.multiaddr import Multiaddr
 
 from node.p2p.identity import PEER_ID_PREFIX
@@ -25,8 +26,11 @@ from node.protocol.errors import Malformed, Unavailable, printable
 
 PROTOCOL = "/muster/call/1"
 CALLS_PER_PEER = 8
+IDLE_SECONDS = 0.25
+_DONE, _MORE = b"\1", b"\2"
 _FAILURES = (OSError, EOFError, Malformed, ControlFailure, DispatchFailure, P2PDaemonError)
 
+Stream = tuple[StreamReader, StreamWriter]
 Admit = Callable[[str], Awaitable[bool]]
 Handle = Callable[[str, bytes], Awaitable[bytes]]
 
@@ -41,6 +45,7 @@ class Libp2pTransport:
         self._limits = Limits()
         self._gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._second, self._dialled = 0, set[tuple[str, Address]]()
+        self._idle: dict[str, dict[Stream, asyncio.TimerHandle]] = {}
         self._p2p: Any = None
         self._server: asyncio.Server | None = None
 
@@ -65,7 +70,7 @@ class Libp2pTransport:
             self._server = await asyncio.start_unix_server(
                 self._accept, control.listen_maddr["unix"], backlog=4096
             )
-            await control.stream_handler(PROTOCOL, self._serve)
+            await control.stream_handler(PROTOCOL, None)
             _, addresses = await control.identify()
         except _FAILURES as error:
             await self.stop()
@@ -83,6 +88,9 @@ class Libp2pTransport:
     async def stop(self) -> None:
         server, p2p, self._server, self._p2p = self._server, self._p2p, None, None
         self._dialled = set()
+        for peer in list(self._idle):
+            while stream := self._take(peer):
+                _close(stream[1])
         if server:
             server.close()
         if p2p:
@@ -96,19 +104,40 @@ class Libp2pTransport:
         async with self._gates.setdefault(peer, asyncio.Semaphore(CALLS_PER_PEER)):
             try:
                 async with asyncio.timeout(self._timeout):
-                    reader, writer = await self._open(peer, address)
+                    if stream := self._take(peer):
+                        stream[1].write(_MORE)
+                    reader, writer = stream = stream or await self._open(peer, address)
                     try:
                         await self._write(writer, request)
                         reply = await self._read(reader)
-                        writer.write(b"\1")
-                        return reply
-                    finally:
+                    except BaseException:
                         _close(writer)
+                        raise
+                    self._park(peer, stream)
+                    return reply
             except _FAILURES as error:
                 cause = "it closed the stream" if isinstance(error, EOFError) else printable(error)
                 raise Unavailable(cause or f"no answer in {self._timeout:g} s") from None
 
-    async def _open(self, peer: str, address: Address | None) -> tuple[StreamReader, StreamWriter]:
+    def _park(self, peer: str, stream: Stream) -> None:
+        def finish() -> None:
+            self._take(peer, stream)
+            stream[1].write(_DONE)
+            _close(stream[1])
+
+        timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, finish)
+        self._idle.setdefault(peer, {})[stream] = timer
+
+    def _take(self, peer: str, stream: Stream | None = None) -> Stream | None:
+        """An idle stream: this one, or else the one that was used last."""
+        if not (idle := self._idle.get(peer)):
+            return None
+        idle.pop(stream := stream or next(reversed(idle))).cancel()
+        if not idle:
+            del self._idle[peer]
+        return stream
+
+    async def _open(self, peer: str, address: Address | None) -> Stream:
         if not (p2p := self._p2p):
             raise Unavailable("p2pd is restarting")
         peer_id = PeerID(PEER_ID_PREFIX + bytes.fromhex(peer))
@@ -125,17 +154,20 @@ class Libp2pTransport:
         try:
             with suppress(*_FAILURES, Unavailable):
                 async with asyncio.timeout(self._timeout):
-                    if self._p2p:
-                        await self._p2p._client.control._handler(reader, writer)
+                    caller = await _caller(reader)
+                while await self._serve(caller, reader, writer):
+                    pass
         finally:
             _close(writer)
 
-    async def _serve(self, stream: Any, reader: StreamReader, writer: StreamWriter) -> None:
-        peer = stream.peer_id.to_bytes().removeprefix(PEER_ID_PREFIX).hex()
-        if await self._admit(peer):
+    async def _serve(self, peer: str, reader: StreamReader, writer: StreamWriter) -> bool:
+        """One call. True if another follows."""
+        async with asyncio.timeout(self._timeout):
+            if not await self._admit(peer):
+                return False
             with self._limits.stream(peer, asyncio.get_running_loop().time()):
                 await self._write(writer, await self._handle(peer, await self._read(reader)))
-                await reader.read(1)
+                return await reader.read(1) == _MORE
 
     async def _read(self, reader: StreamReader) -> bytes:
         if (size := int.from_bytes(await reader.readexactly(4))) > self._max_bytes:
@@ -148,6 +180,12 @@ class Libp2pTransport:
         writer.write(len(body).to_bytes(4) + body)
         await writer.drain()
         self.sent += 4 + len(body)
+
+
+async def _caller(reader: StreamReader) -> str:
+    """p2pd starts each stream by naming the peer, whom it has authenticated."""
+    await read_pbmsg_safe(reader, info := p2pd_pb2.StreamInfo())
+    return bytes(info.peer).removeprefix(PEER_ID_PREFIX).hex()
 
 
 def _close(writer: StreamWriter) -> None:

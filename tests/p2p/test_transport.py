@@ -47,6 +47,31 @@ async def test_a_burst_of_calls_arrives_whole_and_names_its_caller(peer):
     assert replies == [a.key.encode() + request[::-1] for request in requests]
 
 
+async def test_a_burst_shares_a_stream_which_then_closes(peer):
+    a, b = await peer(), await peer()
+    streams, closed, serve = [], asyncio.Event(), b._serve
+
+    async def noting(caller, reader, writer):
+        streams.append(reader)
+        if not (more := await serve(caller, reader, writer)):
+            closed.set()
+        return more
+
+    b._serve = noting
+    for request in (b"one", b"two", b"three"):
+        assert await a.call(b.key, b.listen, request) == a.key.encode() + request[::-1]
+    await closed.wait()
+    assert len(streams) == 3 and len(set(streams)) == 1 and not a._idle
+
+
+async def test_each_call_on_a_stream_must_be_admitted(peer):
+    a, b = await peer(), await peer()
+    await a.call(b.key, b.listen, b"")
+    b._admit = lambda _: asyncio.sleep(0, False)
+    with pytest.raises(Unavailable):
+        await a.call(b.key, b.listen, b"")
+
+
 async def test_a_peer_without_an_address_is_reached_over_its_own_connection(peer):
     a, b = await peer(), await peer()
     with pytest.raises(Unavailable):
