@@ -95,6 +95,7 @@ class TrainingConfig(Section):
     micro_batch: int | None = Field(None, ge=1)
     checkpointing: bool | None = None
     compile: bool = False
+    encode_on_device: bool = False
     device_map: Literal["auto", "balanced", "sequential"] | dict[str, int | str] | None = None
 
 

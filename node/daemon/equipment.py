@@ -65,6 +65,7 @@ def equip(
     corpus = data_access(config, folder.tokens).for_run(run, folder.genesis)
 
     from node.training.devices import device_summary
+    from node.training.encoder import DeviceEncoder
     from node.training.model import LanguageModel
 
     device, modules = _device(config), []
@@ -79,7 +80,8 @@ def equip(
         learner = _trainer(config, run, device)
         modules.append(learner.model.module)
     write_bytes(folder.devices, json.dumps(device_summary(modules[0]), indent=2).encode() + b"\n")
-    return Equipment(genesis, corpus, learner, examiner)
+    encoder = DeviceEncoder(device) if options.encode_on_device else None
+    return Equipment(genesis, corpus, learner, examiner, encoder)
 
 
 def assist(config: NodeConfig) -> None:

@@ -7,7 +7,7 @@ reordered, they round differently from one processor to the next.
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from math import sqrt
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from node.reduce import kernels
 from node.reduce.codecs import Codec, Float32, TwoBit
 from node.reduce.layout import Vector, piece_ranges
 from node.reduce.outer import OuterStep
-from node.reduce.sparse import Sparse
+from node.reduce.sparse import Places, Sparse
 from node.reduce.state import State
 from node.reduce.threads import spread
 from node.reduce.vectors import Computed, Ranged, blank
@@ -40,6 +40,15 @@ class Part(NamedTuple):
     data: bytes
 
 
+class Encoder(Protocol):
+    """Does the heavy part of encoding an update elsewhere, as on a GPU."""
+
+    def two_bit(self, change: Vector, residual: Vector, decay: float, left: Vector) -> bytes:
+        """Encodes `residual * decay + change`, and writes what that leaves out to `left`."""
+
+    def largest(self, values: Vector, length: int, kept: int) -> Places: ...
+
+
 class Exchange:
     def __init__(self, spec: ExchangeSpec, parameters: int) -> None:
         self._spec = spec
@@ -50,6 +59,12 @@ class Exchange:
         self.thin = self._sparse is not None
         self.largest = self._sparse.largest(spec.piece_size) if self._sparse else self.sizes[0]
         """The most bytes that a piece of an aggregate can have. `sizes` are an update's."""
+
+    def aggregate_bytes(self, updates: int) -> int:
+        """An estimate, for planning."""
+        if not self._sparse:
+            return sum(self.sizes)
+        return sum(self._sparse.merged(self._count(i), updates) for i in range(len(self.ranges)))
 
     def decode(self, index: int, data: bytes) -> Vector:
         return self._codec.decode(data, self._count(index))
@@ -72,15 +87,20 @@ class Exchange:
     def decode_all(self, pieces: Sequence[bytes]) -> Vector:
         return self.decoded(pieces.__getitem__)[0 : self.ranges[-1].stop]
 
-    def encode(self, change: Ranged, residual: Vector) -> tuple[list[bytes], Vector]:
+    def encode(
+        self, change: Ranged, residual: Vector, encoder: Encoder | None = None
+    ) -> tuple[list[bytes], Vector]:
         """An update's pieces, and the new residual: what the codec could not express."""
         self._require_whole(change, residual)
         if sparse := self._sparse:  # What it leaves out stays in the weights: see `resumed`.
-            return self.per_piece(lambda i: sparse.encode(change[self.ranges[i]])), residual
+            select = encoder.largest if encoder else None
+            return self.per_piece(lambda i: sparse.encode(change[self.ranges[i]], select)), residual
         left, decay = blank(len(change)), np.float32(self._spec.error_decay)
 
         def encode(index: int) -> bytes:
             where = self.ranges[index]
+            if encoder and self._spec.codec == "2bit":
+                return encoder.two_bit(change[where], residual[where], float(decay), left[where])
             kernels.carry(residual[where], decay, change[where], left[where])
             self._codec.add(data := self._codec.encode(left[where]), np.float32(-1), left[where])
             return data

@@ -1,5 +1,7 @@
 """The thin codec: only the largest values of a piece are sent, at two bits each."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +15,15 @@ KEPT = 124
 """Of each block. With their places, that makes an update 115 times smaller than fp32."""
 
 Places = NDArray[np.intp]
+Select = Callable[[Vector, int, int], Places]
+"""(values, a block's length, how many to keep) -> the places of each block's largest, ascending."""
 _VALUES = TwoBit()
+
+
+def _largest(values: Vector, length: int, kept: int) -> Places:
+    places = np.empty(len(values) // length * kept, np.intp)
+    kernels.largest(np.ascontiguousarray(values), length, kept, places)
+    return places
 
 
 class Sparse:
@@ -27,15 +37,17 @@ class Sparse:
         """Of an update. An aggregate holds each place that any update did, and may be larger."""
         return _size(count, sum(_kept(length) * blocks for blocks, length in _blocks(count)))
 
+    def merged(self, count: int, updates: int) -> int:
+        """Of an aggregate, if the updates pick their places independently. Real ones overlap more."""
+        return _size(count, round(count * (1 - (1 - KEPT / BLOCK) ** updates)))
+
     def largest(self, count: int) -> int:
         return _size(count, count) + 32  # In a tiny piece, rounding can make a sparser one longer.
 
-    def encode(self, values: Vector) -> bytes:
-        start, found = 0, []
+    def encode(self, values: Vector, select: Select | None = None) -> bytes:
+        start, found, select = 0, [], select or _largest
         for blocks, length in _blocks(len(values)):
-            top = np.empty(blocks * _kept(length), np.intp)
-            kernels.largest(np.ascontiguousarray(values[start:]), length, _kept(length), top)
-            found.append(top + start)
+            found.append(start + select(values[start:][: blocks * length], length, _kept(length)))
             start += blocks * length
         return self.pack(len(values), places := np.concatenate(found), values[places])
 

@@ -10,6 +10,7 @@ from node.proof.examiner import Examiner
 from node.protocol.calls import Method
 from node.protocol.commitment import Commitment
 from node.protocol.schedule import Round
+from node.reduce.exchange import Encoder
 from node.reduce.state import State
 from node.roles.allreduce import AllReduce
 from node.roles.announcer import Announcer
@@ -45,6 +46,7 @@ class Equipment:
     corpus: Corpus | None = None
     learner: Learner | None = None
     examiner: Examiner | None = None
+    encoder: Encoder | None = None
 
 
 class Member:
@@ -63,6 +65,7 @@ class Member:
             worker = conduct.worker(
                 node.signer, equipment.learner, equipment.corpus, follower.head, follower.state
             )
+            worker.encoder = equipment.encoder
             own = None if self._validates else publisher  # A validator's repo holds agreed states.
             self.contributor = conduct.contributor(node, peers, follower, announcer, worker, own)
         self._role: Miner | Validator

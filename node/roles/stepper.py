@@ -1,6 +1,7 @@
 """Takes a worker's steps, on the blocks that it may claim."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from time import perf_counter
 
@@ -14,6 +15,8 @@ from node.roles.worker import Diverged, Worker
 
 REPORT_SECONDS = 30
 DIVERGED = Trouble("training", "the loss is not finite; rolled back to the agreed state")
+_THREAD = ThreadPoolExecutor(1, "steps")
+"""Always the same one, since torch keeps workers and scratch memory for each thread."""
 
 
 class Stepper:
@@ -65,7 +68,7 @@ class Stepper:
 
     async def _steps(self, steps: int, oldest: int, until: int, ahead: bool) -> None:
         node, worker = self._node, self._worker
-        wait = node.chain.reached if ahead else node.chain.wait
+        loop, wait = asyncio.get_running_loop(), node.chain.reached if ahead else node.chain.wait
         # One block behind, it leaves the newest for the overlapped steps to start on at once.
         lag = int(bool(node.spec.training.overlap_steps) and not ahead)
         micro_batch, paused = worker.learner.micro_batch, node.folder.paused
@@ -81,7 +84,7 @@ class Stepper:
             if not source or full or self.stopped or paused.exists():
                 break
             try:
-                self._losses.append(await asyncio.to_thread(worker.step, *source))
+                self._losses.append(await loop.run_in_executor(_THREAD, worker.step, *source))
             except Unavailable as error:
                 node.emit(Trouble("fetching data", str(error)))
                 await wait(await node.chain.head() + 1)

@@ -12,7 +12,7 @@ from node.data.corpus import Batch, Corpus, Stream
 from node.protocol.messages import Claim, Manifest, Stretch, steps_in
 from node.protocol.record import Head, Outcome, Record
 from node.protocol.wire import Signed, Signer, digest, seal
-from node.reduce.exchange import MAX_VALUE, Exchange
+from node.reduce.exchange import MAX_VALUE, Encoder, Exchange
 from node.reduce.layout import Vector
 from node.reduce.state import State
 from node.reduce.vectors import Computed, Ranged
@@ -52,6 +52,7 @@ class Worker:
         self.signer = signer
         self.learner = learner
         self.corpus = corpus
+        self.encoder: Encoder | None = None
         self.run = head.run
         self.exchange = Exchange(head.run.spec.exchange, state.layout.size)
         self.restart(head, state)
@@ -91,7 +92,7 @@ class Worker:
         return self.learner.step(batch, rate)
 
     def encode(self, change: Ranged) -> tuple[list[bytes], Vector]:
-        return self.exchange.encode(change, self.residual)
+        return self.exchange.encode(change, self.residual, self.encoder)
 
     def submit(self, round_number: int) -> tuple[Submission, list[bytes]]:
         weights = self.learner.weights()

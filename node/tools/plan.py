@@ -58,10 +58,11 @@ def hardware(
 
 
 def links(needs: Needs, block_seconds: float) -> dict[str, float]:
-    """In Mbit/s. The all-reduce moves two updates each way, and has half of the training window."""
+    """In Mbit/s. The all-reduce moves an update and an aggregate each way, in half of `train_blocks`."""
     schedule, megabits = needs.spec.schedule, needs.update * 8 / 1e6
     deliver = megabits / (LINK_SHARE * schedule.deliver_blocks * block_seconds)
-    reduce = 2 * megabits / (LINK_SHARE * schedule.train_blocks / 2 * block_seconds)
+    both = megabits + needs.aggregate * 8 / 1e6
+    reduce = both / (LINK_SHARE * schedule.train_blocks / 2 * block_seconds)
     return {
         "miner_upload_mbit": round(max(deliver, reduce), 3),
         "miner_download_mbit": round(reduce, 3),

@@ -50,6 +50,11 @@ class Needs:
         return sum(Exchange(self.spec.exchange, self.trained).sizes)
 
     @property
+    def aggregate(self) -> int:
+        exchange = Exchange(self.spec.exchange, self.trained)
+        return exchange.aggregate_bytes(self.spec.scoring.max_updates)
+
+    @property
     def _model(self) -> int:
         return 4 * (self.trained + self.frozen)
 
@@ -70,5 +75,7 @@ class Needs:
         vector = 4 * self.trained
         state = self._model + 5 * vector
         work = 2 * (2 * vector + self._optimizer) + vector
-        pieces = (keep_rounds + 1) * self.update * (1 + (updates if validates else trains))
+        pieces = (keep_rounds + 1) * (
+            self.aggregate + self.update * (updates if validates else trains)
+        )
         return state + trains * work + pieces

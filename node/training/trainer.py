@@ -1,12 +1,13 @@
 """One optimizer step at a time."""
 
 from collections.abc import Iterator, Mapping
-from math import nan
+from math import isfinite, nan
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from node.data.corpus import Batch
 from node.protocol.errors import MusterError
@@ -76,9 +77,11 @@ class Trainer:
     def step(self, batch: Batch, rate: float) -> float:
         """Returns the loss, or NaN without a change to the weights if a gradient is not finite."""
         loss = self._gradients(batch)
-        parameters = self.model.parameters.values()
-        norm = torch.nn.utils.clip_grad_norm_(parameters, self._spec.gradient_clip)
-        if finite := bool(shards.whole(norm).isfinite()):
+        parameters, limit = self.model.parameters.values(), self._spec.gradient_clip
+        norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
+        if finite := isfinite(size := float(shards.whole(norm))):
+            if size > limit:
+                clip_grads_with_norm_(parameters, limit, norm)
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = rate

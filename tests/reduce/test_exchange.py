@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
 from node.protocol.record import FACTOR_UNIT, NORM_UNIT
 from node.protocol.spec import ExchangeSpec
 from node.protocol.wire import digest, parse
+from node.reduce import threads
 from node.reduce.codecs import TwoBit
 from node.reduce.exchange import Exchange, Part
 from node.reduce.layout import Layout
@@ -157,6 +159,42 @@ def test_any_piece_that_passes_inspection_aggregates_to_finite_values(codec, spl
         assert np.isfinite(
             engine.decode(0, engine.reduce(0, [Part(FACTOR_UNIT, FACTOR_UNIT, pieces[0])]))
         ).all()
+
+
+@pytest.mark.parametrize("codec", ["2bit", "thin"])
+def test_a_step_taken_as_pieces_arrive_on_threads_equals_one_taken_alone(codec, monkeypatch):
+    size = 1_500_001
+    engine = Exchange(ExchangeSpec(codec=codec, piece_size=300_032), size)
+    state = State(Layout((("w", (size,)),)), noise(0, size), noise(1, size))
+    monkeypatch.setattr(threads, "THREADS", 1)
+    pieces = encode(engine, noise(2, size))
+    alone = engine.step(state, pieces)
+    monkeypatch.setattr(threads, "THREADS", 2)
+    assert encode(engine, noise(2, size)) == pieces
+    step, arrived, done = engine.begin_step(state), {}, []
+    for index in (1, 0, 4, 2, 3):
+        arrived[index] = pieces[index]
+        step.advance(range(5), arrived.get)
+        done.append(step.done)
+    assert done == [0, 2, 2, 3, 5]
+    fresh = State(state.layout, alone.weights, alone.momentum)
+    assert step.finish(range(5), arrived.get).digest == alone.digest == fresh.digest
+
+
+def test_the_weights_behind_an_update_follow_from_it_and_its_residuals():
+    engine, change, residual = exchange(), noise(0), noise(1)
+    pieces, left = engine.encode(change, residual)
+    found = engine.change_behind(engine.decoded(pieces.__getitem__), residual, left)
+    np.testing.assert_allclose(found[0:SIZE], change, atol=1e-6)
+
+
+def test_vectors_of_another_length_never_reach_the_compiled_loops():
+    with pytest.raises(Malformed):
+        exchange().encode(noise(0), noise(0, SIZE - 1))
+    with pytest.raises(Malformed):
+        exchange().begin_step(State.at_rest(Layout((("w", (SIZE - 1,)),)), noise(0, SIZE - 1)))
+    with pytest.raises(Malformed):
+        exchange().reduce(0, [Part(1, 1, b"short")])
 
 
 def test_a_state_is_rebuilt_from_its_chunks():

@@ -47,6 +47,12 @@ def test_a_value_is_the_mean_of_those_that_sent_it_and_clipping_is_not_undone():
     np.testing.assert_allclose(found[found != 0], plain_two_bit(mean[found != 0]), rtol=2**-7)
 
 
+@pytest.mark.parametrize("count", [1, 8, 100])
+def test_an_aggregates_size_is_foreseen(count):
+    parts = [Part(1, 1, encode(THIN, noise(seed, SIZE))[0]) for seed in range(count)]
+    assert THIN.aggregate_bytes(count) == pytest.approx(len(THIN.reduce(0, parts)), rel=0.05)
+
+
 def test_a_miner_keeps_its_own_change_only_where_nobody_sent_any():
     before = State(Layout((("w", (SIZE,)),)), noise(0, SIZE), noise(1, SIZE))
     aggregate, own = encode(THIN, noise(2, SIZE)), noise(3, SIZE)

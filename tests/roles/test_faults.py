@@ -16,6 +16,7 @@ from node.observe.events import (
     Published,
     Reduced,
     Restored,
+    Synced,
     Trained,
     Void,
     Voted,
@@ -153,6 +154,46 @@ def test_a_restarted_miner_has_its_optimizer_its_residual_and_its_committed_upda
         assert w.actors[0].member.follower.head.record.body.accepted[0].finding.manifest == name
 
     w.play(script())
+
+
+@pytest.mark.parametrize("codec", ["2bit", "thin"])
+def test_a_restarted_miner_has_the_weights_that_it_submitted(world, codec):
+    w = world("validator", "miner", rounds=3, exchange={"codec": codec})
+    miner = w.actors[1]
+
+    async def script():
+        w.start()
+        await when(w, miner, Committed, round=2)
+        worker = miner.member.contributor.worker
+        change = worker.state.weights - worker.submission.weights
+        await w.crash(miner)
+        w.start()
+        await asyncio.sleep(0.01)
+        reborn = miner.member.contributor.worker
+        found = reborn.state.weights - reborn.learner.weights()
+        assert reborn is not worker and np.linalg.norm(found - change) < 1e-5 * np.linalg.norm(
+            change
+        )
+
+    w.play(script())
+
+
+def test_a_miner_killed_before_its_new_state_is_saved_applies_the_round_again(world):
+    w = world("validator", "miner", "miner", rounds=4)
+    miner = w.actors[1]
+
+    async def script():
+        w.start()
+        await when(w, miner, Committed, round=2)
+        await when(w, miner, Synced)
+        assert miner.member.follower.head.round == 2
+        await w.crash(miner)
+        assert w.folder(miner).load_state(w.run, w.genesis.layout, miner.node.verify)[0].round == 1
+        w.start()
+        await w.finished(5)
+
+    w.play(script())
+    assert applied(miner) == succeeded(miner) == [1, 2, 3, 4]
 
 
 def test_a_miner_that_dies_mid_round_costs_the_others_nothing(world):

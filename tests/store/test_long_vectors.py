@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -51,6 +52,37 @@ def test_a_failed_save_keeps_the_last_one_and_damage_is_noticed(folder):
     saved.write_bytes(saved.read_bytes()[:-1])
     with pytest.raises(Malformed):
         folder.load_work()
+
+
+LONG = vectors.LONG_BYTES // 4 + 1
+
+
+def test_a_vectors_memory_is_used_again_but_not_while_a_view_of_it_lives():
+    vectors._spare.clear()
+    (first := vectors.blank(LONG))[:] = 1
+    address, view = first.ctypes.data, first[5:][:3]
+    del first
+    (second := vectors.blank(LONG))[:] = 2
+    assert view.tolist() == [1, 1, 1]
+    del view
+    assert vectors.blank(LONG).ctypes.data == address != second.ctypes.data
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_vector_in_memory_is_saved_once_and_again_if_its_file_is_lost(
+    tmp_path, monkeypatch, direct
+):
+    if not direct:  # Opening then fails, as on a file system without direct writes.
+        monkeypatch.setattr(os, "O_DIRECT", os.O_DIRECTORY)
+    folder, vector = Folder(tmp_path), vectors.blank(LONG)
+    vector[:] = np.arange(LONG)
+    folder.save_work({"next": vector}, b"1")
+    (saved,) = tmp_path.glob("work-*")
+    folder.save_work({"last": vector}, b"2")
+    assert list(tmp_path.glob("work-*")) == [saved]
+    saved.unlink()
+    folder.save_work({"last": vector}, b"3")
+    assert np.array_equal(Folder(tmp_path).load_work()[0]["last"], vector)
 
 
 def test_a_sharded_checkpoint_loads_with_stock_transformers(folder):

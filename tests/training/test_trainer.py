@@ -54,6 +54,28 @@ def test_steps_lower_the_loss(trainer, optimizer, bf16, device):
     assert learner.weights().dtype == np.float32
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_a_compiled_model_gives_the_same_gradient(trainer, device):
+    compiled = trainer(device=device)
+    compiled.model.compile()
+    torch.testing.assert_close(
+        gradient(compiled), gradient(trainer(device=device)), atol=1e-5, rtol=1e-3
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("limit", [0.1, 1000])
+def test_the_optimizer_sees_the_gradient_clipped(original, limit):
+    spec = TrainingSpec(batch_size=5, optimizer="adamw", gradient_clip=limit)
+    learner, seen = Trainer(deepcopy(original), spec), []
+    parameters = learner.model.parameters.values()
+    learner._optimizers[0].register_step_pre_hook(
+        lambda *_: seen.append(torch.cat([p.grad.flatten() for p in parameters]).norm())
+    )
+    raw = float(gradient(learner)[1].norm())
+    assert 0.1 < raw < 1000 and float(seen[0]) == pytest.approx(min(limit, raw), rel=1e-4)
+
+
 def test_uneven_micro_batches_give_the_whole_batchs_gradient(trainer):
     whole, parts = gradient(trainer()), gradient(trainer(micro_batch=2))
     torch.testing.assert_close(parts, whole, atol=1e-6, rtol=1e-4)
