@@ -14,6 +14,7 @@ from node.protocol.errors import ConfigError, printable
 
 if TYPE_CHECKING:
     from node.config.schema import NodeConfig
+    from node.hub.client import HubClient
 
 T = TypeVar("T")
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -83,6 +84,15 @@ def config_of(options: Options) -> "NodeConfig":
     from node.config.sources import load_config
 
     return load_config(options.config, overrides(options))
+
+
+def hub_of(options: Options) -> "HubClient":
+    from node.config.schema import hub_endpoint
+    from node.hub.client import HubClient
+
+    return HubClient(
+        hub_endpoint(options.network, options.hub), os.environ.get("MUSTER_HUB__TOKEN")
+    )
 
 
 def path(text: str) -> Path:

@@ -1,12 +1,21 @@
 """`muster genesis`."""
 
 import json
-import os
 import re
 import tempfile
 from pathlib import Path
 
-from node.cli.common import Commands, Options, add, address, network, path, progress, run_async
+from node.cli.common import (
+    Commands,
+    Options,
+    add,
+    address,
+    hub_of,
+    network,
+    path,
+    progress,
+    run_async,
+)
 from node.protocol.errors import ConfigError
 
 
@@ -31,19 +40,18 @@ def genesis(options: Options) -> None:
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
     from node.config.files import load_recipe
-    from node.config.schema import hub_endpoint
     from node.hub.client import HubClient
     from node.protocol.commitment import REPO_PATTERN
     from node.protocol.record import MICRO
     from node.protocol.spec import Recipe, tag
     from node.store.checkpoint import files_in
 
-    recipe, endpoint = load_recipe(options.spec), hub_endpoint(options.network, options.hub)
+    recipe = load_recipe(options.spec)
     if not re.fullmatch(REPO_PATTERN, options.repo):
         raise ConfigError(f"--repo must be NAMESPACE/NAME, not {options.repo}")
     for hotkey in (*recipe.validators.first, *recipe.validators.allowed):
         address(hotkey)
-    hub = HubClient(endpoint, os.environ.get("MUSTER_HUB__TOKEN"))
+    hub = hub_of(options)
 
     async def scheduled() -> Recipe:
         async with Connection([options.network]) as connection:

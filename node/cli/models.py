@@ -1,6 +1,5 @@
 """`muster eval` and `muster inspect`."""
 
-import os
 import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +12,7 @@ from node.cli.common import (
     add_json,
     at_least,
     device,
+    hub_of,
     network,
     path,
     print_json,
@@ -23,7 +23,6 @@ from node.cli.source import add_data, data_of
 from node.protocol.errors import ConfigError, Malformed, MusterError, Unavailable, printable
 
 if TYPE_CHECKING:
-    from node.hub.client import HubClient
     from node.tools.results import Results
 
 _REPO = r"\w[\w.-]*/\w[\w.-]*"
@@ -50,21 +49,12 @@ def add_commands(commands: Commands) -> None:
         add_json(parser)
 
 
-def _hub(options: Options) -> "HubClient":
-    from node.config.schema import hub_endpoint
-    from node.hub.client import HubClient
-
-    return HubClient(
-        hub_endpoint(options.network, options.hub), os.environ.get("MUSTER_HUB__TOKEN")
-    )
-
-
 def inspect(options: Options) -> None:
     from node.store import checkpoint
     from node.tools import inspection
 
     async def download(folder: Path) -> None:
-        hub, wanted = _hub(options), (*inspection.KNOWN_FILES, checkpoint.RUN)
+        hub, wanted = hub_of(options), (*inspection.KNOWN_FILES, checkpoint.RUN)
         names = [n for n in await hub.files(options.source, options.revision) if n in wanted]
         await hub.fetch(options.source, options.revision, names, folder, inspection.MAX_BYTES)
 
@@ -110,7 +100,7 @@ async def _measure(options: Options, results: "Results") -> int:
     from node.tools.evaluate import Evaluator, every_nth
     from node.tools.results import write_results
 
-    hub, failures = _hub(options), 0
+    hub, failures = hub_of(options), 0
     plain = DataSpec(sequence_length=options.sequence_length, held_out=options.sequences)
     with TemporaryDirectory(
         dir=options.out.parent if options.out.parent.is_dir() else None

@@ -39,7 +39,7 @@ def _compiled(*arguments: str) -> Callable[[F], F]:
         signatures, options = [tuple(map(kind, arguments))], {"nogil": True, "error_model": "numpy"}
         try:
             return cast(F, numba.njit(signatures, cache=True, **options)(function))
-        except (RuntimeError, OSError):  # There is no folder that the cache can be written to.
+        except Exception:  # noqa: BLE001  The cache is damaged, or has no folder to be written to.
             return cast(F, numba.njit(signatures, **options)(function))
 
     return compile_

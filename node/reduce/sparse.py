@@ -38,7 +38,7 @@ class Sparse:
         return _size(count, sum(_kept(length) * blocks for blocks, length in _blocks(count)))
 
     def merged(self, count: int, updates: int) -> int:
-        """Of an aggregate, if the updates pick their places independently. Real ones overlap more."""
+        """Of an aggregate, if the updates pick their places independently."""
         return _size(count, round(count * (1 - (1 - KEPT / BLOCK) ** updates)))
 
     def largest(self, count: int) -> int:

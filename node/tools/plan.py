@@ -58,7 +58,10 @@ def hardware(
 
 
 def links(needs: Needs, block_seconds: float) -> dict[str, float]:
-    """In Mbit/s. The all-reduce moves an update and an aggregate each way, in half of `train_blocks`."""
+    """In Mbit/s.
+
+    The all-reduce moves an update and an aggregate each way, and has half of the training window.
+    """
     schedule, megabits = needs.spec.schedule, needs.update * 8 / 1e6
     deliver = megabits / (LINK_SHARE * schedule.deliver_blocks * block_seconds)
     both = megabits + needs.aggregate * 8 / 1e6
