@@ -1,5 +1,6 @@
 """How much one peer may ask of a node. p2pd itself has no limits."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,3 +43,19 @@ class Limits:
         finally:
             use.streams -= 1
             self._streams -= 1
+
+
+class Pace:
+    """Keeps this node's own calls within its peers' limit, wherever their seconds begin."""
+
+    def __init__(self) -> None:
+        self._second, self._calls = 0, Counter[str]()
+
+    def pause(self, peer: str, now: float) -> float:
+        """The seconds to wait before asking again, or 0 if the call may go."""
+        if int(now) != self._second:
+            self._second, self._calls = int(now), Counter()
+        if self._calls[peer] >= CALLS_PER_SECOND // 2 - STREAMS_PER_PEER:
+            return self._second + 1 - now
+        self._calls[peer] += 1
+        return 0

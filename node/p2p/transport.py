@@ -20,7 +20,7 @@ from hivemind.proto import p2pd_pb2
 from hivemind.utils.multiaddr import Multiaddr
 
 from node.p2p.identity import PEER_ID_PREFIX
-from node.p2p.limits import Limits
+from node.p2p.limits import Limits, Pace
 from node.protocol.commitment import Address
 from node.protocol.errors import Malformed, Unavailable, printable
 
@@ -42,7 +42,7 @@ class Libp2pTransport:
         self.sent = self.received = 0
         self.listen = listen
         self._identity, self._max_bytes, self._timeout = identity, max_bytes, timeout
-        self._limits = Limits()
+        self._limits, self._pace = Limits(), Pace()
         self._gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._second, self._dialled = 0, set[tuple[str, Address]]()
         self._idle: dict[str, dict[Stream, asyncio.TimerHandle]] = {}
@@ -102,6 +102,8 @@ class Libp2pTransport:
     async def call(self, peer: str, address: Address | None, request: bytes) -> bytes:
         """Without an address, the call goes over a connection that the peer has opened."""
         async with self._gates.setdefault(peer, asyncio.Semaphore(CALLS_PER_PEER)):
+            while pause := self._pace.pause(peer, asyncio.get_running_loop().time()):
+                await asyncio.sleep(pause)
             try:
                 async with asyncio.timeout(self._timeout):
                     if stream := self._take(peer):
@@ -156,17 +158,19 @@ class Libp2pTransport:
                 async with asyncio.timeout(self._timeout):
                     caller = await _caller(reader)
                 while await self._serve(caller, reader, writer):
-                    pass
+                    await asyncio.sleep(0)  # Calls that are already buffered would hog the loop.
         finally:
             _close(writer)
 
     async def _serve(self, peer: str, reader: StreamReader, writer: StreamWriter) -> bool:
         """One call. True if another follows."""
-        async with asyncio.timeout(self._timeout):
+        now = asyncio.get_running_loop().time
+        async with asyncio.timeout(self._timeout) as deadline:
             if not await self._admit(peer):
                 return False
-            with self._limits.stream(peer, asyncio.get_running_loop().time()):
+            with self._limits.stream(peer, now()):
                 await self._write(writer, await self._handle(peer, await self._read(reader)))
+                deadline.reschedule(now() + self._timeout + IDLE_SECONDS)
                 return await reader.read(1) == _MORE
 
     async def _read(self, reader: StreamReader) -> bytes:

@@ -18,6 +18,7 @@ def save_work(node: Node, worker: Worker) -> None:
     tensors |= {"residual": worker.residual, "next_residual": submission.residual}
     if worker.exchange.thin:  # Otherwise the update and the residuals tell what the weights were.
         tensors["weights"] = submission.weights
+    node.database.flush(submission.manifest.body.round)
     node.folder.save_work(tensors, submission.manifest.raw)
 
 

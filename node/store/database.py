@@ -118,9 +118,14 @@ class Database:
             with self._spooling:
                 if held := self._place(name):  # It is kept for the longer of its two uses.
                     shelf = Shelf(max(held[0].round, round_number), held[0].aggregate or aggregate)
-                if not held or shelf != held[0]:
+                if not held or shelf != held[0] or self._spool.read(*held) != data:
                     row = name, *shelf, self._spool.append(shelf, data), len(data)
                     self._one("INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?, ?)", *row)
+
+    def flush(self, round_number: int) -> None:
+        """Make a round's updates outlast a power cut."""
+        self._spool.flush(Shelf(round_number, False))
+        self._one("PRAGMA wal_checkpoint")
 
     def _place(self, name: str) -> tuple[Shelf, int, int] | None:
         query = "SELECT round, aggregate, start, size FROM pieces WHERE digest = ?"
@@ -140,8 +145,8 @@ class Database:
             if digest(data := self._spool.read(*place)) == name:
                 return data
             # Rotted on disk: have it fetched again. Or it has just moved, and is found there.
-            query = "DELETE FROM pieces WHERE digest = ? AND round = ? AND aggregate = ?"
-            self._one(query, name, *place[0])
+            query = "DELETE FROM pieces WHERE (digest, round, aggregate, start) = (?, ?, ?, ?)"
+            self._one(query, name, *place[0], place[1])
         return None
 
     def piece(self, name: str) -> bytes:

@@ -32,14 +32,14 @@ def replacing(path: Path) -> Iterator[Path]:
     partial.unlink(missing_ok=True)
     try:
         yield partial
-        _flush(partial)
+        flush(partial)
         partial.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -98,6 +98,14 @@ def _write_directly(path: Path, image: mmap.mmap, size: int) -> None:
         while file.tell() < len(pages):
             file.write(pages[file.tell() :])
         file.truncate(size)
+
+
+def read_notes(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "numpy") as file:
+            return dict(file.metadata() or {})
+    except (SafetensorError, OSError) as error:
+        raise Malformed(f"cannot read {path}: {printable(error)}") from None
 
 
 def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:

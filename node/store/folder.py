@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from node.protocol.errors import ConfigError, Malformed
@@ -54,6 +54,8 @@ class Folder:
             shutil.rmtree(self._scratch, ignore_errors=True)
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
+            self._state.sweep()
+            self._work.sweep()
             try:
                 yield
             finally:
@@ -80,7 +82,11 @@ class Folder:
 
     def size_without_database(self) -> int:
         files = (*self.path.glob("*.safetensors"), *self.genesis.rglob("*"), *self.tokens.glob("*"))
-        return sum(file.stat().st_size for file in files)
+        total = 0
+        for file in files:
+            with suppress(FileNotFoundError):  # A save may be replacing it.
+                total += file.stat().st_size
+        return total
 
     def save_state(self, head: Head, state: State) -> None:
         """The record and its state share a file, so they can never be out of step."""

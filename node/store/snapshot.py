@@ -8,6 +8,7 @@ import json
 import secrets
 import threading
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from node.protocol.errors import Malformed
 from node.protocol.wire import FORMAT, canonical, digest, require_format
 from node.reduce import vectors
 from node.reduce.state import digest_tensors
-from node.store.files import Tensors, read_tensors, write_tensors, write_vector
+from node.store.files import Tensors, read_notes, read_tensors, write_tensors, write_vector
 
 
 @dataclass
@@ -62,8 +63,17 @@ class Snapshot:
                 write_tensors(self._path, inside, notes)
                 kept = set(map(str, outside.values()))
             finally:
-                for name in self._files() - kept:
-                    self._path.with_name(name).unlink(missing_ok=True)
+                self._keep_only(kept)
+
+    def sweep(self) -> None:
+        """Remove the vectors that a killed save left, or they could fill the disk for good."""
+        with suppress(Malformed, ValueError, KeyError, AttributeError):
+            named = json.loads(read_notes(self._path)["vectors"]) if self._path.exists() else {}
+            self._keep_only(set(map(str, named.values())))
+
+    def _keep_only(self, names: set[str]) -> None:
+        for name in self._files() - names:
+            self._path.with_name(name).unlink(missing_ok=True)
 
     def _files(self) -> set[str]:
         path = self._path

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from node.store.files import flush
+
 
 class Shelf(NamedTuple):
     round: int
@@ -32,6 +34,10 @@ class Spool:
             start = file.tell()
             file.write(data)
         return start
+
+    def flush(self, shelf: Shelf) -> None:
+        for path in filter(Path.exists, (self._folder / shelf.name, self._folder)):
+            flush(path)
 
     def read(self, shelf: Shelf, start: int, size: int) -> bytes:
         """Short if the file is."""

@@ -8,6 +8,7 @@ from ipaddress import IPv4Address
 
 import pytest
 
+from node.p2p import limits
 from node.p2p.identity import new_identity, public_key
 from node.p2p.limits import CALLS_PER_SECOND, STREAMS_PER_PEER, Limits
 from node.p2p.transport import Libp2pTransport
@@ -62,6 +63,14 @@ async def test_a_burst_shares_a_stream_which_then_closes(peer):
         assert await a.call(b.key, b.listen, request) == a.key.encode() + request[::-1]
     await closed.wait()
     assert len(streams) == 3 and len(set(streams)) == 1 and not a._idle
+
+
+async def test_an_honest_burst_stays_within_the_peers_rate_limit(peer, monkeypatch):
+    monkeypatch.setattr(limits, "CALLS_PER_SECOND", 200)
+    monkeypatch.setattr(limits, "STREAMS_PER_PEER", 20)
+    a, b = await peer(), await peer()
+    replies = await asyncio.gather(*(a.call(b.key, b.listen, b"") for _ in range(410)))
+    assert replies == [a.key.encode()] * 410
 
 
 async def test_each_call_on_a_stream_must_be_admitted(peer):

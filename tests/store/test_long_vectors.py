@@ -104,6 +104,10 @@ def test_a_sharded_checkpoint_loads_with_stock_transformers(folder):
 
 
 def test_a_start_removes_what_an_interrupted_save_left(folder):
-    (leftover := folder.path / ".work-0123.safetensors.partial").touch()
+    folder.save_work({"a": filled(1)}, b"m")
+    names = ".work-0123.safetensors.partial", "work-0123.safetensors", "state-0123.safetensors"
+    for leftover in (leftovers := [folder.path / name for name in names]):
+        leftover.touch()
     with folder.locked():
-        assert not leftover.exists()
+        assert not any(leftover.exists() for leftover in leftovers)
+        assert folder.load_work()[0]["a"].sum() == 1000

@@ -99,6 +99,14 @@ def test_a_piece_that_rots_on_disk_is_dropped(tmp_path):
     )
 
 
+def test_adding_a_piece_again_mends_it(tmp_path):
+    database = Database(tmp_path / "db")
+    database.add_pieces([b"piece"], 1)
+    (tmp_path / "db.pieces" / "1.updates").write_bytes(bytes(5))
+    database.add_pieces([b"piece"], 1)
+    assert database.piece(digest(b"piece")) == b"piece"
+
+
 def test_pieces_whose_bytes_a_power_cut_lost_are_not_held(tmp_path):
     Database(tmp_path / "db").add_pieces([b"first", b"second"], 1)
     (tmp_path / "db.pieces" / "1.updates").write_bytes(b"firstsec")
