@@ -99,6 +99,7 @@ class ExchangeSpec(Model):
     error_decay: float = Field(0.7, ge=0, le=1)
     outer_learning_rate: float = Field(1.0, gt=0, le=10)
     outer_momentum: float = Field(0.6, ge=0, lt=1)
+    thin_width: int = Field(4, ge=1, le=1024)
 
     @model_validator(mode="before")
     @classmethod

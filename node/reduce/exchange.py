@@ -19,7 +19,7 @@ from node.reduce import kernels
 from node.reduce.codecs import Codec, Float32, TwoBit
 from node.reduce.layout import Vector, piece_ranges
 from node.reduce.outer import OuterStep
-from node.reduce.sparse import Places, Sparse
+from node.reduce.sparse import Places, Sparse, top
 from node.reduce.state import State
 from node.reduce.threads import spread
 from node.reduce.vectors import Computed, Ranged, blank
@@ -64,7 +64,8 @@ class Exchange:
         """An estimate, for planning."""
         if not self._sparse:
             return sum(self.sizes)
-        return sum(self._sparse.merged(self._count(i), updates) for i in range(len(self.ranges)))
+        counts, width = map(self._count, range(len(self.ranges))), self._spec.thin_width
+        return sum(self._sparse.merged(count, updates, width) for count in counts)
 
     def decode(self, index: int, data: bytes) -> Vector:
         return self._codec.decode(data, self._count(index))
@@ -163,7 +164,7 @@ class Exchange:
         """One piece of the aggregate, from the updates' in the record's order."""
         total = np.zeros(self._count(index), np.float32)
         if self._sparse:
-            return _reduce_sparse(self._sparse, total, parts)
+            return _reduce_sparse(self._sparse, total, parts, self._spec.thin_width)
         for part in parts:
             self._codec.add(part.data, np.float32(part.factor / FACTOR_UNIT), total)
         return self._codec.encode(total)
@@ -184,18 +185,22 @@ class Exchange:
         return state
 
 
-def _reduce_sparse(codec: Sparse, total: Vector, parts: Iterable[Part]) -> bytes:
+def _reduce_sparse(codec: Sparse, total: Vector, parts: Iterable[Part], width: int) -> bytes:
     """Each value is the mean over the updates that hold it, and not over all.
 
     It is divided by at least the largest share, or a slight update would count in full wherever
-    it is alone.
+    it is alone. Only as many places as `width` updates hold are kept: those with the largest sums.
     """
-    shares, largest = np.zeros_like(total), 1
+    shares, largest, count = np.zeros_like(total), 1, 0
     for part in parts:
         places, values = codec.unpack(part.data, len(total))
         total[places] += values * np.float32(part.factor / FACTOR_UNIT)
         shares[places] += np.float32(part.share / FACTOR_UNIT)
-        largest = max(largest, part.share)
-    places = np.flatnonzero(shares > 0)
+        largest, count = max(largest, part.share), count + 1
+    if count > width:
+        places = top(total, width)
+        places = places[shares[places] > 0]
+    else:
+        places = np.flatnonzero(shares > 0)
     divisors = np.maximum(shares[places], np.float32(largest / FACTOR_UNIT))
     return codec.pack(len(total), places, np.divide(total[places], divisors, dtype=np.float32))

@@ -34,22 +34,20 @@ class Sparse:
     """
 
     def size(self, count: int) -> int:
-        """Of an update. An aggregate holds each place that any update did, and may be larger."""
+        """Of an update. An aggregate may be larger."""
         return _size(count, sum(_kept(length) * blocks for blocks, length in _blocks(count)))
 
-    def merged(self, count: int, updates: int) -> int:
+    def merged(self, count: int, updates: int, width: int) -> int:
         """Of an aggregate, if the updates pick their places independently."""
-        return _size(count, round(count * (1 - (1 - KEPT / BLOCK) ** updates)))
+        return _size(
+            count, round(count * min(1 - (1 - KEPT / BLOCK) ** updates, width * KEPT / BLOCK))
+        )
 
     def largest(self, count: int) -> int:
         return _size(count, count) + 32  # In a tiny piece, rounding can make a sparser one longer.
 
     def encode(self, values: Vector, select: Select | None = None) -> bytes:
-        start, found, select = 0, [], select or _largest
-        for blocks, length in _blocks(len(values)):
-            found.append(start + select(values[start:][: blocks * length], length, _kept(length)))
-            start += blocks * length
-        return self.pack(len(values), places := np.concatenate(found), values[places])
+        return self.pack(len(values), places := top(values, 1, select), values[places])
 
     def pack(self, count: int, places: Places, values: Vector) -> bytes:
         low, width = _shape(count, len(places))
@@ -94,6 +92,16 @@ class Sparse:
     def add(self, data: bytes, factor: np.float32, total: Vector) -> None:
         places, values = self.unpack(data, len(total))
         total[places] += values * factor
+
+
+def top(values: Vector, updates: int, select: Select | None = None) -> Places:
+    """The places of each block's largest values: as many as so many updates hold."""
+    start, found, select = 0, [], select or _largest
+    for blocks, length in _blocks(len(values)):
+        kept = min(length, updates * _kept(length))
+        found.append(start + select(values[start:][: blocks * length], length, kept))
+        start += blocks * length
+    return np.concatenate(found)
 
 
 def _blocks(count: int) -> list[tuple[int, int]]:

@@ -47,7 +47,15 @@ def test_a_value_is_the_mean_of_those_that_sent_it_and_clipping_is_not_undone():
     np.testing.assert_allclose(found[found != 0], plain_two_bit(mean[found != 0]), rtol=2**-7)
 
 
-@pytest.mark.parametrize("count", [1, 8, 100])
+def test_the_aggregate_of_many_updates_keeps_the_largest_sums_and_no_more():
+    updates = [encode(THIN, noise(seed, SIZE)) for seed in range(20)]
+    sums = abs(sum(map(THIN.decode_all, updates)))[:BLOCK]
+    parts = [Part(FACTOR_UNIT // 20, FACTOR_UNIT // 20, pieces[0]) for pieces in updates]
+    held = THIN.decode(0, THIN.reduce(0, parts))[:BLOCK] != 0
+    assert held.sum() == 4 * KEPT and sums[held].min() > 0.999 * sums[~held].max()
+
+
+@pytest.mark.parametrize("count", [1, 3, 8, 100])
 def test_an_aggregates_size_is_foreseen(count):
     parts = [Part(1, 1, encode(THIN, noise(seed, SIZE))[0]) for seed in range(count)]
     assert THIN.aggregate_bytes(count) == pytest.approx(len(THIN.reduce(0, parts)), rel=0.05)
