@@ -1,6 +1,6 @@
 """Verdicts and running totals, as an exact function of the parent and the findings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -71,8 +71,9 @@ def judge(
     }
     # Submissions per judged update. It scales the pay, so that the cap costs nobody anything.
     sampling = 1 + sum(f.obstacle is Reason.OVER_CAP for f in findings) / spec.scoring.max_updates
+    grace = _in_grace(parent, readings.values())
     rulings = [
-        _rule(parent, f, readings, before[f.hotkey], sampling)
+        _rule(parent, f, readings, before[f.hotkey], sampling, grace)
         if f.probe
         else _Ruling(f.obstacle or _WITHOUT_UPDATE[f.presence], before[f.hotkey])
         for f in findings
@@ -96,8 +97,21 @@ def judge(
     return Judgement(entries, standings, norm)
 
 
+def _in_grace(parent: Head, readings: Iterable[Reading]) -> bool:
+    """It lasts until somebody is proven, or a model too raw for the proof would stay so."""
+    rounds = parent.run.spec.scoring.grace_rounds
+    credited = any(standing.credit for standing in parent.standings.values())
+    proven = credited or any(reading.confidence >= PROVEN for reading in readings)
+    return parent.round < rounds or (rounds > 0 and not proven)
+
+
 def _rule(
-    parent: Head, finding: Finding, readings: dict[str, Reading], before: Standing, sampling: float
+    parent: Head,
+    finding: Finding,
+    readings: dict[str, Reading],
+    before: Standing,
+    sampling: float,
+    grace: bool,
 ) -> _Ruling:
     spec, reading = parent.run.spec, readings[finding.hotkey]
     peers = [
@@ -110,7 +124,7 @@ def _rule(
     def tokens(rank: float) -> int:
         return round(estimate_work(rank, reading.work, signal) * round_tokens)
 
-    grace, proven = parent.round < spec.scoring.grace_rounds, reading.confidence >= PROVEN
+    proven = reading.confidence >= PROVEN
     # With the benefit of the doubt, so that noise does not make honest miners' weights unequal.
     weight = round_tokens if grace else tokens(reading.rank + 2 * reading.error)
     weight = ceil(weight * helpfulness(reading, peers))

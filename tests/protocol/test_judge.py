@@ -67,6 +67,15 @@ def test_grace_averages_unproven_updates_equally_and_pays_nothing_yet():
     assert weights(head.record.body) == {}
 
 
+def test_grace_goes_on_until_somebody_is_proven():
+    raw = [probed(uid, 0.03) for uid in range(3)]
+    head = rounds(Head(make_run()), 12, *raw)
+    assert verdict(head, 0).reason == "grace" and weights(head.record.body) == {}
+    head = decide(head, [raw[0], probed(3, 0.9)])
+    assert [entry.verdict.reason for entry in head.record.body.entries] == ["probation", "accepted"]
+    assert verdict(decide(head, [raw[0], arrival(3)]), 0).reason == "probation"
+
+
 def test_noise_is_not_paid_even_with_no_honest_peer_to_compare_with():
     random, head = Random(0), START
     for _ in range(200):
