@@ -103,6 +103,7 @@ async def test_a_frozen_peer_runs_into_the_deadline(peer):
     await a.call(b.key, b.listen, b"")
     a._timeout = 0.3
     b._p2p._child.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, b._p2p._child.pid, os.WSTOPPED)  # Until then, its threads still answer.
     with pytest.raises(Unavailable, match="no answer in"):
         await a.call(b.key, b.listen, b"x")
 
