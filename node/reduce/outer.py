@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from node.protocol.errors import Malformed
+from node.protocol.errors import ConfigError, Malformed
 from node.protocol.spec import ExchangeSpec
 from node.reduce import kernels
 from node.reduce.codecs import Codec
@@ -38,6 +38,7 @@ class OuterStep:
                 self.done += len(pieces)
 
     def _step(self, piece: tuple[int, bytes]) -> None:
+        _require_subnormals()
         where, old, new = self._ranges[piece[0]], self._old, self._new
         kernels.nesterov(
             self._codec.decode(piece[1], where.stop - where.start),
@@ -51,6 +52,15 @@ class OuterStep:
     def finish(self, names: Sequence[T], read: Callable[[T], bytes]) -> State:
         self.advance(names, read)
         return self._new
+
+
+def _require_subnormals() -> None:
+    """Idle momentum decays into them. Flushing them is a setting of each thread's own."""
+    if not np.float32(2.0**-126) * np.float32(0.5):
+        raise ConfigError(
+            "this process rounds the smallest floats to zero, so its weights would differ from "
+            "its peers': remove any library built with -ffast-math, and set_flush_denormal"
+        )
 
 
 def _there(found: Iterable[bytes | None]) -> list[bytes]:

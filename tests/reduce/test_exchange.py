@@ -3,10 +3,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from node.protocol.errors import Malformed
+from node.protocol.errors import ConfigError, Malformed
 from node.protocol.reasons import Reason
 from node.protocol.record import FACTOR_UNIT, NORM_UNIT
 from node.protocol.spec import ExchangeSpec
@@ -87,8 +88,6 @@ def test_error_feedback_makes_up_for_what_the_codec_drops():
 
 
 def test_the_outer_step_is_nesterov_and_leaves_the_old_state_alone():
-    import torch
-
     engine, state = exchange("fp32"), State.at_rest(Layout((("w", (SIZE,)),)), noise(9))
     first, parameter = state, torch.tensor(state.weights)
     optimizer = torch.optim.SGD([parameter], lr=1.0, momentum=0.6, nesterov=True)
@@ -128,6 +127,19 @@ print(state.digest, engine.inspect([""], lambda _: parts[0].data))
     # Every release must give these very bits, or it could not follow an older one's run.
     pinned = "09ec8e95ca0e406145e642af0357d40250af432259d7f2a039b82e541ad45402 4573078849\n"
     assert outputs == [pinned] * 2
+
+
+def test_a_process_that_flushes_subnormals_is_refused_and_not_left_to_diverge():
+    engine = exchange("fp32")
+    state = State.at_rest(Layout((("w", (SIZE,)),)), noise(9))
+    aggregate = encode(engine, noise(0) * np.float32(1e-40))
+    assert engine.step(state, aggregate).momentum.any()
+    assert torch.set_flush_denormal(True)
+    try:
+        with pytest.raises(ConfigError, match="smallest floats to zero"):
+            engine.step(state, aggregate)
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize("codec", ["fp32", "2bit"])
