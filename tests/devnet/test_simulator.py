@@ -12,6 +12,12 @@ def test_the_promises_hold_under_random_faults(tmp_path, seed):
     assert simulate(tmp_path, seed)["decided"] >= 3
 
 
+def test_a_trace_tells_each_nodes_story(tmp_path, capsys):
+    simulate(tmp_path, 0, trace=True)
+    lines = capsys.readouterr().out.splitlines()
+    assert any("miner-3" in line and "round 7: SUCCESS" in line for line in lines)
+
+
 def test_a_seed_replays_exactly(tmp_path):
     def trace(name):
         world, lines = build(tmp_path / name, 5, 3), []

@@ -10,7 +10,7 @@ from random import Random
 
 from node.devnet.sim.liars import LIARS
 from node.devnet.sim.world import IDLE, MINER, VALIDATOR, Actor, World, cast
-from node.observe.events import Judged
+from node.observe.events import Detail, Event, Judged
 from node.protocol.reasons import Status
 
 FAULTY_ROUNDS = 4
@@ -159,10 +159,13 @@ def _impaired(kind: str, actors: list[Actor]) -> Iterator[None]:
 def simulate(folder: Path, seed: int, miners: int = 3, trace: bool = False) -> Counter[str]:
     """Returns how often each fault fired. Raises if a promise is broken."""
     world = build(folder, seed, miners)
+
+    def show(actor: Actor, event: Event) -> None:
+        if not isinstance(event, Detail):
+            print(f"{world.chain.final:5} {actor.name:16} {event.text()}")
+
     if trace:
-        world.watchers.append(
-            lambda a, event: print(f"{world.chain.final:5} {a.name:16} {event.text()}")
-        )
+        world.watchers.append(show)
     story = Story(world, seed)
     world.play(story.tell())
     return story.fired + Counter(decided=len(world.promises.states))
