@@ -105,7 +105,7 @@ class ExchangeSpec(Model):
     @classmethod
     def _thin_defaults(cls, values: Any) -> Any:
         thin = isinstance(values, dict) and values.get("codec") == "thin"
-        return {"error_decay": 0.95, "outer_learning_rate": 0.8} | values if thin else values
+        return {"error_decay": 0.5, "outer_learning_rate": 0.8} | values if thin else values
 
 
 class ScoringSpec(Model):

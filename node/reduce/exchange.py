@@ -123,7 +123,7 @@ class Exchange:
     def resumed(self, before: State, after: State, submitted: Vector) -> Ranged:
         """The weights that a miner whose update was accepted goes on from.
 
-        With the thin codec, it keeps most of its own change wherever the aggregate has no value.
+        With the thin codec, it keeps part of its own change wherever the aggregate has no value.
         Unlike a residual, the next steps see that change, and so do not make it again.
         """
         decay, kept = np.float32(self._spec.outer_momentum), np.float32(self._spec.error_decay)

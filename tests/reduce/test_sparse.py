@@ -66,7 +66,7 @@ def test_a_miner_keeps_its_own_change_only_where_nobody_sent_any():
     aggregate, own = encode(THIN, noise(2, SIZE)), noise(3, SIZE)
     after = THIN.step(before, aggregate)
     kept = THIN.resumed(before, after, before.weights + own)[0:SIZE] - after.weights
-    np.testing.assert_allclose(kept, 0.95 * own * (THIN.decode_all(aggregate) == 0), atol=1e-5)
+    np.testing.assert_allclose(kept, 0.5 * own * (THIN.decode_all(aggregate) == 0), atol=1e-5)
 
 
 @given(st.binary(min_size=1, max_size=8), st.integers(0, 999))
