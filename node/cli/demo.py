@@ -1,4 +1,4 @@
-"""`muster demo`."""
+"""`muster demo`: its options and its closing report. `node.devnet.demo` plays the run."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,8 @@ from typing import Any
 from node.cli.common import Commands, Options, add, at_least, path, run_async
 from node.protocol.errors import printable
 
-# Spelled out, since importing the adversaries would slow down --help. A test keeps them in step.
+# The kinds of adversary. They are repeated here because importing their module would slow down
+# --help. A test checks that the two lists agree.
 KINDS = (
     *("malformed", "nan", "noise", "scaled", "flipped", "copier", "replay", "wrong-data", "lazy"),
     *("truncated", "overfit", "head-only", "switcher", "bad-reducer"),
@@ -72,6 +73,7 @@ def demo(options: Options) -> None:
 
 
 def _report(summary: dict[str, Any], options: Options) -> None:
+    """Print how each UID fared, where the results are, and a sample of the model's text."""
     last, folder = summary["rounds"][-1], Path(summary["checkpoint"]).parent
     print(f"\n{'UID':>3}  {'node':<12}{'last status':<19}{'reason':<18}chain weight")
     for uid, kind in summary["nodes"].items():

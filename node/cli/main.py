@@ -1,4 +1,4 @@
-"""The `muster` command."""
+"""The `muster` command: it gathers the subcommands, runs one, and turns errors into exit codes."""
 
 import argparse
 import io
@@ -51,16 +51,18 @@ def parser() -> argparse.ArgumentParser:
 
 
 def run(arguments: list[str]) -> int:
+    """Run one command line in this process, and return its exit code."""
     options = parser().parse_args(arguments)
     try:
         options.command(options)
-    except BrokenPipeError:  # As under `| head`.
+    except BrokenPipeError:  # The reader of the output has gone, as happens under `| head`.
         return 1
     except (MusterError, OSError) as error:
         print(f"muster: {printable(redacted(str(error)), 1000)}", file=sys.stderr)
         return EXIT_CONFIG if isinstance(error, ConfigError) else 1
     except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is slow to import.
+        # torch's error is recognized by its name, because importing torch takes seconds.
+        if type(error).__name__ != "OutOfMemoryError":
             raise
         print(f"muster: {printable(error)}", file=sys.stderr)
         return 1
@@ -70,6 +72,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    """Run the command in `sys.argv`, and end the process."""
     # Without this, huggingface_hub calls huggingface.co even when it is pointed elsewhere.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

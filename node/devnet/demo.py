@@ -1,4 +1,8 @@
-"""A whole run on this machine, watched from the outside."""
+"""The run behind `muster demo`: a whole swarm on this machine, from genesis to checkpoint.
+
+The nodes are ordinary daemons. The demo learns of their progress as an operator would, from their
+logs, their databases and the chain, so a user may kill any of them and start it again by hand.
+"""
 
 import asyncio
 import json
@@ -34,6 +38,8 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Plan:
+    """What the user asked the demo for."""
+
     folder: Path
     miners: int = 3
     validators: int = 1
@@ -43,6 +49,7 @@ class Plan:
     adversaries: Sequence[str] = ()
 
     def seats(self) -> list[Seat]:
+        """The nodes asked for, and a few more so that every status appears in each round."""
         kinds = [VALIDATOR] * self.validators + [MINER] * self.miners + [IDLE, "malformed"]
         kinds += [*self.adversaries, ABSENT, ABSENT]
         if len(kinds) > MAX_UIDS:
@@ -51,13 +58,15 @@ class Plan:
 
 
 async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
-    swarm = Swarm(plan.folder, plan.seats(), plan.seed)
+    """Play the whole run, tell `say` of its progress, and return what summary.json holds."""
+    swarm = Swarm(plan.folder, plan.seats(), plan.seed, fork=True)
     if plan.data:
         require_text(plan.data)
     _prepare(swarm.folder)
     data = plan.data or _standard_library(swarm.folder / "stdlib.txt")
     say(f"Starting a devnet in {swarm.folder}, and making the run")
-    usual = DataSpec()  # Of a short text, hold out an eighth.
+    # A short text cannot spare the usual number of held-out sequences, and gives an eighth.
+    usual = DataSpec()
     sequences = sum(len(part.text) for part in documents(data)) // usual.sequence_length
     held_out = max(1, min(usual.held_out, sequences // 8))
     async with swarm.running(swarm.recipe(data, plan.rounds, data={"held_out": held_out})):
@@ -74,7 +83,7 @@ async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
 
 
 def _prepare(folder: Path) -> None:
-    """Only what an earlier demo wrote is ever removed."""
+    """Remove an earlier demo's files. Refuse if it still runs, or if no demo wrote them."""
     ours = [folder / name for name in (*CONTENTS, *FILES, "stdlib.txt")]
     if not (folder / MARKER).exists() and (taken := [path for path in ours if path.exists()]):
         raise ConfigError(f"the demo would overwrite {taken[0]}: choose another --dir")
@@ -92,19 +101,20 @@ def _prepare(folder: Path) -> None:
 
 
 def _standard_library(path: Path) -> Path:
+    """Write the default training text: the source of Python's top-level standard modules."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     write_bytes(path, "".join(file.read_text("utf-8", "replace") for file in sources).encode())
     return path
 
 
 async def _patiently(work: Awaitable[None]) -> None:
-    """A frozen node must not hang the demo."""
+    """Wait for the nodes, but go on after a while, so that a frozen one cannot hang the demo."""
     with suppress(TimeoutError):
         await asyncio.wait_for(work, PATIENCE_SECONDS)
 
 
 class Watcher:
-    """Lets the chain advance round by round, and keeps summary.json."""
+    """Lets the demo's chain advance round by round, reports each round and keeps summary.json."""
 
     def __init__(self, swarm: Swarm, say: Say) -> None:
         self._swarm, self._say = swarm, say
@@ -119,6 +129,7 @@ class Watcher:
         }
 
     async def follow(self) -> None:
+        """Play until the run's last round is decided. A round that is not decided is void."""
         swarm, spec = self._swarm, self._swarm.run.spec
         self._say(f"round 0  loss {self._summary['initial_loss']:.3f}")
         number = decided = 0
@@ -137,6 +148,7 @@ class Watcher:
                 self._say(f"round {number}  void")
 
     async def play(self, number: int) -> None:
+        """Let the chain run to the end of this round, and collect its record if it has one."""
         swarm = self._swarm
         for block in range(await swarm.chain.head(), swarm.run.spec.schedule.round(number).tally):
             await self._hold_for_validators()
@@ -145,6 +157,7 @@ class Watcher:
         self.records += swarm.records(self.records[-1].round if self.records else 0)
 
     async def _hold_for_validators(self) -> None:
+        """Hold the chain while most validators are down, as every round would then be void."""
         swarm, uids = self._swarm, self._swarm.uids(VALIDATOR)
 
         def majority() -> bool:
@@ -165,20 +178,24 @@ class Watcher:
                 ) from None
 
     def _has_started(self, uid: int) -> bool:
+        """Whether the node has logged since it wrote its pid file. A dead one is not awaited."""
         folder = Folder(self._swarm.home(uid))
         return not self._swarm.alive(uid) or folder.log.stat().st_mtime > folder.pid.stat().st_mtime
 
     def _line(self, record: Record) -> str:
+        """A round's line of progress: its loss, its statuses and the bytes that all nodes sent."""
         counts = Counter(entry.verdict.status for entry in record.entries)
         statuses = "  ".join(f"{counts[status]} {status}" for status in Status)
         sent = 0
         for uid in self._swarm.daemons:
             totals = [0, *(event["bytes_sent"] for event in self._swarm.events(uid, "applied"))]
+            # A node logs a running total, which starts from zero again when it is restarted.
             sent += totals[-1] - (totals[-2] if len(totals) > 1 and totals[-2] <= totals[-1] else 0)
         loss = record.loss / MICRO
         return f"round {record.round}  loss {loss:.3f}  {statuses}  {sent / 1e3:,.0f} kB sent"
 
     async def _write(self) -> None:
+        """Bring summary.json up to date with the records, and with the weights set last."""
         swarm = self._swarm
         states = swarm.states()
         subnet = await swarm.chain.subnet(await swarm.chain.head(fresh=True))

@@ -1,8 +1,12 @@
-"""A devnet and its nodes on one machine, each in a process of its own."""
+"""A devnet and its nodes on one machine, each in a process of its own.
+
+The devnet is a local stand-in for the chain and the Hub. By default its chain is on demand: it
+makes a block only when every connected client waits for one. A swarm is such a client, so it sets
+the pace of the run.
+"""
 
 import asyncio
 import json
-import subprocess
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
@@ -15,7 +19,7 @@ from node.chain.connection import Connection
 from node.chain.keys import Key
 from node.chain.subtensor import SubtensorChain
 from node.devnet import reference, server
-from node.devnet.processes import Children
+from node.devnet.processes import ONE_THREAD, Children, Process
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
 from node.protocol.errors import ConfigError, MusterError, Unavailable
@@ -33,29 +37,43 @@ _POLL = 0.05
 
 @dataclass
 class Seat:
-    """One UID. Its kind is one of the four above, or an adversary's."""
+    """One UID of a swarm: how its daemon is to be run, and what has been seen of it."""
 
     kind: str
+    """VALIDATOR, MINER, IDLE (a miner that does not train), ABSENT (no daemon) or an adversary."""
     config: Mapping[str, Any] = field(default_factory=dict)
+    """Changes to the config that the swarm writes for the daemon."""
     environment: Mapping[str, str] = field(default_factory=dict)
     prefix: Sequence[str] = ()
     """A command to run the daemon under."""
-    process: subprocess.Popen[bytes] | None = None
+    process: Process | None = None
     events: list[dict[str, Any]] = field(default_factory=list)
     read: int = 0
+    """How many bytes of the daemon's log have been parsed into `events`."""
 
 
 class Swarm:
+    """Sets up a run, starts its daemons and reads their progress from their folders.
+
+    The demo, the benchmarks and the end-to-end tests use it inside `async with swarm.running(...)`.
+    With `fork`, the genesis and the daemons are forked from one process that has imported the heavy
+    libraries, which saves seconds of CPU time for each. A seat with an environment or a prefix of
+    its own still gets a new Python, since a fork could honour neither.
+    """
+
     run: Run
     chain: SubtensorChain
     connection: Connection
     hub: HubClient
     address: str
 
-    def __init__(self, folder: Path, seats: Sequence[Seat], seed: int) -> None:
+    def __init__(
+        self, folder: Path, seats: Sequence[Seat], seed: int, *, fork: bool = False
+    ) -> None:
         self.folder, self.seats, self.seed = folder.resolve(), list(seats), seed
         self.keys = [Key.from_phrase(f"muster demo {seed} {uid}") for uid in range(len(seats))]
         self.children = Children()
+        self._fork = fork
 
     def uids(self, *kinds: str) -> list[int]:
         return [uid for uid, seat in enumerate(self.seats) if seat.kind in kinds]
@@ -90,6 +108,8 @@ class Swarm:
                     )
                 await self.connection.wait(await self.connection.head(fresh=True) + 1)
                 self.hub = HubClient(self.address, None)
+                if self._fork:
+                    await self.children.start_fork_server(self.folder / "devnet" / "forks.txt")
                 await self._genesis(recipe, tokens)
                 self.chain = SubtensorChain(self.connection, recipe.netuid, self.run.id)
                 for uid in self.daemons:
@@ -99,6 +119,7 @@ class Swarm:
             await self.children.stop()
 
     async def start_devnet(self, *options: object) -> None:
+        """Start `muster devnet` with these options, and wait until it listens."""
         home = self.folder / "devnet"
         arguments = [
             "devnet",
@@ -118,10 +139,12 @@ class Swarm:
         self.address = server.address_of(home)
 
     async def _genesis(self, recipe: Recipe, tokens: Tokens) -> None:
+        """Make the run with `muster genesis`, and download it as a node would."""
         spec, output = self.folder / "run.toml", self.folder / "genesis.txt"
         spec.write_text(tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)), "utf-8")
         arguments = ["genesis", spec, "--repo", GENESIS_REPO, "--network", self.address, "--json"]
-        child = self.children.start(arguments, output, {"MUSTER_HUB__TOKEN": tokens.host})
+        launch = self.children.fork if self._fork else self.children.start
+        child = launch(arguments, output, {"MUSTER_HUB__TOKEN": tokens.host})
         while child.poll() is None:
             await asyncio.sleep(_POLL)
         if child.returncode:
@@ -152,6 +175,7 @@ class Swarm:
         (home / "config.toml").write_text(tomli_w.dumps(config), "utf-8")
 
     def command(self, uid: int) -> list[object]:
+        """The arguments of `muster` that run this UID's daemon."""
         kind = self.seats[uid].kind
         words = {VALIDATOR: ["validator"], MINER: ["miner"], IDLE: ["miner"]}
         return [
@@ -161,14 +185,20 @@ class Swarm:
         ]
 
     def start(self, uid: int) -> None:
-        seat = self.seats[uid]
-        environment = {"OMP_NUM_THREADS": "1", **seat.environment}
-        seat.process = self.children.start(
-            self.command(uid), self.home(uid) / "output.txt", environment, seat.prefix
-        )
+        """Start this UID's daemon, without waiting for it to come up."""
+        seat, command, output = self.seats[uid], self.command(uid), self.home(uid) / "output.txt"
+        if self._fork and not (seat.environment or seat.prefix):
+            seat.process = self.children.fork(command, output)
+        else:
+            environment = {**ONE_THREAD, **seat.environment}
+            seat.process = self.children.start(command, output, environment, seat.prefix)
 
     async def start_all(self, uids: Sequence[int] | None = None, strict: bool = True) -> None:
-        """An on-demand chain stands still meanwhile, as this process asks for no block."""
+        """Start these daemons, or all, and wait until each has logged that it started.
+
+        An on-demand chain stands still meanwhile, as this process asks for no block. A daemon that
+        exits is an error, except that without `strict` one killed by a signal is passed over.
+        """
         before = {
             uid: len(self.events(uid, "started"))
             for uid in (self.daemons if uids is None else uids)
@@ -184,16 +214,17 @@ class Swarm:
                 await asyncio.sleep(_POLL)
 
     def alive(self, uid: int) -> bool:
-        """Also true of a node that someone else has started again."""
+        """Whether this UID's daemon runs, be it the swarm's or one that was started by hand."""
         process = self.seats[uid].process
         return bool(process and process.poll() is None) or Folder(self.home(uid)).in_use()
 
     def events(self, uid: int, name: str) -> list[dict[str, Any]]:
-        """From the node's own log file."""
+        """The events of this name that the node has written to its log so far."""
         seat, path = self.seats[uid], Folder(self.home(uid)).log
         if path.exists() and (size := path.stat().st_size) != seat.read:
             with path.open("rb") as file:
-                seat.read = file.seek(seat.read if size > seat.read else 0)  # It may have rotated.
+                # A log that has become shorter was rotated, and is read from its start.
+                seat.read = file.seek(seat.read if size > seat.read else 0)
                 for line in file:
                     if line.endswith(b"}\n"):
                         seat.events.append(json.loads(line[line.rindex(b'{"time"') :]))
@@ -210,12 +241,12 @@ class Swarm:
         return any(event["round"] >= number for event in events) or not self.alive(uid)
 
     async def finish(self) -> None:
-        """Let the run go to its end."""
+        """Stop setting the pace, and wait until every daemon has exited at the end of the run."""
         await self.connection.close()  # An on-demand chain now waits for the nodes alone.
         await self.until(lambda: not any(map(self.alive, self.daemons)))
 
     def states(self) -> dict[int, dict[int, str]]:
-        """Round -> UID -> the digest of the state that it computed."""
+        """The digest of the state that each node computed, by round and then by UID."""
         found: dict[int, dict[int, str]] = {}
         for uid in self.daemons:
             for event in self.events(uid, "applied"):
@@ -223,7 +254,7 @@ class Swarm:
         return found
 
     def records(self, after: int = 0) -> list[Record]:
-        """From the nodes' own databases."""
+        """The decided records of the rounds after `after`, from the honest nodes' databases."""
         found: dict[int, Record] = {}
         for uid in self.uids(VALIDATOR, MINER, IDLE):
             if (path := Folder(self.home(uid)).database).exists():
@@ -232,7 +263,7 @@ class Swarm:
         return [found[number] for number in sorted(found)]
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Wait for something that takes no blocks."""
+        """Wait until the condition holds. An on-demand chain makes no block meanwhile."""
         while not condition():
             await asyncio.sleep(_POLL)
 
@@ -241,7 +272,8 @@ def _last_line(path: Path) -> str:
     return (path.read_text(errors="replace").strip().splitlines() or ["no output"])[-1]
 
 
-def _require_running(child: subprocess.Popen[bytes], name: str, output: Path) -> None:
+def _require_running(child: Process, name: str, output: Path) -> None:
+    """If the child has exited, raise its last line of output as the kind of error that it had."""
     if (status := child.poll()) is not None:
         cause = _last_line(output).removeprefix("muster: ")
         raise (

@@ -52,7 +52,7 @@ async def test_a_node_is_watched_paused_and_told_of_its_closed_port(tmp_path, mo
         Seat("miner", {"mqtt": {"host": "127.0.0.1", "port": broker}}, notify),
         Seat("miner", {"p2p": {"announce_port": free_port()}}),
     ]
-    swarm = Swarm(tmp_path, seats, 0)
+    swarm = Swarm(tmp_path, seats, 0, fork=True)
     topic = f"muster/{swarm.keys[1].hotkey}"
     with systemd, mosquitto(broker):
         async with (
