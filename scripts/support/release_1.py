@@ -1,0 +1,25 @@
+"""Gets release 1's code out of the repository's history, for the scripts that run it."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+COMMIT = "38b8d89"
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def switch_to_release_1(folder: Path) -> None:
+    """Unpack release 1 into `folder`, and make it the `node` of this process and its children.
+
+    Call this before anything imports `node`.
+    """
+    command = ["git", "-C", str(ROOT), "archive", COMMIT, "node", "configs"]
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
+        archive.extractall(folder, filter="data")
+    sys.path.insert(0, str(folder))
+    os.environ["PYTHONPATH"] = str(folder)
+    # Without this, huggingface_hub calls huggingface.co even when it is pointed at a devnet.
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

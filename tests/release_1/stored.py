@@ -1,0 +1,116 @@
+"""Opens the runs that release 1 stored, and starts their devnet and daemons again.
+
+Each archive in `fixtures/` holds a run of twelve rounds that was stopped in round 11, after the
+miners had committed their updates:
+
+    devnet/             the chain, and the Hub with all that was published
+    nodes/0, nodes/1    the folders of the validator and of one miner
+    checkpoint/         the agreed checkpoint of round 10
+    miner_checkpoint/   that miner's own checkpoint
+    run.toml, data.txt  the run spec as its owner wrote it, and the training text
+
+`scripts/make-release-1-fixtures` also imports this module, with release 1's `node`. So it may use
+only what both releases have.
+"""
+
+import asyncio
+import io
+import json
+import tarfile
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+
+from node.chain.connection import Connection
+from node.cli.main import run
+from node.devnet.swarm import Seat, Swarm
+
+FIXTURES = Path(__file__).parent / "fixtures"
+VALIDATOR, MINER = 0, 1
+PUBLISHED_REPO = "uid-0/model"
+UNDECIDED_ROUND, LAST_ROUND = 11, 12
+
+
+def muster(*arguments):
+    """What a command prints. It runs in this process, which then imports torch only once."""
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
+        status = run(list(map(str, arguments)))
+    assert status == 0, errors.getvalue()
+    return output.getvalue()
+
+
+def muster_json(*arguments):
+    return json.loads(muster(*arguments, "--json"))
+
+
+def unpack(name, folder):
+    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+class StoredRun:
+    """An unpacked run whose devnet is up. The chain stands still unless a method advances it.
+
+    The methods block, because commands start event loops of their own and so cannot be called
+    from a coroutine.
+    """
+
+    def __init__(self, swarm, runner):
+        self.swarm, self.wait_for = swarm, runner.run
+        self._chain = Connection([swarm.address])
+        self._earlier_events = {}
+
+    def config(self, uid):
+        return self.swarm.home(uid) / "config.toml"
+
+    def start_daemons(self, **environment):
+        """The stored configs name the port that the devnet had then, so the address is replaced."""
+        for uid, seat in enumerate(self.swarm.seats):
+            seat.environment = {"MUSTER_NETWORK": self.swarm.address, **environment}
+            self._earlier_events[uid] = len(self._log(uid))
+        self.wait_for(self._chain.head())  # A connected client holds an on-demand chain.
+        self.wait_for(self.swarm.start_all())
+
+    def _log(self, uid):
+        self.swarm.events(uid, "started")  # This reads the new lines of the file.
+        return self.swarm.seats[uid].events
+
+    def new_events(self, uid, name=None):
+        """What a node has logged since it was started again."""
+        events = self._log(uid)[self._earlier_events[uid] :]
+        return [event for event in events if name in (None, event["event"])]
+
+    def decide_the_undecided_round(self):
+        """Stops in the last round, once the miner has committed an update for it."""
+        tally_block = 1 + 100 * UNDECIDED_ROUND
+
+        def caught_up():
+            assert all(map(self.swarm.alive, (VALIDATOR, MINER))), "a daemon has exited"
+            committed = [event["round"] for event in self.new_events(MINER, "committed")]
+            return LAST_ROUND in committed and self.new_events(VALIDATOR, "judged")
+
+        self.wait_for(self._chain.wait(tally_block))
+        self.wait_for(self.swarm.until(caught_up))
+
+    def finish(self):
+        """Let the chain go, and return the daemons' exit codes at the end of the run."""
+        self.release_chain()
+        return [seat.process.wait() for seat in self.swarm.seats]
+
+    def release_chain(self):
+        self.wait_for(self._chain.close())
+
+
+@contextmanager
+def reopened(name, folder):
+    swarm = Swarm(unpack(name, folder), [Seat("validator"), Seat("miner")], seed=0)
+    with asyncio.Runner() as runner:
+        try:
+            runner.run(swarm.start_devnet("--port", 0, "--on-demand"))
+            stored = StoredRun(swarm, runner)
+            try:
+                yield stored
+            finally:
+                stored.release_chain()
+        finally:
+            runner.run(swarm.children.stop())
