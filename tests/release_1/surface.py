@@ -164,7 +164,9 @@ def daemon_output(folder, broker_port):
         }
         assert stored.finish() == [0, 0]
         for event in (*stored.new_events(VALIDATOR), *stored.new_events(MINER)):
-            found |= set(_fields(f"logged {event['event']}", event))
+            # Whether weights are set in so short a time depends on the chain's rate limit.
+            if event["event"] != "weights_set":
+                found |= set(_fields(f"logged {event['event']}", event))
         hotkeys = [key.hotkey for key in stored.swarm.keys]
         return found | stored.wait_for(_topics(listener, hotkeys))
 
