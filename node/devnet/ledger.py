@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from node.chain.devnet import call_message
+from node.protocol import formats
 from node.protocol.errors import Refused
 from node.protocol.schedule import COMMITMENT_BUDGET, EPOCH_BLOCKS, KEPT_BLOCKS
-from node.protocol.wire import FORMAT, Verify, canonical, digest, require_format
+from node.protocol.wire import Verify, canonical, digest
 
 MAX_UIDS = 256
 WEIGHTS_RATE_LIMIT = 100
@@ -44,10 +45,12 @@ class Ledger:
         """`netuid` and `seed` count only for a new chain. The seed makes the block hashes."""
         self._verify = verify
         self._db = db = sqlite3.connect(path, isolation_level=None)
-        require_format(db.execute("PRAGMA user_version").fetchone()[0] or FORMAT, str(path))
+        formats.DEVNET_CHAIN.require(
+            db.execute("PRAGMA user_version").fetchone()[0] or 1, str(path)
+        )
         db.executescript(
             f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-            PRAGMA user_version = {FORMAT};
+            PRAGMA user_version = {formats.DEVNET_CHAIN.newest};
             CREATE TABLE IF NOT EXISTS chain (netuid INTEGER, seed TEXT, head INTEGER);
             CREATE TABLE IF NOT EXISTS states (block INTEGER PRIMARY KEY, state TEXT);"""
         )

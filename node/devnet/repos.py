@@ -7,7 +7,8 @@ import sqlite3
 from collections.abc import Mapping
 from pathlib import Path
 
-from node.protocol.wire import FORMAT, canonical, require_format
+from node.protocol import formats
+from node.protocol.wire import canonical
 from node.store.files import write_bytes
 
 Tree = dict[str, str]
@@ -19,10 +20,12 @@ class Repos:
         self.blobs = folder / "blobs"
         self.blobs.mkdir(parents=True, exist_ok=True)
         self._db = db = sqlite3.connect(folder / "repos.sqlite")
-        require_format(db.execute("PRAGMA user_version").fetchone()[0] or FORMAT, str(folder))
+        formats.DEVNET_HUB.require(
+            db.execute("PRAGMA user_version").fetchone()[0] or 1, str(folder)
+        )
         db.executescript(
             f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-            PRAGMA user_version = {FORMAT};
+            PRAGMA user_version = {formats.DEVNET_HUB.newest};
             CREATE TABLE IF NOT EXISTS commits (repo, id, tree, PRIMARY KEY (repo, id));
             CREATE TABLE IF NOT EXISTS refs (repo, name, id, PRIMARY KEY (repo, name));"""
         )

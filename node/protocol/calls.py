@@ -5,17 +5,17 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field
 
+from node.protocol import formats
 from node.protocol.errors import Malformed
 from node.protocol.wire import (
-    FORMAT,
     MAX_DOCUMENT_BYTES,
     Count,
     Digest,
     Hotkey,
     Model,
     canonical,
+    check_format,
     parse,
-    read_format,
 )
 
 MAX_HEADER_BYTES = 2048
@@ -35,7 +35,7 @@ class Method(StrEnum):
 
 
 class Request(Model):
-    format: int = FORMAT
+    format: int = 1
     method: Method
     sender: Hotkey
     digest: Digest | None = None
@@ -43,7 +43,7 @@ class Request(Model):
 
 
 class Reply(Model):
-    format: int = FORMAT
+    format: int = 1
     error: Annotated[str, Field(max_length=400)] | None = None
     busy: bool = False
     document: Annotated[str, Field(max_length=1024)] | None = None
@@ -64,5 +64,5 @@ def pack(header: Request | Reply, payload: bytes = b"") -> bytes:
 def unpack(model: type[H], message: bytes) -> tuple[H, bytes]:
     if (end := message.find(b"\n", 0, MAX_HEADER_BYTES + 1)) < 0:
         raise Malformed("the message has no header")
-    read_format(message[:end], f"the {model.__name__.lower()}")
+    check_format(message[:end], formats.CALL, f"the {model.__name__.lower()}")
     return parse(model, message[:end]), message[end + 1 :]

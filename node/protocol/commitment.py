@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from io import BytesIO
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
+from node.protocol import formats
 from node.protocol.errors import Malformed
-from node.protocol.wire import FORMAT, require_format
 
 MAX_BYTES = 256
 REPO_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,40}/[A-Za-z0-9][A-Za-z0-9_.-]{0,41}$"
 NIL = "00" * 32
+_MAGIC = b"M"
 _HEAD = struct.Struct(">cB8s32sB")
 _POINTER = struct.Struct(">I32s")
 
@@ -42,11 +43,14 @@ class Commitment:
     submission: Pointer | None = None
     vote: Pointer | None = None
     decided: Pointer | None = None
+    format: int = 1
 
     def encode(self) -> bytes:
         pointers = (self.submission, self.vote, self.decided)
         flags = sum(bool(x) << bit for bit, x in enumerate((*pointers, self.validator)))
-        out = _HEAD.pack(b"M", FORMAT, bytes.fromhex(self.run), bytes.fromhex(self.peer), flags)
+        out = _HEAD.pack(
+            _MAGIC, self.format, bytes.fromhex(self.run), bytes.fromhex(self.peer), flags
+        )
         out += b"".join(_POINTER.pack(p.round, bytes.fromhex(p.digest)) for p in pointers if p)
         address = self.address.ip.packed + self.address.port.to_bytes(2) if self.address else b""
         return out + bytes([len(address)]) + address + self.repo.encode()
@@ -61,9 +65,9 @@ class Commitment:
 
         try:
             magic, version, run, peer, flags = _HEAD.unpack(stream.read(_HEAD.size))
-            if magic != b"M":
+            if magic != _MAGIC:
                 raise Malformed("not a muster commitment")
-            require_format(version, "the commitment")
+            formats.COMMITMENT.require(version, "the commitment")
             submission, vote, decided = (pointer() if flags >> i & 1 else None for i in range(3))
             packed = stream.read(stream.read(1)[0])
             address = (
@@ -73,7 +77,15 @@ class Commitment:
         except (struct.error, ValueError, IndexError):
             raise Malformed("the commitment is cut short or garbled") from None
         found = cls(
-            run.hex(), peer.hex(), bool(flags & 8), address, repo, submission, vote, decided
+            run.hex(),
+            peer.hex(),
+            bool(flags & 8),
+            address,
+            repo,
+            submission,
+            vote,
+            decided,
+            version,
         )
         if found.encode() != raw or (repo and not re.fullmatch(REPO_PATTERN, repo)):
             raise Malformed("the commitment is garbled")

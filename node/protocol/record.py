@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from node.protocol import formats
 from node.protocol.commitment import Pointer
 from node.protocol.messages import Accusations, Claim, Presence, steps_in
 from node.protocol.reasons import MISSING, Reason, Status
@@ -140,6 +141,7 @@ class Outcome(StrEnum):
 
 class Record(Document):
     kind = "record"
+    form = formats.RECORD
     parent: Digest
     parent_round: Count
     block_hash: Digest

@@ -6,19 +6,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from node.protocol import formats
 from node.protocol.commitment import REPO_PATTERN
 from node.protocol.errors import Malformed
 from node.protocol.schedule import Schedule
 from node.protocol.wire import (
-    FORMAT,
     Count,
     Digest,
     Hotkey,
     Model,
     canonical,
+    check_format,
     digest,
     parse,
-    read_format,
 )
 
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")]
@@ -190,7 +190,7 @@ class Genesis(Model):
 
 
 class RunSpec(Recipe):
-    format: int = FORMAT
+    format: int = 1
     genesis: Genesis
 
 
@@ -210,7 +210,7 @@ class Run:
     def read(cls, raw: bytes, expected: str | None = None) -> "Run":
         if expected not in (None, digest(raw)):
             raise Malformed(f"the run spec is that of run {digest(raw)}, not of {expected}")
-        read_format(raw, "the run spec")
+        check_format(raw, formats.RUN_SPEC, "the run spec")
         return cls(parse(RunSpec, raw), digest(raw), raw)
 
 

@@ -14,9 +14,9 @@ from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
 from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from node.protocol.errors import Malformed, Outdated, printable
+from node.protocol.errors import Malformed, printable
+from node.protocol.formats import DOCUMENT, Format
 
-FORMAT = 1
 MAX_DOCUMENT_BYTES = 4 << 20
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -26,19 +26,26 @@ Integer = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
 
 class Model(BaseModel):
+    """The base of all that is read from JSON: immutable, with no unknown keys and no NaN."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Document(Model):
+    """The body of a signed statement that one hotkey makes about one round of a run."""
+
     kind: ClassVar[str]
+    form: ClassVar[Format] = DOCUMENT
     max_bytes: ClassVar[int] = MAX_DOCUMENT_BYTES
-    format: int = FORMAT
+    format: int = 1
     run: Digest
     round: Annotated[int, Field(ge=0, lt=2**32)]
     signer: Hotkey
 
 
 class Signer(Protocol):
+    """A hotkey whose secret this node holds."""
+
     @property
     def hotkey(self) -> str: ...
 
@@ -54,6 +61,8 @@ D = TypeVar("D", bound=Document)
 
 @dataclass(frozen=True)
 class Signed(Generic[D]):
+    """A document together with its digest, and the signed bytes that are stored and sent."""
+
     body: D
     digest: str
     raw: bytes
@@ -86,22 +95,15 @@ def parse(model: type[M], raw: bytes) -> M:
         ) from None
 
 
-def require_format(found: object, what: str) -> None:
-    if type(found) is not int or found < 1:
-        raise Malformed(f"{what} names no format version")
-    if found > FORMAT:
-        raise Outdated(
-            f"{what} has format {found}: the node that reads only format {FORMAT} must upgrade"
-        )
-
-
 class Versioned(Model, extra="ignore"):
+    """The one key that every version of a JSON format has."""
+
     format: int
 
 
-def read_format(raw: bytes, what: str) -> None:
+def check_format(raw: bytes, form: Format, what: str) -> None:
     """Check the version first, so that a newer format is not mistaken for a broken one."""
-    require_format(parse(Versioned, raw).format, what)
+    form.require(parse(Versioned, raw).format, what)
 
 
 _ENVELOPE = re.compile(rb'\{"body":(.*),"signature":"([0-9a-f]{128})"\}', re.DOTALL)
@@ -137,7 +139,7 @@ def unseal(
     encoded, signature = envelope[1], bytes.fromhex(envelope[2].decode())
     if expected not in (None, name := digest(encoded)):
         raise Malformed(f"that is another {model.kind}")
-    read_format(encoded, f"the {model.kind}")
+    check_format(encoded, model.form, f"the {model.kind}")
     body = parse(model, encoded)
     if encoded != canonical(json.loads(encoded)):
         raise Malformed(f"the {model.kind} is not in canonical form")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from node.protocol.errors import Malformed
+from node.protocol.errors import Malformed, Outdated
 from node.protocol.record import Head
 from node.protocol.spec import Run, tag
 from node.protocol.wire import MAX_DOCUMENT_BYTES
@@ -84,6 +84,8 @@ async def fetch_part(
     await hub.fetch(repo, "main", [name], folder, limits[part])
     try:
         return await asyncio.to_thread(read, folder / name)
+    except Outdated:
+        raise
     except Malformed:
         raise Malformed(f"{name} in {repo} is not readable") from None
     finally:

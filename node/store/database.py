@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from node.protocol import formats
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
-from node.protocol.wire import FORMAT, Document, Signed, digest, require_format, unseal
+from node.protocol.wire import Document, Signed, digest, unseal
 from node.store.spool import Shelf, Spool
 
 D = TypeVar("D", bound=Document)
@@ -26,7 +27,7 @@ CREATE TABLE IF NOT EXISTS pieces (
     digest TEXT PRIMARY KEY, round INTEGER, aggregate INTEGER, start INTEGER, size INTEGER);
 CREATE INDEX IF NOT EXISTS pieces_by_round ON pieces (round, aggregate);
 CREATE TABLE IF NOT EXISTS numbers (name TEXT PRIMARY KEY, value INTEGER);
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = {formats.DATABASE.newest};
 """
 
 
@@ -41,8 +42,8 @@ class Database:
         target = path.resolve().as_uri() + "?mode=ro" if read_only else path
         self._db = sqlite3.connect(target, check_same_thread=False, uri=read_only)
         try:
-            require_format(
-                self._db.execute("PRAGMA user_version").fetchone()[0] or FORMAT, str(path)
+            formats.DATABASE.require(
+                self._db.execute("PRAGMA user_version").fetchone()[0] or 1, str(path)
             )
             if not read_only:
                 if self._db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from node.protocol import formats
 from node.protocol.errors import Malformed, printable
-from node.protocol.wire import FORMAT
 from node.reduce import vectors
 from node.reduce.layout import Vector
 
@@ -69,7 +69,7 @@ def _save(tensors: Tensors, path: Path, metadata: dict[str, str] | None) -> None
 
 def write_blobs(path: Path, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> None:
     """A safetensors file of byte tensors, of which only one is in memory at a time."""
-    header: dict[str, Any] = {"__metadata__": {"muster": str(FORMAT)}}
+    header: dict[str, Any] = {"__metadata__": {"muster": str(formats.BUNDLE.newest)}}
     for (name, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True):
         header[name] = {"dtype": "U8", "shape": [size], "data_offsets": [end - size, end]}
     text = json.dumps(header).encode()
@@ -98,6 +98,12 @@ def _write_directly(path: Path, image: mmap.mmap, size: int) -> None:
         while file.tell() < len(pages):
             file.write(pages[file.tell() :])
         file.truncate(size)
+
+
+def format_in(notes: Mapping[str, str]) -> int | None:
+    """The format version that muster wrote into a safetensors file's metadata."""
+    version = notes.get("muster", "")
+    return int(version) if version.isdecimal() and len(version) < 10 else None
 
 
 def read_notes(path: Path) -> dict[str, str]:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from node.protocol import formats
 from node.protocol.spec import tag
-from node.store.files import read_tensors
+from node.store.files import format_in, read_tensors
 
 RECORD = "record.json"
 AGGREGATE = "aggregate.safetensors"
@@ -34,7 +35,8 @@ class Bundle(Mapping[str, bytes]):
     """Pieces and manifests, each as a tensor of bytes under its digest."""
 
     def __init__(self, file: Path) -> None:
-        self._tensors = read_tensors(file)[0]
+        self._tensors, notes = read_tensors(file)
+        formats.BUNDLE.require(format_in(notes), file.name)
 
     def __getitem__(self, name: str) -> bytes:
         return self._tensors[name].tobytes()

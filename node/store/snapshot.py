@@ -16,11 +16,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from node.protocol import formats
 from node.protocol.errors import Malformed
-from node.protocol.wire import FORMAT, canonical, digest, require_format
+from node.protocol.wire import canonical, digest
 from node.reduce import vectors
 from node.reduce.state import digest_tensors
-from node.store.files import Tensors, read_notes, read_tensors, write_tensors, write_vector
+from node.store.files import (
+    Tensors,
+    format_in,
+    read_notes,
+    read_tensors,
+    write_tensors,
+    write_vector,
+)
 
 
 @dataclass
@@ -59,7 +67,10 @@ class Snapshot:
             try:
                 outside = {name: self._place(t) for name, t in tensors.items() if _is_long(t)}
                 inside = {name: tensor for name, tensor in tensors.items() if name not in outside}
-                notes = notes | {"muster": str(FORMAT), "vectors": json.dumps(outside)}
+                notes = notes | {
+                    "muster": str(formats.SNAPSHOT.newest),
+                    "vectors": json.dumps(outside),
+                }
                 write_tensors(self._path, inside, notes)
                 kept = set(map(str, outside.values()))
             finally:
@@ -92,8 +103,7 @@ class Snapshot:
 
     def load(self) -> tuple[Tensors, dict[str, str]]:
         tensors, notes = read_tensors(path := self._path)
-        version = notes.get("muster", "")
-        require_format(int(version) if version.isdecimal() else None, str(path))
+        formats.SNAPSHOT.require(format_in(notes), str(path))
         try:
             for name, where in json.loads(notes["vectors"]).items():
                 if isinstance(where, int):
