@@ -8,7 +8,7 @@ from bittensor import Wallet, sp_core
 from bittensor.keyfiles import Keyfile
 
 from node.protocol.errors import ConfigError, printable
-from node.protocol.wire import digest
+from node.protocol.wire import digest_of
 
 
 class Key:
@@ -22,7 +22,7 @@ class Key:
     @classmethod
     def from_phrase(cls, phrase: str) -> "Key":
         """A key that anyone who knows the phrase can make: for demos, never for funds."""
-        return cls(sp_core.Keypair.create_from_seed(bytes.fromhex(digest(phrase.encode()))))
+        return cls(sp_core.Keypair.create_from_seed(bytes.fromhex(digest_of(phrase.encode()))))
 
     @classmethod
     def generate(cls) -> "Key":

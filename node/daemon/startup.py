@@ -16,7 +16,7 @@ from node.p2p.identity import check_port, new_identity, public_key
 from node.protocol.commitment import Address
 from node.protocol.errors import ConfigError, Malformed, Outdated, Refused, Unavailable
 from node.protocol.spec import Run
-from node.protocol.wire import digest
+from node.protocol.wire import digest_of
 from node.reduce.state import State
 from node.roles import archive
 from node.roles.ports import Hub
@@ -152,7 +152,7 @@ async def load_genesis(
 def _refuse_another_run(folder: Folder, run_id: str) -> None:
     """An intact genesis of another run means a wrong folder, whose state must not be lost."""
     try:
-        other = digest(checkpoint.read_part(folder.genesis, checkpoint.RUN))
+        other = digest_of(checkpoint.read_part(folder.genesis, checkpoint.RUN))
         archive.read_genesis(folder.genesis, other)
     except Malformed:
         return

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from node.data.tokens import Tokens
 from node.protocol.draws import draw
-from node.protocol.wire import digest
+from node.protocol.wire import digest_of
 
 Batch = NDArray[np.int64]
 """Rows of `sequence_length + 1` tokens: each token but the first is a target."""
@@ -68,4 +68,4 @@ def cut(tokens: Tokens, length: int, sequences: Sequence[int] | NDArray[np.int64
 
 
 def digest_tokens(tokens: Tokens | Batch) -> str:
-    return digest(tokens.astype("<u4", copy=False).ravel().view(np.uint8).data)
+    return digest_of(tokens.astype("<u4", copy=False).ravel().view(np.uint8).data)

@@ -14,7 +14,7 @@ from node.data.tokens import Tokenizer, Tokens
 from node.protocol.draws import draw, sample
 from node.protocol.errors import ConfigError
 from node.protocol.spec import DataSpec
-from node.protocol.wire import canonical, digest
+from node.protocol.wire import canonical, digest_of
 
 MIN_TRAINING_SEQUENCES = 64
 
@@ -51,7 +51,7 @@ class LocalCorpus:
         stats = [
             (str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in data_files(path, spec.include)
         ]
-        kept = cache / digest(canonical(stats))
+        kept = cache / digest_of(canonical(stats))
         if kept.exists():
             with kept.open("rb") as file:
                 if digest_tokens(tokens := _mapped(file)) == expected:

@@ -23,7 +23,7 @@ from node.data.tokens import Tokenizer, Tokens
 from node.protocol.draws import Label, draw, permutation, sample
 from node.protocol.errors import ConfigError, Malformed, Unavailable
 from node.protocol.spec import DataSpec
-from node.protocol.wire import canonical, digest
+from node.protocol.wire import canonical, digest_of
 
 HELD_OUT_GROUPS = 4
 PROBED_GROUPS = 8
@@ -64,10 +64,10 @@ class RemoteCorpus:
         self._lock, self._fault = threading.Lock(), ""
         self._pool = ThreadPoolExecutor(_DOWNLOADS)
 
-        listing = digest(canonical([astuple(file) for file in self._files]))
+        listing = digest_of(canonical([astuple(file) for file in self._files]))
         self._reserved, self.held_out = self._hold_out(spec, listing)
         # The held-out tokens show that the Hub's bytes, and the tokenizer, are as at genesis.
-        self.digest = digest(canonical([listing, digest_tokens(self.held_out)]))
+        self.digest = digest_of(canonical([listing, digest_tokens(self.held_out)]))
         usual = median_low(self._reserved.values())
         self.group_sequences = spec.group_sequences or min(max(1, usual // 3), MAX_GROUP_SEQUENCES)
 

@@ -11,7 +11,7 @@ from node.chain.devnet import call_message
 from node.protocol import formats
 from node.protocol.errors import Refused
 from node.protocol.schedule import COMMITMENT_BUDGET, EPOCH_BLOCKS, KEPT_BLOCKS
-from node.protocol.wire import Verify, canonical, digest
+from node.protocol.wire import Verify, canonical, digest_of
 
 MAX_UIDS = 256
 WEIGHTS_RATE_LIMIT = 100
@@ -75,7 +75,7 @@ class Ledger:
         """It begins with the block's number, so that a read by hash needs no index."""
         if (block := self.head if block is None else block) > self.head or block < 0:
             raise Refused(f"block {block} does not exist")
-        return f"0x{block:08x}{digest(canonical([self._seed, block]))[8:]}"
+        return f"0x{block:08x}{digest_of(canonical([self._seed, block]))[8:]}"
 
     def _at(self, block: int) -> State:
         if block <= self.head - KEPT_BLOCKS:

@@ -15,7 +15,7 @@ from node.proof.prober import Prober, Setting
 from node.protocol.messages import Presence
 from node.protocol.record import NORM_UNIT, Finding, Head, Probe, Record
 from node.protocol.spec import Recipe
-from node.protocol.wire import canonical, digest, seal
+from node.protocol.wire import canonical, digest_of, seal
 from node.reduce.exchange import Exchange
 from node.roles.worker import Worker
 from node.tools.genesis import create
@@ -54,7 +54,7 @@ class Rehearsal:
         """Let every player train and submit. UIDs follow the order of joining."""
         now = self.run.spec.schedule.round(self.head.round + 1)
         data_hash, seed = (
-            digest(canonical([self.run.spec.seed, b])) for b in (now.opens, now.commit)
+            digest_of(canonical([self.run.spec.seed, b])) for b in (now.opens, now.commit)
         )
         arrivals, manifests = [], {}
         blobs: dict[str, bytes] = {}
@@ -101,7 +101,7 @@ class Rehearsal:
         worker = Worker(
             veteran.signer, trainer, self.corpus, Head(run, self.head.record), self.state
         )
-        hashes = {0: digest(canonical(batch_size))}
+        hashes = {0: digest_of(canonical(batch_size))}
         for _ in range(training.inner_steps):
             worker.step(0, hashes[0])
         submission, pieces = worker.submit(self.head.round + 1)

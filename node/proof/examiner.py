@@ -10,7 +10,7 @@ from node.protocol.judge import judge
 from node.protocol.messages import Manifest
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Finding, Head, Outcome, Probe, Record
-from node.protocol.wire import Verify, digest
+from node.protocol.wire import Verify, digest_of
 from node.reduce.exchange import Exchange, Part
 from node.reduce.state import State
 
@@ -141,7 +141,7 @@ class Examiner:
             standings=judgement.standings,
             norm=judgement.norm,
             outcome=outcome,
-            aggregate=tuple(map(digest, pieces)),
+            aggregate=tuple(map(digest_of, pieces)),
             trial_loss=trial_loss,
             loss=trial_loss if outcome is Outcome.APPLIED else parent.loss,
             state=state.digest,

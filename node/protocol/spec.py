@@ -17,7 +17,7 @@ from node.protocol.wire import (
     Model,
     canonical,
     check_format,
-    digest,
+    digest_of,
     parse,
 )
 
@@ -208,10 +208,10 @@ class Run:
 
     @classmethod
     def read(cls, raw: bytes, expected: str | None = None) -> "Run":
-        if expected not in (None, digest(raw)):
-            raise Malformed(f"the run spec is that of run {digest(raw)}, not of {expected}")
+        if expected not in (None, digest_of(raw)):
+            raise Malformed(f"the run spec is that of run {digest_of(raw)}, not of {expected}")
         check_format(raw, formats.RUN_SPEC, "the run spec")
-        return cls(parse(RunSpec, raw), digest(raw), raw)
+        return cls(parse(RunSpec, raw), digest_of(raw), raw)
 
 
 def tag(run_id: str, round_number: int, step: int = 0) -> str:

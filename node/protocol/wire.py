@@ -68,7 +68,8 @@ class Signed(Generic[D]):
     raw: bytes
 
 
-def digest(*parts: bytes | memoryview) -> str:
+def digest_of(*parts: bytes | memoryview) -> str:
+    """BLAKE3, in hex. Pieces, documents and states are all asked for by their digest."""
     hasher = blake3()
     for part in parts:
         hasher.update(part)
@@ -114,10 +115,10 @@ def _message(kind: str, body_digest: str) -> bytes:
 
 
 def seal(body: D, signer: Signer) -> Signed[D]:
-    name = digest(canonical(body))
-    signature = signer.sign(_message(body.kind, name)).hex()
+    digest = digest_of(canonical(body))
+    signature = signer.sign(_message(body.kind, digest)).hex()
     return Signed(
-        body, name, canonical({"body": body.model_dump(mode="json"), "signature": signature})
+        body, digest, canonical({"body": body.model_dump(mode="json"), "signature": signature})
     )
 
 
@@ -137,12 +138,12 @@ def unseal(
     if not (envelope := _ENVELOPE.fullmatch(raw)):
         raise Malformed(f"the {model.kind} is not a signed document in canonical form")
     encoded, signature = envelope[1], bytes.fromhex(envelope[2].decode())
-    if expected not in (None, name := digest(encoded)):
+    if expected not in (None, digest := digest_of(encoded)):
         raise Malformed(f"that is another {model.kind}")
     check_format(encoded, model.form, f"the {model.kind}")
     body = parse(model, encoded)
     if encoded != canonical(json.loads(encoded)):
         raise Malformed(f"the {model.kind} is not in canonical form")
-    if verify and not verify(body.signer, _message(model.kind, name), signature):
+    if verify and not verify(body.signer, _message(model.kind, digest), signature):
         raise Malformed(f"the {model.kind} is not signed by {body.signer}")
-    return Signed(body, name, raw)
+    return Signed(body, digest, raw)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from node.protocol.wire import Digest, Model, canonical, digest
+from node.protocol.wire import Digest, Model, canonical, digest_of
 from node.reduce.layout import Layout, Vector, piece_ranges
 from node.reduce.threads import spread
 from node.reduce.vectors import blank
@@ -53,7 +53,7 @@ class State:
         """Hash the chunks that are complete, once an `unfilled` state is written up to `stop`."""
         end = stop if stop == self.layout.size else stop // CHUNK * CHUNK
         starts = range(len(self._names) * CHUNK, end, CHUNK)
-        names = spread(lambda at: digest(*self._halves(slice(at, at + CHUNK))), starts, CHUNK)
+        names = spread(lambda at: digest_of(*self._halves(slice(at, at + CHUNK))), starts, CHUNK)
         self._names.update(zip(starts, names, strict=True))
 
     @cached_property
@@ -67,7 +67,7 @@ class State:
 
     @cached_property
     def digest(self) -> str:
-        return digest(self._index)
+        return digest_of(self._index)
 
     def part(self, name: str) -> bytes | None:
         """The index or the chunk with this digest."""
@@ -89,6 +89,8 @@ def _bytes(tensor: NDArray[Any]) -> memoryview:
 
 
 def digest_tensors(tensors: Mapping[str, NDArray[Any]]) -> str:
-    return digest(
-        canonical({name: (t.dtype.str, t.shape, digest(_bytes(t))) for name, t in tensors.items()})
+    return digest_of(
+        canonical(
+            {name: (t.dtype.str, t.shape, digest_of(_bytes(t))) for name, t in tensors.items()}
+        )
     )

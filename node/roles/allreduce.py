@@ -17,7 +17,7 @@ from node.protocol.errors import Malformed, Refused, Unavailable
 from node.protocol.messages import MAX_ACCUSATIONS, Attestation, Manifest
 from node.protocol.record import Head, Record
 from node.protocol.subnet import Subnet
-from node.protocol.wire import Signed, digest, seal
+from node.protocol.wire import Signed, digest_of, seal
 from node.reduce.exchange import Part
 from node.roles.context import Node
 from node.roles.fetcher import Fetcher
@@ -102,7 +102,7 @@ class AllReduce:
 
     def attest(self, record: Signed[Record], index: int, data: bytes) -> Answer:
         stamp = self._node.stamp(record.body.round)
-        word = Attestation(**stamp, record=record.digest, index=index, piece=digest(data))
+        word = Attestation(**stamp, record=record.digest, index=index, piece=digest_of(data))
         return Reply(document=seal(word, self._node.signer).raw.decode()), data
 
 
@@ -161,7 +161,7 @@ class _Job:
             for e in record.accepted
         ]
         data = await asyncio.to_thread(self._node.exchange.reduce, index, weighted)
-        if digest(data) != record.aggregate[index]:
+        if digest_of(data) != record.aggregate[index]:
             raise Malformed(f"piece {index} does not come out as the record says")
         await self._keep(data, "own")
 
@@ -187,7 +187,7 @@ class _Job:
             reply, data = await self._peers.call(hotkey, Method.REDUCED, self._record.digest, index)
             if reply.busy:
                 continue
-            if digest(data) == self._record.body.aggregate[index]:
+            if digest_of(data) == self._record.body.aggregate[index]:
                 return data
             if reply.document and len(self._host.accusations) < MAX_ACCUSATIONS:
                 head = Head(self._node.run, self._record)

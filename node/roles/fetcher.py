@@ -8,7 +8,7 @@ from typing import TypeVar
 from node.protocol.calls import Method
 from node.protocol.errors import Malformed, Outdated, Refused, Unavailable
 from node.protocol.messages import Manifest, max_manifest_bytes
-from node.protocol.wire import Document, Signed, digest, unseal
+from node.protocol.wire import Document, Signed, digest_of, unseal
 from node.roles.context import Node
 from node.roles.peers import Peers
 from node.roles.tasks import each, end
@@ -76,7 +76,7 @@ class Fetcher:
 
     async def piece(self, name: str, holders: list[str], max_bytes: int | None = None) -> bytes:
         def check(data: bytes) -> bytes:
-            if digest(data) != name or len(data) > (max_bytes or len(data)):
+            if digest_of(data) != name or len(data) > (max_bytes or len(data)):
                 raise Malformed("it sent other bytes")
             return data
 

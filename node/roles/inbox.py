@@ -12,7 +12,7 @@ from node.protocol.messages import MAX_ACCUSATIONS, Heartbeat, Manifest, Presenc
 from node.protocol.reasons import Reason
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
-from node.protocol.wire import digest, seal, unseal
+from node.protocol.wire import digest_of, seal, unseal
 from node.roles.context import Node
 from node.roles.fetcher import Fetcher, read_document
 from node.roles.follower import Follower
@@ -163,7 +163,7 @@ class Inbox:
             raise Refused("offer the manifest first")
         if len(payload) > max(node.exchange.sizes):
             raise Refused("the piece is larger than any piece of this run")
-        if digest(payload) != manifest.pieces[request.index]:
+        if digest_of(payload) != manifest.pieces[request.index]:
             tray.faults[request.sender] = Reason.NOT_AS_COMMITTED
             raise Refused(f"piece {request.index} is not the one that you committed")
         await asyncio.to_thread(node.database.add_pieces, [payload], now.number)

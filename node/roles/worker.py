@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from node.data.corpus import Batch, Corpus, Stream
 from node.protocol.messages import Claim, Manifest, Stretch, steps_in
 from node.protocol.record import Head, Outcome, Record
-from node.protocol.wire import Signed, Signer, digest, seal
+from node.protocol.wire import Signed, Signer, digest_of, seal
 from node.reduce.exchange import MAX_VALUE, Encoder, Exchange
 from node.reduce.layout import Vector
 from node.reduce.state import State
@@ -113,7 +113,7 @@ class Worker:
             signer=self.signer.hotkey,
             parent=self.head.digest,
             claim=self.claim,
-            pieces=tuple(map(digest, pieces)),
+            pieces=tuple(map(digest_of, pieces)),
         )
         self.submission = Submission(seal(manifest, self.signer), weights, residual)
         return self.submission, pieces

@@ -12,7 +12,7 @@ from node.protocol.errors import Malformed
 from node.protocol.messages import Claim, steps_in
 from node.protocol.record import MICRO, Head
 from node.protocol.spec import Recipe, Run, tag
-from node.protocol.wire import Digest, Document, Signer, canonical, digest, seal
+from node.protocol.wire import Digest, Document, Signer, canonical, digest_of, seal
 from node.reduce.layout import Layout
 from node.reduce.state import State, digest_tensors, flatten
 from node.reduce.vectors import TENSOR
@@ -40,7 +40,7 @@ class Contents(Document):
 
 
 def config_digest(config: dict[str, Any]) -> str:
-    return digest(canonical({k: v for k, v in config.items() if k not in METADATA_KEYS}))
+    return digest_of(canonical({k: v for k, v in config.items() if k not in METADATA_KEYS}))
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
@@ -127,7 +127,7 @@ def check_pinned(folder: Path, run: Run) -> None:
     if config_digest(read_config(folder)) != run.spec.genesis.config:
         raise Malformed(f"{CONFIG} describes another model than the run's")
     for name, expected in run.spec.genesis.files.items():
-        if digest(read_part(folder, name)) != expected:
+        if digest_of(read_part(folder, name)) != expected:
             raise Malformed(f"{name} differs from the run's")
 
 

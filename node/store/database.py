@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from node.protocol import formats
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
-from node.protocol.wire import Document, Signed, digest, unseal
+from node.protocol.wire import Document, Signed, digest_of, unseal
 from node.store.spool import Shelf, Spool
 
 D = TypeVar("D", bound=Document)
@@ -115,7 +115,7 @@ class Database:
         self, pieces: Iterable[bytes], round_number: int, aggregate: bool = False
     ) -> None:
         for data in pieces:
-            name, shelf = digest(data), Shelf(round_number, aggregate)
+            name, shelf = digest_of(data), Shelf(round_number, aggregate)
             with self._spooling:
                 if held := self._place(name):  # It is kept for the longer of its two uses.
                     shelf = Shelf(max(held[0].round, round_number), held[0].aggregate or aggregate)
@@ -143,7 +143,7 @@ class Database:
 
     def find_piece(self, name: str) -> bytes | None:
         while place := self._place(name):
-            if digest(data := self._spool.read(*place)) == name:
+            if digest_of(data := self._spool.read(*place)) == name:
                 return data
             # Rotted on disk: have it fetched again. Or it has just moved, and is found there.
             query = "DELETE FROM pieces WHERE (digest, round, aggregate, start) = (?, ?, ?, ?)"

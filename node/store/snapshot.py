@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from node.protocol import formats
 from node.protocol.errors import Malformed
-from node.protocol.wire import canonical, digest
+from node.protocol.wire import canonical, digest_of
 from node.reduce import vectors
 from node.reduce.state import digest_tensors
 from node.store.files import (
@@ -59,7 +59,7 @@ class Snapshot:
         for name, tensor in tensors.items():
             known = self._about(tensor)
             names[name] = known.digest = known.digest or digest_tensors({"": tensor})
-        return digest(canonical(names))
+        return digest_of(canonical(names))
 
     def save(self, tensors: Tensors, notes: dict[str, str]) -> None:
         with self._lock:

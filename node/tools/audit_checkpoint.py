@@ -8,7 +8,7 @@ from node.protocol.errors import Malformed, printable
 from node.protocol.messages import steps_in
 from node.protocol.record import Head
 from node.protocol.spec import Run, tag
-from node.protocol.wire import canonical, digest, unseal
+from node.protocol.wire import canonical, digest_of, unseal
 from node.store import checkpoint, history
 from node.store.checkpoint import Contents, read_part
 from node.store.files import digest_file
@@ -80,7 +80,7 @@ def _difference(key: str, found: object, expected: object) -> str:
 
 def require_pieces(blobs: Mapping[str, bytes], names: Iterable[str], what: str) -> None:
     for index, name in enumerate(names):
-        if name not in blobs or digest(blobs[name]) != name:
+        if name not in blobs or digest_of(blobs[name]) != name:
             raise Malformed(f"piece {index} of {what} is not the one on record")
 
 

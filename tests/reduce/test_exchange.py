@@ -11,7 +11,7 @@ from node.protocol.errors import ConfigError, Malformed
 from node.protocol.reasons import Reason
 from node.protocol.record import FACTOR_UNIT, NORM_UNIT
 from node.protocol.spec import ExchangeSpec
-from node.protocol.wire import digest, parse
+from node.protocol.wire import digest_of, parse
 from node.reduce import threads
 from node.reduce.codecs import TwoBit
 from node.reduce.exchange import Exchange, Part
@@ -34,7 +34,7 @@ def encode(engine, values):
 
 
 def inspect(engine, pieces):
-    return engine.inspect([digest(p) for p in pieces], {digest(p): p for p in pieces}.get)
+    return engine.inspect([digest_of(p) for p in pieces], {digest_of(p): p for p in pieces}.get)
 
 
 def plain_two_bit(values):

@@ -276,7 +276,7 @@ def test_another_source_takes_over_and_verified_pieces_are_kept(world, failure):
     pieces, asked = [bytes([n]) * 10 for n in range(20)], []
 
     async def script():
-        from node.protocol.wire import digest
+        from node.protocol.wire import digest_of
 
         w.start()
         await when(w, client, Applied)
@@ -294,8 +294,8 @@ def test_another_source_takes_over_and_verified_pieces_are_kept(world, failure):
 
             source.node.transport.handle = handle
         fetcher = Fetcher(client.node, client.member.peers)
-        await fetcher.spool(map(digest, pieces), [first.key.hotkey, second.key.hotkey], 9)
-        assert [client.node.database.piece(digest(piece)) for piece in pieces] == pieces
+        await fetcher.spool(map(digest_of, pieces), [first.key.hotkey, second.key.hotkey], 9)
+        assert [client.node.database.piece(digest_of(piece)) for piece in pieces] == pieces
 
     w.play(script())
     # A source that dies also takes with it the answers that were on their way.

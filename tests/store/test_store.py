@@ -7,7 +7,7 @@ from node.chain.keys import verify
 from node.daemon.startup import peer_key
 from node.protocol.errors import ConfigError, Malformed, Outdated
 from node.protocol.record import Head
-from node.protocol.wire import digest
+from node.protocol.wire import digest_of
 from node.reduce.layout import Layout
 from node.reduce.state import State
 from node.store.database import Database
@@ -81,7 +81,7 @@ def test_pruning_spares_unpublished_aggregates_until_the_budget_is_hit(tmp_path)
 
     def held(kind):
         return [
-            n for (n, k), data in blobs.items() if k == kind and database.has_piece(digest(data))
+            n for (n, k), data in blobs.items() if k == kind and database.has_piece(digest_of(data))
         ]
 
     database.prune(6, keep_rounds=2, published=1, max_bytes=10**9)
@@ -94,8 +94,8 @@ def test_a_piece_that_rots_on_disk_is_dropped(tmp_path):
     database = Database(tmp_path / "db")
     database.add_pieces([b"piece"], 1)
     (tmp_path / "db.pieces" / "1.updates").write_bytes(b"peace")
-    assert database.find_piece(digest(b"piece")) is None and not database.has_piece(
-        digest(b"piece")
+    assert database.find_piece(digest_of(b"piece")) is None and not database.has_piece(
+        digest_of(b"piece")
     )
 
 
@@ -104,16 +104,16 @@ def test_adding_a_piece_again_mends_it(tmp_path):
     database.add_pieces([b"piece"], 1)
     (tmp_path / "db.pieces" / "1.updates").write_bytes(bytes(5))
     database.add_pieces([b"piece"], 1)
-    assert database.piece(digest(b"piece")) == b"piece"
+    assert database.piece(digest_of(b"piece")) == b"piece"
 
 
 def test_pieces_whose_bytes_a_power_cut_lost_are_not_held(tmp_path):
     Database(tmp_path / "db").add_pieces([b"first", b"second"], 1)
     (tmp_path / "db.pieces" / "1.updates").write_bytes(b"firstsec")
     database = Database(tmp_path / "db")
-    assert database.has_piece(digest(b"first")) and not database.has_piece(digest(b"second"))
+    assert database.has_piece(digest_of(b"first")) and not database.has_piece(digest_of(b"second"))
     database.add_pieces([b"second"], 1)
-    assert database.piece(digest(b"second")) == b"second"
+    assert database.piece(digest_of(b"second")) == b"second"
 
 
 def test_a_piece_that_two_rounds_use_outlives_the_first(tmp_path):
@@ -121,7 +121,7 @@ def test_a_piece_that_two_rounds_use_outlives_the_first(tmp_path):
     for number in (1, 3, 2):
         database.add_pieces([b"twice"], number)
     database.prune(3, keep_rounds=1, published=3, max_bytes=10**9)
-    assert database.piece(digest(b"twice")) == b"twice"
+    assert database.piece(digest_of(b"twice")) == b"twice"
     assert [file.read_bytes() for file in (tmp_path / "db.pieces").iterdir()] == [b"twice"]
 
 

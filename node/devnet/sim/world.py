@@ -34,7 +34,7 @@ from node.proof.prober import Prober
 from node.protocol.commitment import Address, Commitment
 from node.protocol.schedule import Round
 from node.protocol.spec import tag
-from node.protocol.wire import digest
+from node.protocol.wire import digest_of
 from node.reduce.exchange import Exchange
 from node.roles.context import Node
 from node.roles.member import Conduct, Equipment, Member
@@ -173,7 +173,7 @@ class World:
         run, config, folder, link = self.run, self._config(actor), self.folder(actor), actor.link
         folder.path.mkdir(exist_ok=True)
         folder.genesis = self.root / "genesis"
-        peer = digest(f"{actor.name} {actor.peer_keys_lost}".encode())
+        peer = digest_of(f"{actor.name} {actor.peer_keys_lost}".encode())
         transport = SimTransport(self._network, peer, link, self.random)
         exchange = Exchange(run.spec.exchange, toy.LAYOUT.size)
         chain, hub = SimChain(self.chain, link, actor.key.hotkey), SimHub(self.repos, link)
