@@ -19,10 +19,13 @@ from node.chain.keys import Key
 from node.cli.main import run
 from node.devnet import reference
 from node.observe.events import Applied, Judged, Trouble
-from node.protocol.judge import judge
 from node.protocol.messages import Stretch
-from node.protocol.record import MICRO, NORM_UNIT, Finding, Head, Outcome, Probe, Record
-from node.protocol.spec import Genesis, Run, RunSpec
+from node.protocol.record import Finding, Head, Outcome, Record
+from node.protocol.run import Run
+from node.protocol.spec import Genesis, RunSpec
+from node.protocol.units import MICRO, NORM_UNIT
+from node.protocol.v1.figures import Probe
+from node.protocol.v1.verdicts import give_verdicts
 from node.protocol.wire import seal
 
 ZEROS = "0" * 64
@@ -67,7 +70,7 @@ def arrival(uid, hotkey=None, registered=0, **fields):
 
 def decide(head, findings, convicts=(), **fields):
     """The next head, with the real judge's verdicts on these findings."""
-    judged = judge(head, head.round + 1, findings, set(convicts))
+    judged = give_verdicts(head, head.round + 1, findings, set(convicts))
     values = {
         "run": head.run.id,
         "round": head.round + 1,

@@ -42,8 +42,9 @@ def genesis(options: Options) -> None:
     from node.config.files import load_recipe
     from node.hub.client import HubClient
     from node.protocol.commitment import REPO_PATTERN
-    from node.protocol.record import MICRO
-    from node.protocol.spec import Recipe, tag
+    from node.protocol.run import tag
+    from node.protocol.spec import Recipe
+    from node.protocol.units import MICRO
     from node.store.checkpoint import files_in
 
     recipe = load_recipe(options.spec)

@@ -55,7 +55,7 @@ async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain 
     from node.config.schema import hub_endpoint, secret
     from node.config.sources import load_config
     from node.hub.client import HubClient
-    from node.protocol.spec import tag
+    from node.protocol.run import tag
     from node.protocol.tally import ranked
     from node.roles.archive import fetch_run
     from node.tools.published import Published
@@ -86,9 +86,7 @@ async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain 
                 with suppress(Unavailable):
                     if chain:
                         subnet = await chain.subnet(await chain.head())
-                        validators = ranked(
-                            run.spec, subnet, run.spec.schedule.round_at(subnet.block).number
-                        )
+                        validators = ranked(run, subnet, run.round_at(subnet.block).number)
                         repos += [n.commitment.repo for n in validators if n.commitment]
                 for repo in filter(None, dict.fromkeys(repos)):
                     with suppress(Unavailable):

@@ -16,7 +16,7 @@ from node.hub.datasets import DataSet
 from node.proof.examiner import Examiner
 from node.proof.prober import Prober
 from node.protocol.errors import ConfigError
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.protocol.wire import Verify
 from node.reduce.exchange import Exchange
 from node.reduce.state import State

@@ -21,7 +21,7 @@ from node.hub.client import HubClient
 from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
 from node.protocol.calls import Method, max_message_bytes
 from node.protocol.commitment import Commitment
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.protocol.subnet import Neuron
 from node.protocol.wire import Verify
 from node.reduce.exchange import Exchange

@@ -15,7 +15,7 @@ from node.observe.events import Emit, Trouble
 from node.p2p.identity import check_port, new_identity, public_key
 from node.protocol.commitment import Address
 from node.protocol.errors import ConfigError, Malformed, Outdated, Refused, Unavailable
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.protocol.wire import digest_of
 from node.reduce.state import State
 from node.roles import archive

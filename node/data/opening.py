@@ -10,7 +10,8 @@ from node.data.local import LocalCorpus
 from node.data.remote import RemoteCorpus
 from node.data.tokens import Tokenizer
 from node.protocol.errors import ConfigError
-from node.protocol.spec import DataSpec, Run
+from node.protocol.run import Run
+from node.protocol.spec import DataSpec
 
 CACHE_MB = 256
 

@@ -20,8 +20,10 @@ from node.devnet.ledger import MAX_UIDS
 from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
 from node.protocol.errors import ConfigError, MusterError
 from node.protocol.reasons import Status
-from node.protocol.record import MICRO, Record
-from node.protocol.spec import DataSpec, tag
+from node.protocol.record import Record
+from node.protocol.run import tag
+from node.protocol.spec import DataSpec
+from node.protocol.units import MICRO
 from node.roles import archive
 from node.store import history
 from node.store.files import write_bytes

@@ -13,8 +13,10 @@ from node.devnet.cheats import Copier
 from node.proof.examiner import Docket, Examiner
 from node.proof.prober import Prober, Setting
 from node.protocol.messages import Presence
-from node.protocol.record import NORM_UNIT, Finding, Head, Probe, Record
+from node.protocol.record import Finding, Head, Record
 from node.protocol.spec import Recipe
+from node.protocol.units import NORM_UNIT
+from node.protocol.v1.figures import Probe
 from node.protocol.wire import canonical, digest_of, seal
 from node.reduce.exchange import Exchange
 from node.roles.worker import Worker

@@ -24,7 +24,8 @@ from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
 from node.protocol.errors import ConfigError, MusterError, Unavailable
 from node.protocol.record import Record
-from node.protocol.spec import Recipe, Run, tag
+from node.protocol.run import Run, tag
+from node.protocol.spec import Recipe
 from node.roles import archive
 from node.store.database import KEPT_RECORDS, Database
 from node.store.folder import Folder

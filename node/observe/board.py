@@ -11,8 +11,9 @@ from typing import Any
 from node.observe import events
 from node.observe.events import Event, Phase
 from node.protocol.reasons import MEANINGS, Status
-from node.protocol.record import MICRO, Record
+from node.protocol.record import Record
 from node.protocol.rewards import weights
+from node.protocol.units import MICRO
 
 SHOWN_ROUNDS = 16
 LOSS_POINTS = 2000

@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from node.proof.prober import Prober, Setting
-from node.protocol.admission import convict, exclusions, manifest_fault, typical_norm
-from node.protocol.agreement import check_findings, check_loss, check_record
-from node.protocol.judge import judge
+from node.protocol.accusations import convict
 from node.protocol.messages import Manifest
 from node.protocol.reasons import Reason, Status
-from node.protocol.record import Finding, Head, Outcome, Probe, Record
+from node.protocol.record import Finding, Head, Outcome, Record
+from node.protocol.rules import check_record
+from node.protocol.v1.admission import exclusions, manifest_fault, typical_norm
+from node.protocol.v1.agreement import check_findings, check_loss
+from node.protocol.v1.figures import Probe
+from node.protocol.v1.verdicts import give_verdicts
 from node.protocol.wire import Verify, digest_of
 from node.reduce.exchange import Exchange, Part
 from node.reduce.state import State
@@ -104,7 +107,7 @@ class Examiner:
         self, docket: Docket, findings: Sequence[Finding], signer: str, their_loss: int | None
     ) -> Draft:
         parent = docket.parent
-        judgement = judge(parent, docket.round, findings, self._convicts(docket))
+        judgement = give_verdicts(parent, docket.round, findings, self._convicts(docket))
         accepted = [
             (entry.verdict, docket.manifests[entry.finding.manifest].pieces)
             for entry in judgement.entries
@@ -124,7 +127,7 @@ class Examiner:
             if their_loss is not None:
                 check_loss(their_loss, trial_loss)
                 trial_loss = their_loss
-            if parent.worsened_by(trial_loss):
+            if parent.run.rules(docket.round).rolls_back(parent, trial_loss):
                 outcome = Outcome.ROLLED_BACK
                 state = State.at_rest(state.layout, docket.state.weights)
         claimed = {stretch.block for finding in findings for stretch in finding.claim}

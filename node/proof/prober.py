@@ -11,8 +11,9 @@ from node.data.corpus import Batch, Corpus, Stream
 from node.proof.statistics import Gains, rank_test
 from node.protocol.draws import draw
 from node.protocol.messages import Manifest
-from node.protocol.record import MICRO, NORM_UNIT, WINDOWS, Probe
-from node.protocol.spec import Run
+from node.protocol.run import Run
+from node.protocol.units import MICRO, NORM_UNIT
+from node.protocol.v1.figures import WINDOWS, Probe
 from node.reduce.layout import Vector
 from node.reduce.state import State
 from node.reduce.vectors import Computed, Ranged, parts

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from node.protocol.evidence import PROVEN
 from node.protocol.messages import steps_in
 from node.protocol.reasons import MEANINGS, Reason, Status
-from node.protocol.record import MICRO, NORM_UNIT, Entry, Record, Standing
+from node.protocol.record import Entry, Record, Standing
 from node.protocol.rewards import weights
+from node.protocol.units import MICRO, NORM_UNIT
+from node.protocol.v1.evidence import PROVEN
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -10,35 +10,11 @@ from node.protocol import formats
 from node.protocol.commitment import Pointer
 from node.protocol.messages import Accusations, Claim, Presence, steps_in
 from node.protocol.reasons import MISSING, Reason, Status
-from node.protocol.spec import Run
+from node.protocol.v1.figures import Arrears, Probe, Track
 from node.protocol.wire import Count, Digest, Document, Hotkey, Integer, Model, Signed
 
-MICRO = 10**6
-"""Losses, statistics and evidence are in millionths."""
-NORM_UNIT = 2**24
-FACTOR_UNIT = 2**40
-WINDOWS = 4
-"""Stretches of a sequence that are ranked apart, so that training a part earns only a part."""
-
-_Rank = Annotated[int, Field(ge=-MICRO, le=MICRO)]
-
-
-class Probe(Model):
-    """What a small step along an update did to the loss."""
-
-    ranks: Annotated[
-        tuple[_Rank, ...], Field(min_length=WINDOWS, max_length=WINDOWS, fail_fast=True)
-    ]
-    """Per window: 2 AUC - 1 of the gain on assigned sequences against the gain on decoys."""
-    rank_error: Annotated[int, Field(ge=1, le=MICRO)]
-    """The standard deviation of their mean, if the miner did not train on its data."""
-    gain: Annotated[int, Field(ge=-100 * MICRO, le=100 * MICRO)]
-    """The mean fall in loss on the decoys."""
-    gain_error: Annotated[int, Field(ge=1, le=100 * MICRO)]
-
-    @property
-    def rank(self) -> int:
-        return sum(self.ranks) // WINDOWS
+if TYPE_CHECKING:
+    from node.protocol.run import Run
 
 
 class Finding(Model):
@@ -85,36 +61,6 @@ class Verdict(Model):
 class Entry(Model):
     finding: Finding
     verdict: Verdict
-
-
-class Track(Model):
-    """Sums over a hotkey's probes, in millionths. Older probes count for less."""
-
-    trials: Count = 0
-    evidence: Integer = 0
-    """Of the rank statistic in standard deviations. `variance` is that of this sum by chance."""
-    variance: Count = 0
-    shown: Annotated[
-        tuple[Integer, ...], Field(min_length=WINDOWS, max_length=WINDOWS, fail_fast=True)
-    ] = (0,) * WINDOWS
-    """Per window, of the statistic times the claimed work. `noise` is their mean's variance."""
-    noise: Count = 0
-    expected: Count = 0
-    """What `shown` would be if all claimed work had been done."""
-    harm: Count = 0
-
-
-class Arrears(Model):
-    """Claims that have been probed but not yet closed. These sums do not fade."""
-
-    tokens: Count = 0
-    shown: Integer = 0
-    noise: Count = 0
-    expected: Count = 0
-    paid: Count = 0
-    """Credit that was advanced on them."""
-    headroom: Count = 0
-    """Tokens claimed earlier and not credited. A lucky probe can earn these, and no more."""
 
 
 class Standing(Model):
@@ -176,7 +122,7 @@ class Record(Document):
 class Head:
     """The newest decided record, or the start of the run, which the run's id names."""
 
-    run: Run
+    run: "Run"
     record: Signed[Record] | None = None
 
     @property
@@ -209,11 +155,7 @@ class Head:
 
     @property
     def final(self) -> bool:
-        return self.round >= self.run.spec.rounds
-
-    def worsened_by(self, loss: int) -> bool:
-        """Whether an aggregate that gives this held-out loss must be rolled back."""
-        return loss > self.loss + self.run.spec.scoring.max_loss_rise * MICRO
+        return self.run.ends_by(self.round)
 
     def standing(self, hotkey: str, registered: int) -> Standing:
         """A new registration starts from nothing, except that it does not end a ban."""
@@ -229,7 +171,7 @@ class Head:
         claims = [e.finding.claim for e in accepted] if claim is None else [claim]
         return {
             "all_reduce_scores": {str(e.finding.uid): e.verdict.status.value for e in entries},
-            "last_allreduce_block": self.run.spec.schedule.round(self.round).tally,
+            "last_allreduce_block": self.run.round(self.round).tally,
             "inner_step": max(map(steps_in, claims), default=0),
             "block_list": sorted({stretch.block for each in claims for stretch in each}),
         }

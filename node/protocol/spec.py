@@ -1,28 +1,22 @@
 """The run spec: all that the nodes of a run must agree on."""
 
-from dataclasses import dataclass
 from math import cos, pi
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from node.protocol import formats
 from node.protocol.commitment import REPO_PATTERN
-from node.protocol.errors import Malformed
 from node.protocol.schedule import Schedule
 from node.protocol.wire import (
     Count,
     Digest,
     Hotkey,
     Model,
-    canonical,
-    check_format,
-    digest_of,
-    parse,
 )
 
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")]
 RAO_PER_TAO = 10**9
+NEWEST_PROTOCOL = 1
 
 
 class ModelSpec(Model):
@@ -137,6 +131,7 @@ class ValidatorSpec(Model):
 class Recipe(Model):
     """A run spec as its owner writes it."""
 
+    protocol: int = Field(NEWEST_PROTOCOL, ge=1, le=NEWEST_PROTOCOL)
     name: str = Field(pattern=r"^\w[\w .-]{0,63}$")
     netuid: int = Field(ge=0, lt=2**16)
     rounds: int = Field(ge=1, lt=2**31)
@@ -190,29 +185,9 @@ class Genesis(Model):
 
 
 class RunSpec(Recipe):
+    """A run spec as it is published: the owner's recipe, and what `muster genesis` pinned."""
+
     format: int = 1
+    protocol: int = Field(1, ge=1, le=NEWEST_PROTOCOL, exclude_if=lambda number: number == 1)
+    """Left out when it is 1, as release 1 refuses keys that it does not know."""
     genesis: Genesis
-
-
-@dataclass(frozen=True)
-class Run:
-    """A published run spec. Its id hashes the published bytes, so new defaults cannot rename it."""
-
-    spec: RunSpec
-    id: str
-    raw: bytes
-
-    @classmethod
-    def seal(cls, spec: RunSpec) -> "Run":
-        return cls.read(canonical(spec))
-
-    @classmethod
-    def read(cls, raw: bytes, expected: str | None = None) -> "Run":
-        if expected not in (None, digest_of(raw)):
-            raise Malformed(f"the run spec is that of run {digest_of(raw)}, not of {expected}")
-        check_format(raw, formats.RUN_SPEC, "the run spec")
-        return cls(parse(RunSpec, raw), digest_of(raw), raw)
-
-
-def tag(run_id: str, round_number: int, step: int = 0) -> str:
-    return f"{run_id[:12]}.{round_number}.{step}"

@@ -4,16 +4,19 @@ from collections import Counter
 
 from node.protocol.commitment import NIL, Pointer
 from node.protocol.draws import shuffled
-from node.protocol.spec import RAO_PER_TAO, RunSpec
+from node.protocol.rules import Rules
+from node.protocol.run import Run
+from node.protocol.spec import RAO_PER_TAO
 from node.protocol.subnet import Neuron, Subnet
 
 
-def eligible(spec: RunSpec, neuron: Neuron) -> bool:
-    rules = spec.validators
+def eligible(rules: Rules, neuron: Neuron) -> bool:
+    """Whether a hotkey may validate at all."""
+    wanted = rules.spec.validators
     return (
         neuron.permit
-        and neuron.stake >= rules.min_stake * RAO_PER_TAO
-        and (not rules.allowed or neuron.hotkey in rules.allowed)
+        and neuron.stake >= wanted.min_stake * RAO_PER_TAO
+        and (not wanted.allowed or neuron.hotkey in wanted.allowed)
     )
 
 
@@ -21,55 +24,55 @@ def vote_of(neuron: Neuron) -> Pointer | None:
     return neuron.commitment.vote if neuron.commitment else None
 
 
-def active(spec: RunSpec, subnet: Subnet, round_number: int) -> list[Neuron]:
+def active(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
     """The validators whose stake counts in a round. The first ones start as if they had voted."""
-    now = spec.schedule.round_at(subnet.block).number
+    now, rules = run.round_at(subnet.block).number, run.rules(round_number)
 
     def voted_lately(neuron: Neuron) -> bool:
         vote = vote_of(neuron)
         if vote and vote.round <= now:
-            return round_number - vote.round <= spec.validators.active_rounds
-        first = neuron.hotkey in spec.validators.first
-        return first and round_number <= spec.validators.active_rounds
+            return round_number - vote.round <= rules.spec.validators.active_rounds
+        first = neuron.hotkey in rules.spec.validators.first
+        return first and round_number <= rules.spec.validators.active_rounds
 
-    return [n for n in subnet.neurons if eligible(spec, n) and voted_lately(n)]
+    return [n for n in subnet.neurons if eligible(rules, n) and voted_lately(n)]
 
 
-def ranked(spec: RunSpec, subnet: Subnet, round_number: int) -> list[Neuron]:
+def ranked(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
     """Those who offer to validate, in the order that the block's hash draws, active ones first."""
     offers = [
         n.hotkey
         for n in subnet.neurons
-        if eligible(spec, n) and n.commitment and n.commitment.validator
+        if eligible(run.rules(round_number), n) and n.commitment and n.commitment.validator
     ]
-    counted = {n.hotkey for n in active(spec, subnet, round_number)}
+    counted = {n.hotkey for n in active(run, subnet, round_number)}
     order = sorted(shuffled(offers, "rank", subnet.hash), key=lambda key: key not in counted)
     return [subnet.by_hotkey[hotkey] for hotkey in order]
 
 
-def support(spec: RunSpec, subnet: Subnet, round_number: int) -> Counter[str]:
+def support(run: Run, subnet: Subnet, round_number: int) -> Counter[str]:
     """Record digest -> the stake that votes for it."""
     stakes: Counter[str] = Counter()
-    for neuron in active(spec, subnet, round_number):
+    for neuron in active(run, subnet, round_number):
         if (vote := vote_of(neuron)) and vote.round == round_number and vote.digest != NIL:
             stakes[vote.digest] += neuron.stake
     return stakes
 
 
-def _decides(spec: RunSpec, stake: int, voters: list[Neuron]) -> bool:
-    floor = spec.validators.min_deciding_stake * RAO_PER_TAO
+def _decides(rules: Rules, stake: int, voters: list[Neuron]) -> bool:
+    floor = rules.spec.validators.min_deciding_stake * RAO_PER_TAO
     return 2 * stake > sum(n.stake for n in voters) and stake >= floor
 
 
-def tally(spec: RunSpec, subnet: Subnet, round_number: int) -> Pointer | None:
+def tally(run: Run, subnet: Subnet, round_number: int) -> Pointer | None:
     """The record that these votes decide, or None for a void round."""
-    for name, stake in support(spec, subnet, round_number).most_common(1):
-        if _decides(spec, stake, active(spec, subnet, round_number)):
+    for name, stake in support(run, subnet, round_number).most_common(1):
+        if _decides(run.rules(round_number), stake, active(run, subnet, round_number)):
             return Pointer(round_number, name)
     return None
 
 
-def named_by_majority(spec: RunSpec, subnet: Subnet) -> Pointer | None:
+def named_by_majority(run: Run, subnet: Subnet) -> Pointer | None:
     """The newest decided record, for a node whose missed tally blocks the chain has pruned.
 
     A validator vouches for the record that it calls decided, and for a vote that has stood
@@ -78,17 +81,19 @@ def named_by_majority(spec: RunSpec, subnet: Subnet) -> Pointer | None:
 
     def vouched(neuron: Neuron) -> set[Pointer]:
         decided, vote = neuron.commitment.decided if neuron.commitment else None, vote_of(neuron)
-        in_time = vote and neuron.commitment_block <= spec.schedule.round(vote.round).tally
+        in_time = vote and neuron.commitment_block <= run.round(vote.round).tally
         return {
             pointer
             for pointer in (decided, vote if in_time else None)
             if pointer and pointer.digest != NIL
-            if spec.schedule.round(pointer.round).tally <= subnet.block
+            if run.round(pointer.round).tally <= subnet.block
         }
 
-    claims = {n.hotkey: vouched(n) for n in subnet.neurons if eligible(spec, n)}
+    rules = run.rules(run.round_at(subnet.block).number)
+    claims = {n.hotkey: vouched(n) for n in subnet.neurons if eligible(rules, n)}
     for pointer in sorted(set().union(*claims.values()), reverse=True):
-        voters = active(spec, subnet, pointer.round)
-        if _decides(spec, sum(n.stake for n in voters if pointer in claims[n.hotkey]), voters):
+        voters = active(run, subnet, pointer.round)
+        stake = sum(n.stake for n in voters if pointer in claims.get(n.hotkey, ()))
+        if _decides(run.rules(pointer.round), stake, voters):
             return pointer
     return None

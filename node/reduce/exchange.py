@@ -13,8 +13,9 @@ import numpy as np
 
 from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
-from node.protocol.record import FACTOR_UNIT, NORM_UNIT, Outcome, Record
+from node.protocol.record import Outcome, Record
 from node.protocol.spec import ExchangeSpec
+from node.protocol.units import FACTOR_UNIT, NORM_UNIT
 from node.reduce import kernels
 from node.reduce.codecs import Codec, Float32, TwoBit
 from node.reduce.layout import Vector, piece_ranges

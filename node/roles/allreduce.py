@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import suppress
 
 from node.observe.events import Reduced
-from node.protocol.admission import convict
+from node.protocol.accusations import convict
 from node.protocol.calls import Method, Reply, Request
 from node.protocol.errors import Malformed, Refused, Unavailable
 from node.protocol.messages import MAX_ACCUSATIONS, Attestation, Manifest

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from node.protocol.errors import Malformed, Outdated
 from node.protocol.record import Head
-from node.protocol.spec import Run, tag
+from node.protocol.run import Run, tag
 from node.protocol.wire import MAX_DOCUMENT_BYTES
 from node.reduce.state import State
 from node.roles.ports import Hub

@@ -39,10 +39,10 @@ class Ballot:
 
     async def _settle(self, subnet: Subnet) -> None:
         """If the votes are split, all move to the same record: the one with the most stake."""
-        spec, number = self._node.spec, self._now.number
-        if self._vote and tally(spec, subnet, number) == Pointer(number, self._vote):
+        run, number = self._node.run, self._now.number
+        if self._vote and tally(run, subnet, number) == Pointer(number, self._vote):
             return
-        stakes = support(spec, subnet, number)
+        stakes = support(run, subnet, number)
 
         def backing(hotkey: str) -> int:
             return -stakes[_standing_vote(subnet, hotkey, number) or NIL]
@@ -54,7 +54,7 @@ class Ballot:
     async def _best(self, subnet: Subnet, hotkeys: list[str]) -> str | None:
         """The first record that holds: the one with a majority already, then these validators'."""
         votes = {key: _standing_vote(subnet, key, self._now.number) for key in self._ranking}
-        leading = tally(self._node.spec, subnet, self._now.number)
+        leading = tally(self._node.run, subnet, self._now.number)
         for name in dict.fromkeys([leading.digest if leading else None, *map(votes.get, hotkeys)]):
             voters = [hotkey for hotkey, vote in votes.items() if vote == name]
             if name and self._bench and await self._bench.approves(name, voters):

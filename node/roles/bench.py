@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from node.observe.events import Trouble
 from node.proof.examiner import Docket, Draft, Examiner
-from node.protocol.admission import manifest_fault
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.messages import Presence
 from node.protocol.reasons import MISSING, Reason
@@ -13,6 +12,7 @@ from node.protocol.record import Finding, Record
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.tally import eligible
+from node.protocol.v1.admission import manifest_fault
 from node.protocol.wire import Signed, seal
 from node.roles.context import Node
 from node.roles.fetcher import Fetcher
@@ -93,7 +93,8 @@ class Bench:
         if (body.round, body.parent) != (self._now.number, self._follower.head.digest):
             raise Malformed("it is not for this round, on the last decided record")
         if not (
-            (proposer := self._subnet.by_hotkey.get(body.signer)) and eligible(node.spec, proposer)
+            (proposer := self._subnet.by_hotkey.get(body.signer))
+            and eligible(node.run.rules(body.round), proposer)
         ):
             raise Malformed("it is not signed by a validator")
         findings = [entry.finding for entry in body.entries]

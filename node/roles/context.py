@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from node.config.schema import NodeConfig
 from node.observe.events import Emit, Entered, Phase, Trouble
 from node.protocol.errors import ConfigError, Malformed, Unavailable
-from node.protocol.spec import Run, RunSpec
+from node.protocol.run import Run
+from node.protocol.spec import RunSpec
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.wire import Signer, Verify
 from node.reduce.exchange import Exchange

@@ -7,9 +7,10 @@ from node.observe.events import Applied, Judged, Recorded, Restored, Synced, Tro
 from node.protocol.commitment import Pointer
 from node.protocol.errors import ConfigError, Malformed, Outdated, Pruned, Unavailable
 from node.protocol.explanation import explain
-from node.protocol.record import MICRO, Head, Outcome, Record
-from node.protocol.spec import RunSpec
+from node.protocol.record import Head, Outcome, Record
+from node.protocol.run import Run
 from node.protocol.tally import named_by_majority, tally
+from node.protocol.units import MICRO
 from node.protocol.wire import Signed
 from node.reduce.outer import OuterStep
 from node.reduce.state import State
@@ -25,14 +26,14 @@ REPLAY_ROUNDS = 8
 
 
 async def newest_decided(
-    chain: Chain, spec: RunSpec, last: int, after: int
+    chain: Chain, run: Run, last: int, after: int
 ) -> tuple[Pointer | None, bool]:
     """Look at the tallies from round `last` back to the one after `after`. False if unsure."""
     for number in range(last, after, -1):
         try:
-            found = tally(spec, await chain.subnet(spec.schedule.round(number).tally), number)
+            found = tally(run, await chain.subnet(run.round(number).tally), number)
         except Pruned:
-            found = named_by_majority(spec, await chain.subnet(await chain.head()))
+            found = named_by_majority(run, await chain.subnet(await chain.head()))
             return found, found is not None
         if found:
             return found, True
@@ -77,7 +78,7 @@ class Follower:
         node = self._node
         if self.decided.round < node.spec.rounds:
             last = node.spec.schedule.round_at(block).number - 1
-            found, sure = await newest_decided(node.chain, node.spec, last, self._tallied)
+            found, sure = await newest_decided(node.chain, node.run, last, self._tallied)
             self.decided = max(self.decided, found or self.decided)
             if last > max(self._looked, self.decided.round):
                 node.emit(Void(last))

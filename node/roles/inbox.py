@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from node.protocol.admission import convict, exclusions
+from node.protocol.accusations import convict
 from node.protocol.calls import Method, Reply, Request
 from node.protocol.errors import Malformed, Refused, Unavailable
 from node.protocol.messages import MAX_ACCUSATIONS, Heartbeat, Manifest, Presence, Receipt
 from node.protocol.reasons import Reason
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
+from node.protocol.v1.admission import exclusions
 from node.protocol.wire import digest_of, seal, unseal
 from node.roles.context import Node
 from node.roles.fetcher import Fetcher, read_document

@@ -32,8 +32,8 @@ class Peers:
 
     def validators(self, subnet: Subnet | None = None) -> list[Neuron]:
         """Best rank first. This node is among them if it is one."""
-        subnet, spec = subnet or self._book, self._node.spec
-        return ranked(spec, subnet, spec.schedule.round_at(subnet.block).number)
+        subnet, run = subnet or self._book, self._node.run
+        return ranked(run, subnet, run.round_at(subnet.block).number)
 
     def other_validators(self, subnet: Subnet | None = None) -> list[str]:
         return [n.hotkey for n in self.validators(subnet) if n.hotkey != self._node.hotkey]

@@ -9,7 +9,7 @@ from pathlib import Path
 from node.observe.events import Published
 from node.protocol.messages import Claim, Manifest, steps_in
 from node.protocol.record import Head, Record
-from node.protocol.spec import tag
+from node.protocol.run import tag
 from node.protocol.wire import Signed
 from node.reduce.state import State
 from node.roles.context import Node

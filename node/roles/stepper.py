@@ -6,9 +6,9 @@ from contextlib import suppress
 from time import perf_counter
 
 from node.observe.events import Trained, Trouble
-from node.protocol.admission import oldest_block
 from node.protocol.errors import Unavailable
 from node.protocol.messages import MAX_STRETCHES
+from node.protocol.v1.admission import oldest_block
 from node.roles.context import Node
 from node.roles.tasks import beside
 from node.roles.worker import Diverged, Worker

@@ -41,7 +41,7 @@ class Validator:
         with node.phase(now.number, Phase.DELIVERING):
             await self._report(now, subnet)
             await node.chain.wait(now.deliver)
-        if (me := subnet.by_hotkey.get(node.hotkey)) and eligible(node.spec, me):
+        if (me := subnet.by_hotkey.get(node.hotkey)) and eligible(node.run.rules(now.number), me):
             with node.phase(now.number, Phase.JUDGING):
                 bench = await self._judge(now, subnet)
             ranking = [neuron.hotkey for neuron in self._peers.validators(subnet)]

@@ -10,8 +10,10 @@ from pydantic import Field
 
 from node.protocol.errors import Malformed
 from node.protocol.messages import Claim, steps_in
-from node.protocol.record import MICRO, Head
-from node.protocol.spec import Recipe, Run, tag
+from node.protocol.record import Head
+from node.protocol.run import Run, tag
+from node.protocol.spec import Recipe
+from node.protocol.units import MICRO
 from node.protocol.wire import Digest, Document, Signer, canonical, digest_of, seal
 from node.reduce.layout import Layout
 from node.reduce.state import State, digest_tensors, flatten

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.record import Head, Record
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.protocol.wire import Verify, unseal
 from node.reduce.layout import Layout
 from node.reduce.state import State

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from node.protocol import formats
-from node.protocol.spec import tag
+from node.protocol.run import tag
 from node.store.files import format_in, read_tensors
 
 RECORD = "record.json"

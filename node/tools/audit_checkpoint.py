@@ -7,7 +7,7 @@ from node.chain.keys import verify
 from node.protocol.errors import Malformed, printable
 from node.protocol.messages import steps_in
 from node.protocol.record import Head
-from node.protocol.spec import Run, tag
+from node.protocol.run import Run, tag
 from node.protocol.wire import canonical, digest_of, unseal
 from node.store import checkpoint, history
 from node.store.checkpoint import Contents, read_part

@@ -7,9 +7,8 @@ from pathlib import Path
 from node.chain.keys import verify
 from node.data.opening import DataAccess
 from node.proof.examiner import Docket, Examiner
-from node.protocol.admission import convict
+from node.protocol.accusations import convict
 from node.protocol.errors import Malformed, Pruned, Unavailable
-from node.protocol.judge import judge
 from node.protocol.messages import Manifest
 from node.protocol.record import Head, Outcome, Record
 from node.protocol.rewards import same_weights, weights
@@ -157,7 +156,7 @@ class Audit:
 
     async def compare_weights(self, chain: Chain) -> None:
         subnet = await chain.subnet(await chain.head())
-        for neuron in active(self._run.spec, subnet, self.head.round):
+        for neuron in active(self._run, subnet, self.head.round):
             shown = await chain.weights(neuron.uid)
             rounds = [number for number, shares in self._weights if same_weights(shares, shown)]
             verdict = f"are those of round {rounds[-1]}" if rounds else "fit no recent record"
@@ -168,9 +167,9 @@ def _check_verdicts(parent: Head, record: Record) -> None:
     findings = [entry.finding for entry in record.entries]
     if any(f.probe and not (f.claim and f.norm) for f in findings):
         raise Malformed("it has a probe of an update without steps")
-    judged = judge(
-        parent, record.round, findings, {convict(parent, a, verify) for a in record.accusations}
-    )
+    rules = parent.run.rules(record.round)
+    convicts = {convict(parent, each, verify) for each in record.accusations}
+    judged = rules.verdicts(parent, findings, convicts)
     for theirs, ours in zip(record.entries, judged.entries, strict=True):
         if theirs != ours:
             raise Malformed(
@@ -178,7 +177,9 @@ def _check_verdicts(parent: Head, record: Record) -> None:
             )
     if (record.standings, record.norm) != (judged.standings, judged.norm):
         raise Malformed("the running totals do not follow from the verdicts")
-    outcome = Outcome.ROLLED_BACK if parent.worsened_by(record.trial_loss) else Outcome.APPLIED
+    outcome = (
+        Outcome.ROLLED_BACK if rules.rolls_back(parent, record.trial_loss) else Outcome.APPLIED
+    )
     outcome = outcome if record.accepted else Outcome.EMPTY
     if (record.outcome, record.loss) != (
         outcome,
@@ -188,14 +189,14 @@ def _check_verdicts(parent: Head, record: Record) -> None:
 
 
 async def compare_votes(chain: Chain, head: Head, say: Say) -> None:
-    spec = head.run.spec
+    run = head.run
     block = await chain.head()
-    if spec.schedule.round(head.round).tally > block:
+    if run.round(head.round).tally > block:
         raise Malformed(f"the chain has not reached the tally of round {head.round}")
     try:
-        found = tally(spec, await chain.subnet(spec.schedule.round(head.round).tally), head.round)
+        found = tally(run, await chain.subnet(run.round(head.round).tally), head.round)
     except Pruned:
-        found, _ = await newest_decided(chain, spec, spec.schedule.round_at(block).number - 1, 0)
+        found, _ = await newest_decided(chain, run, run.round_at(block).number - 1, 0)
         if not found or found.round > head.round:
             return say(f"not checked: the chain no longer shows the votes of round {head.round}")
     if found != head.pointer:

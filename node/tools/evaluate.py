@@ -10,8 +10,9 @@ from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
 from node.proof.prober import held_out_loss
 from node.protocol.errors import ConfigError, Malformed
-from node.protocol.record import MICRO
-from node.protocol.spec import DataSpec, Run
+from node.protocol.run import Run
+from node.protocol.spec import DataSpec
+from node.protocol.units import MICRO
 from node.reduce.state import flatten
 from node.roles import archive
 from node.store import checkpoint

@@ -14,7 +14,8 @@ from node.hub.datasets import DataSet
 from node.proof.prober import held_out_loss
 from node.protocol.errors import ConfigError
 from node.protocol.record import Head
-from node.protocol.spec import DataSpec, Genesis, Recipe, Run, RunSpec
+from node.protocol.run import Run
+from node.protocol.spec import DataSpec, Genesis, Recipe, RunSpec
 from node.reduce.state import State, digest_tensors
 from node.store import checkpoint
 from node.store.files import digest_file, write_bytes

@@ -11,7 +11,7 @@ from typing import Any
 from node.data.text import decode_text, read_file
 from node.protocol.errors import ConfigError, printable
 from node.protocol.reasons import Status
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.store import checkpoint
 from node.tools.results import RESULTS, curve
 

@@ -8,7 +8,7 @@ from node.chain.keys import verify
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.protocol.wire import Signed, unseal
 from node.roles import archive
 from node.roles.ports import Hub

@@ -14,7 +14,7 @@ from node.devnet.swarm import Seat, Swarm
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
-from node.protocol.spec import tag
+from node.protocol.run import tag
 from node.roles import archive
 from node.store.checkpoint import METADATA_KEYS
 from node.training import fresh

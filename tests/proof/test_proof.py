@@ -12,8 +12,9 @@ from node.proof.prober import Prober, Setting
 from node.proof.statistics import rank_test
 from node.protocol.errors import Malformed
 from node.protocol.messages import Manifest, Stretch
-from node.protocol.record import NORM_UNIT, Outcome
+from node.protocol.record import Outcome
 from node.protocol.rewards import weights
+from node.protocol.units import NORM_UNIT
 from tests.support import STDLIB, key
 
 NO_WORK = ["noise", "copier", "wrong-data", "head-only", "flipped", "malformed", "nan"]

@@ -3,11 +3,12 @@ from collections import Counter
 import pytest
 
 from node.chain.keys import verify
-from node.protocol.admission import convict, exclusions, manifest_fault
-from node.protocol.agreement import check_findings
+from node.protocol.accusations import convict
 from node.protocol.errors import Malformed
 from node.protocol.messages import Attestation, Manifest, Stretch
 from node.protocol.record import Head
+from node.protocol.v1.admission import exclusions, manifest_fault
+from node.protocol.v1.agreement import check_findings
 from node.protocol.wire import seal
 from tests.support import ZEROS, arrival, decide, key, make_run, probed
 

@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from node.protocol.admission import exclusions
-from node.protocol.calibration import estimate_work, expected_rank
 from node.protocol.explanation import explain
 from node.protocol.messages import Presence
 from node.protocol.reasons import MEANINGS, Reason, Status
-from node.protocol.record import FACTOR_UNIT, Head
+from node.protocol.record import Head
 from node.protocol.rewards import weights
+from node.protocol.units import FACTOR_UNIT
+from node.protocol.v1.admission import exclusions
+from node.protocol.v1.calibration import estimate_work, expected_rank
 from tests.support import ROUND_TOKENS, ZEROS, arrival, decide, key, make_run, probed, verdict
 
 START = Head(make_run(scoring={"grace_rounds": 0}))

@@ -15,7 +15,7 @@ from node.protocol.commitment import MAX_BYTES, REPO_PATTERN, Address, Commitmen
 from node.protocol.errors import Malformed
 from node.protocol.messages import Attestation, Heartbeat, Manifest, Presence, Receipt, Stretch
 from node.protocol.record import Head, Record
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.protocol.wire import MAX_DOCUMENT_BYTES, canonical, seal, unseal
 from tests.support import ZEROS, decide, key, make_run, probed
 

@@ -2,6 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from node.protocol.commitment import NIL, Commitment, Pointer
+from node.protocol.run import Run
 from node.protocol.schedule import Schedule
 from node.protocol.spec import RAO_PER_TAO, ValidatorSpec
 from node.protocol.subnet import Neuron, Subnet, commitment_for
@@ -9,7 +10,7 @@ from node.protocol.tally import named_by_majority, ranked, tally
 from tests.support import ZEROS, key, make_run
 
 A, B = "a" * 64, "b" * 64
-SPEC = make_run(validators=(0, 1, 2)).spec
+RUN = make_run(validators=(0, 1, 2))
 
 
 def voter(uid, stake, vote=None, decided=None, permit=True, written=0):
@@ -20,75 +21,76 @@ def voter(uid, stake, vote=None, decided=None, permit=True, written=0):
 
 
 def at_tally(number, *neurons, block_hash=ZEROS):
-    return Subnet(SPEC.schedule.round(number).tally, block_hash, neurons)
+    return Subnet(RUN.round(number).tally, block_hash, neurons)
 
 
 def with_rules(**rules):
-    return SPEC.model_copy(update={"validators": ValidatorSpec(first=[key(0).hotkey], **rules)})
+    validators = ValidatorSpec(first=[key(0).hotkey], **rules)
+    return Run.seal(RUN.spec.model_copy(update={"validators": validators}))
 
 
 def test_more_than_half_of_the_stake_decides():
     subnet = at_tally(9, voter(0, 51, (9, A)), voter(1, 25, (9, B)), voter(2, 24, (9, B)))
-    assert tally(SPEC, subnet, 9) == Pointer(9, A)
+    assert tally(RUN, subnet, 9) == Pointer(9, A)
 
 
 def test_exactly_half_does_not():
-    assert tally(SPEC, at_tally(9, voter(0, 5, (9, A)), voter(1, 5, (9, B))), 9) is None
+    assert tally(RUN, at_tally(9, voter(0, 5, (9, A)), voter(1, 5, (9, B))), 9) is None
 
 
 @pytest.mark.parametrize(
     ("vote", "counts"), [((9, NIL), True), ((5, B), True), ((4, B), False), ((99, B), False)]
 )
 def test_only_a_recent_vote_keeps_stake_in_the_count(vote, counts):
-    assert (tally(SPEC, at_tally(9, voter(0, 1, (9, A)), voter(1, 9, vote)), 9) is None) == counts
+    assert (tally(RUN, at_tally(9, voter(0, 1, (9, A)), voter(1, 9, vote)), 9) is None) == counts
 
 
 def test_nil_votes_decide_nothing():
-    assert tally(SPEC, at_tally(9, voter(0, 1, (9, NIL))), 9) is None
+    assert tally(RUN, at_tally(9, voter(0, 1, (9, NIL))), 9) is None
 
 
 def test_the_first_validators_count_before_they_have_voted():
-    assert tally(SPEC, at_tally(1, voter(7, 1, (1, A)), voter(0, 9)), 1) is None
-    assert tally(SPEC, at_tally(5, voter(7, 1, (5, A)), voter(0, 9)), 5)
+    assert tally(RUN, at_tally(1, voter(7, 1, (1, A)), voter(0, 9)), 1) is None
+    assert tally(RUN, at_tally(5, voter(7, 1, (5, A)), voter(0, 9)), 5)
 
 
 @pytest.mark.parametrize(
-    ("spec", "permit"),
+    ("run", "permit"),
     [
-        (SPEC, False),
+        (RUN, False),
         (with_rules(min_stake=10), True),
         (with_rules(min_deciding_stake=10), True),
         (with_rules(allowed=[key(0).hotkey]), True),
     ],
 )
-def test_permit_stake_floors_and_the_allowed_list_each_bind(spec, permit):
-    assert tally(SPEC, at_tally(9, voter(1, 9, (9, A))), 9)
-    assert tally(spec, at_tally(9, voter(1, 9, (9, A), permit=permit)), 9) is None
+def test_permit_stake_floors_and_the_allowed_list_each_bind(run, permit):
+    assert tally(RUN, at_tally(9, voter(1, 9, (9, A))), 9)
+    assert tally(run, at_tally(9, voter(1, 9, (9, A), permit=permit)), 9) is None
 
 
 def test_ranks_change_with_the_block_and_put_the_active_first():
     neurons = voter(0, 1, (8, A)), voter(1, 1, (8, A)), voter(2, 1, (1, A))
     orders = {
-        tuple(n.uid for n in ranked(SPEC, at_tally(9, *neurons, block_hash=str(h)), 9))
+        tuple(n.uid for n in ranked(RUN, at_tally(9, *neurons, block_hash=str(h)), 9))
         for h in range(20)
     }
     assert orders == {(0, 1, 2), (1, 0, 2)}
 
 
 def test_after_pruning_a_standing_vote_and_a_named_record_add_up():
-    in_time = SPEC.schedule.round(9).tally
+    in_time = RUN.round(9).tally
     neurons = (
         voter(0, 1, (9, A), (8, B), written=in_time),
         voter(1, 1, (10, NIL), (9, A)),
         voter(2, 1, (8, B)),
     )
-    assert named_by_majority(SPEC, at_tally(30, *neurons)) == Pointer(9, A)
+    assert named_by_majority(RUN, at_tally(30, *neurons)) == Pointer(9, A)
 
 
 def test_after_pruning_late_votes_and_a_minoritys_word_do_not_count():
-    late = SPEC.schedule.round(9).tally + 1
+    late = RUN.round(9).tally + 1
     honest = [voter(uid, 1, (9, A), (8, B), written=late) for uid in (0, 1)]
-    assert named_by_majority(SPEC, at_tally(10, *honest, voter(2, 1, (10, A), (10, A)))) == Pointer(
+    assert named_by_majority(RUN, at_tally(10, *honest, voter(2, 1, (10, A), (10, A)))) == Pointer(
         8, B
     )
 

@@ -7,7 +7,7 @@ from node.protocol.calls import Method, Request, pack, unpack
 from node.protocol.draws import draw, sample
 from node.protocol.errors import Malformed, Outdated, printable
 from node.protocol.messages import Heartbeat, Presence, Receipt
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.protocol.wire import canonical, seal, unseal
 from tests.support import ZEROS, key, make_run
 

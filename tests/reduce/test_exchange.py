@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.reasons import Reason
-from node.protocol.record import FACTOR_UNIT, NORM_UNIT
 from node.protocol.spec import ExchangeSpec
+from node.protocol.units import FACTOR_UNIT, NORM_UNIT
 from node.protocol.wire import digest_of, parse
 from node.reduce import threads
 from node.reduce.codecs import TwoBit

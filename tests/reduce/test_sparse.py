@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
-from node.protocol.record import FACTOR_UNIT
 from node.protocol.spec import ExchangeSpec
+from node.protocol.units import FACTOR_UNIT
 from node.reduce.exchange import Exchange, Part
 from node.reduce.layout import Layout
 from node.reduce.sparse import BLOCK, KEPT, Sparse

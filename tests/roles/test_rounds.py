@@ -24,7 +24,7 @@ from node.observe.events import (
 from node.protocol.calls import Method, Reply, unpack
 from node.protocol.errors import Unavailable
 from node.protocol.messages import Manifest, steps_in
-from node.protocol.record import FACTOR_UNIT
+from node.protocol.units import FACTOR_UNIT
 from node.reduce.layout import Layout
 from node.store import history
 from node.store.deny import DenyList

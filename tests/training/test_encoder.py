@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from node.protocol.record import FACTOR_UNIT
 from node.protocol.spec import ExchangeSpec
+from node.protocol.units import FACTOR_UNIT
 from node.reduce.exchange import Exchange, Part
 from node.reduce.layout import Layout
 from node.reduce.state import State

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from node.proof.examiner import Docket, Draft, Examiner
 from node.protocol.reasons import Reason
-from node.protocol.record import MICRO, WINDOWS, Record
+from node.protocol.record import Record
+from node.protocol.units import MICRO
+from node.protocol.v1.figures import WINDOWS
 
 
 class Liar(Examiner):

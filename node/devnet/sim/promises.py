@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from node.observe.events import Applied, Event, Judged, WeightsSet
 from node.protocol.reasons import Status
-from node.protocol.spec import Run
+from node.protocol.run import Run
 
 
 class BrokenPromise(AssertionError):

@@ -12,7 +12,8 @@ from node.data.local import LocalCorpus
 from node.devnet.reference import amended
 from node.proof.prober import Scale, held_out_loss
 from node.protocol.record import Head
-from node.protocol.spec import DataSpec, Genesis, Run, RunSpec
+from node.protocol.run import Run
+from node.protocol.spec import DataSpec, Genesis, RunSpec
 from node.reduce.layout import Layout, Vector
 from node.reduce.state import State, digest_tensors
 from node.reduce.vectors import Ranged

@@ -32,8 +32,8 @@ from node.observe.events import Event
 from node.proof.examiner import Examiner
 from node.proof.prober import Prober
 from node.protocol.commitment import Address, Commitment
+from node.protocol.run import tag
 from node.protocol.schedule import Round
-from node.protocol.spec import tag
 from node.protocol.wire import digest_of
 from node.reduce.exchange import Exchange
 from node.roles.context import Node

@@ -19,7 +19,8 @@ from node.hub.client import HubClient
 from node.p2p.identity import check_port
 from node.protocol.commitment import Address
 from node.protocol.errors import MusterError, printable, redacted
-from node.protocol.spec import RAO_PER_TAO, Run
+from node.protocol.run import Run
+from node.protocol.spec import RAO_PER_TAO
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.tally import eligible
 from node.roles import archive
@@ -143,9 +144,10 @@ class Doctor:
     def _permit(self) -> Diagnosis:
         if not self._validator:
             return passed("a miner needs none")
-        me, spec = _given(self._me, "registration"), _given(self._run, "run").spec
+        me, run = _given(self._me, "registration"), _given(self._run, "run")
+        spec = (rules := run.rules(run.round_at(self._head or 0).number)).spec
         detail = f"{'a' if me.permit else 'no'} permit, and a stake of {me.stake / RAO_PER_TAO:g}"
-        if eligible(spec, me):
+        if eligible(rules, me):
             return passed(detail)
         if spec.validators.allowed and me.hotkey not in spec.validators.allowed:
             return Diagnosis(Result.FAIL, "the run does not allow this hotkey to validate", "Mine.")

@@ -12,7 +12,7 @@ from node.p2p.identity import check_port
 from node.protocol.calls import max_message_bytes
 from node.protocol.commitment import Address, Commitment
 from node.protocol.errors import Unavailable
-from node.protocol.spec import Run
+from node.protocol.run import Run
 from node.reduce.exchange import Exchange
 from node.roles.context import Node
 from node.roles.peers import Peers

@@ -7,7 +7,9 @@ narrow to turn no work into proven work. Whatever is not measured must match exa
 from collections.abc import Sequence
 
 from node.protocol.errors import Malformed
-from node.protocol.record import MICRO, Finding, Probe, Record
+from node.protocol.record import Finding
+from node.protocol.units import MICRO
+from node.protocol.v1.figures import Probe
 
 MAX_ERROR = 0.5
 """Of one figure, in its standard errors."""
@@ -47,9 +49,3 @@ def _gaps(uid: int, their: Probe, our: Probe) -> tuple[float, float]:
     ):
         raise Malformed(f"its measurements of UID {uid} are off")
     return gaps
-
-
-def check_record(theirs: Record, ours: Record) -> None:
-    for field in Record.model_fields:
-        if getattr(theirs, field) != getattr(ours, field):
-            raise Malformed(f"the field '{field}' does not follow from its findings")

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from itertools import pairwise
 from math import sqrt
 
-from node.protocol.calibration import weighted_median
 from node.protocol.draws import shuffled
-from node.protocol.errors import Malformed
-from node.protocol.messages import Attestation, Manifest, steps_in
+from node.protocol.messages import Manifest, steps_in
 from node.protocol.reasons import Reason
-from node.protocol.record import NORM_UNIT, Finding, Head
-from node.protocol.wire import Verify, unseal
+from node.protocol.record import Finding, Head
+from node.protocol.units import NORM_UNIT
+from node.protocol.v1.calibration import weighted_median
 
 
 def oldest_block(parent: Head, hotkey: str, registered: int) -> int:
@@ -42,17 +41,6 @@ def manifest_fault(
     ):
         return Reason.BAD_BLOCK_LIST
     return None
-
-
-def convict(parent: Head, accusation: str, verify: Verify | None) -> str:
-    """The hotkey that is proven to have signed a wrong piece of the parent's aggregate."""
-    claim = unseal(Attestation, accusation.encode(), verify).body
-    pieces = parent.record.body.aggregate if parent.record else ()
-    if claim.record != parent.digest or claim.index >= len(pieces):
-        raise Malformed("the accusation is not about the last decided record")
-    if claim.piece == pieces[claim.index]:
-        raise Malformed("the accused piece is right")
-    return claim.signer
 
 
 def exclusions(

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import sqrt
 
-from node.protocol.calibration import expected_rank, implied_signal, weighted_median
 from node.protocol.messages import Claim, steps_in
-from node.protocol.record import MICRO, WINDOWS, Probe, Track
 from node.protocol.spec import RunSpec
+from node.protocol.units import MICRO
+from node.protocol.v1.calibration import expected_rank, implied_signal, weighted_median
+from node.protocol.v1.figures import WINDOWS, Probe, Track
 
 PROVEN = 4.0
 """Standard deviations of evidence that prove work. Chance reaches them once in 30,000 rounds."""

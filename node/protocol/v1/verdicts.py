@@ -4,9 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 
-from node.protocol.calibration import estimate_work, expected_rank, weighted_median
-from node.protocol.credit import accrue, settle
-from node.protocol.evidence import (
+from node.protocol.messages import Presence
+from node.protocol.reasons import MEANINGS, Reason, Status
+from node.protocol.record import Entry, Finding, Head, Standing, Verdict
+from node.protocol.rules import Verdicts
+from node.protocol.units import FACTOR_UNIT, MICRO
+from node.protocol.v1.calibration import estimate_work, expected_rank, weighted_median
+from node.protocol.v1.credit import accrue, credit_due
+from node.protocol.v1.evidence import (
     CLEARLY,
     PROVEN,
     Reading,
@@ -17,19 +22,7 @@ from node.protocol.evidence import (
     reference_signal,
     usual_signal,
 )
-from node.protocol.messages import Presence
-from node.protocol.reasons import MEANINGS, Reason, Status
-from node.protocol.record import (
-    FACTOR_UNIT,
-    MICRO,
-    Arrears,
-    Entry,
-    Finding,
-    Head,
-    Standing,
-    Track,
-    Verdict,
-)
+from node.protocol.v1.figures import Arrears, Track
 
 LEAST_SHARE = 0.25
 """An update is unproven if it clearly shows less than this share of what its peers' show."""
@@ -45,13 +38,6 @@ _WITHOUT_UPDATE = {
 
 
 @dataclass(frozen=True)
-class Judgement:
-    entries: tuple[Entry, ...]
-    standings: dict[str, Standing]
-    norm: int
-
-
-@dataclass(frozen=True)
 class _Ruling:
     reason: Reason
     standing: Standing
@@ -61,9 +47,9 @@ class _Ruling:
     weight: int = 0
 
 
-def judge(
+def give_verdicts(
     parent: Head, round_number: int, findings: Sequence[Finding], convicts: set[str]
-) -> Judgement:
+) -> Verdicts:
     before = {f.hotkey: parent.standing(f.hotkey, f.registered) for f in findings}
     spec = parent.run.spec
     readings = {
@@ -94,11 +80,14 @@ def judge(
         after = _account(parent, round_number, ruling, finding.hotkey in convicts)
         if after != Standing(registered=finding.registered):
             standings[finding.hotkey] = after
-    return Judgement(entries, standings, norm)
+    return Verdicts(entries, standings, norm)
 
 
 def _in_grace(parent: Head, readings: Iterable[Reading]) -> bool:
-    """It lasts until somebody is proven, or a model too raw for the proof would stay so."""
+    """Whether unproven updates are still averaged, as they are until some miner is proven.
+
+    A new model gives the proof no signal, and would otherwise never train.
+    """
     rounds = parent.run.spec.scoring.grace_rounds
     credited = any(standing.credit for standing in parent.standings.values())
     proven = credited or any(reading.confidence >= PROVEN for reading in readings)
@@ -143,7 +132,7 @@ def _rule(
             track = track.model_copy(update={"evidence": min(track.evidence, 0)})
     elif proven and weight > 0:
         reason = Reason.ACCEPTED
-        credit, arrears = settle(arrears, track, reading.work, signal)
+        credit, arrears = credit_due(arrears, track, reading.work, signal)
     elif grace:
         reason = Reason.GRACE
     else:

@@ -8,9 +8,10 @@ precise figure. Until then each round pays an advance, and a later round correct
 
 from math import sqrt
 
-from node.protocol.calibration import estimate_work, expected_rank
-from node.protocol.evidence import Reading, coverage, expectation, level
-from node.protocol.record import MICRO, Arrears, Track
+from node.protocol.units import MICRO
+from node.protocol.v1.calibration import estimate_work, expected_rank
+from node.protocol.v1.evidence import Reading, coverage, expectation, level
+from node.protocol.v1.figures import Arrears, Track
 
 PRECISION = 0.08
 """The relative error at which claims are closed."""
@@ -30,7 +31,7 @@ def accrue(arrears: Arrears, reading: Reading, signal: float, tokens: int) -> Ar
     )
 
 
-def settle(arrears: Arrears, track: Track, work: float, signal: float) -> tuple[int, Arrears]:
+def credit_due(arrears: Arrears, track: Track, work: float, signal: float) -> tuple[int, Arrears]:
     """A proven miner's credit for this round, and the claims that are still open after it."""
     limit = arrears.tokens + arrears.headroom
     earned = min(round(arrears.tokens * _share(arrears, track, work, signal)), limit)

@@ -1,0 +1,78 @@
+"""What every protocol must decide. `Run.rules` gives the answers for one round."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from node.protocol.errors import Malformed
+from node.protocol.messages import Manifest
+from node.protocol.reasons import Reason
+from node.protocol.record import Entry, Finding, Head, Record, Standing
+from node.protocol.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """The part of a record that follows exactly from its parent and its findings."""
+
+    entries: tuple[Entry, ...]
+    standings: dict[str, Standing]
+    norm: int
+
+
+@dataclass(frozen=True)
+class Rules(ABC):
+    """One round's settings, and its protocol's decisions. Ask the run again for the next round.
+
+    `parent` is always the newest record that was decided before this round.
+    """
+
+    spec: RunSpec
+    """The settings that hold in this round."""
+    round: int
+
+    def most_steps(self, parent: Head) -> int:
+        """The most steps that an update may claim. Void rounds since the parent add theirs."""
+        return self.spec.training.allowance(self.round - parent.round)
+
+    def learning_rate(self, parent: Head, steps_taken: int) -> float:
+        """The rate of a miner's next step, after this many on top of the parent's state."""
+        training = self.spec.training
+        return training.rate(parent.round * training.inner_steps + steps_taken, self.spec.rounds)
+
+    @abstractmethod
+    def oldest_block(self, parent: Head, hotkey: str, registered: int) -> int:
+        """The first block whose data a hotkey may claim."""
+
+    @abstractmethod
+    def exclusions(
+        self, parent: Head, block_hash: str, submitters: Iterable[str], convicts: set[str]
+    ) -> dict[str, Reason]:
+        """The hotkeys whose updates are not judged in this round, and why."""
+
+    @abstractmethod
+    def manifest_fault(self, parent: Head, finding: Finding, manifest: Manifest) -> Reason | None:
+        """What is wrong with a manifest, as far as that can be told without its pieces."""
+
+    @abstractmethod
+    def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:
+        """`convicts` are the hotkeys that are proven to have signed a wrong piece."""
+
+    @abstractmethod
+    def rolls_back(self, parent: Head, trial_loss: int) -> bool:
+        """Whether an aggregate that gives this held-out loss is thrown away."""
+
+    @abstractmethod
+    def check_findings(self, theirs: Sequence[Finding], ours: Sequence[Finding]) -> None:
+        """Raises Malformed if a proposer's findings are further from ours than machines differ."""
+
+    @abstractmethod
+    def check_loss(self, theirs: int, ours: int) -> None:
+        """The same for a held-out loss."""
+
+
+def check_record(theirs: Record, ours: Record) -> None:
+    """`ours` was derived from their findings, so the two must be equal."""
+    for field in Record.model_fields:
+        if getattr(theirs, field) != getattr(ours, field):
+            raise Malformed(f"the field '{field}' does not follow from its findings")
