@@ -11,6 +11,7 @@ from bittensor.intents.weights import SetWeights, clip_to_max_weight
 
 from node.chain.connection import Connection
 from node.chain.keys import Key
+from node.protocol.commitment import unreadable_format
 from node.protocol.errors import ConfigError, Pruned, Refused, Unavailable
 from node.protocol.schedule import KEPT_BLOCKS
 from node.protocol.subnet import Neuron, Subnet, WeightRules, commitment_for
@@ -71,7 +72,7 @@ class SubtensorChain:
         return neurons
 
     def _neuron(self, neuron: Any, slot: Mapping[str, Any]) -> Neuron:
-        fields = slot.get("info", {}).get("fields") or []
+        raw = plain_bytes(slot.get("info", {}).get("fields") or [])
         return Neuron(
             uid=neuron.uid,
             hotkey=neuron.hotkey,
@@ -80,7 +81,8 @@ class SubtensorChain:
             stake=neuron.total_stake.rao,
             permit=neuron.validator_permit,
             weights_block=neuron.last_update,
-            commitment=commitment_for(self._run_id, plain_bytes(fields)),
+            commitment=commitment_for(self._run_id, raw),
+            unreadable_format=unreadable_format(self._run_id, raw),
             commitment_block=int(slot.get("block", 0)),
         )
 

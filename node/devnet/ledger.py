@@ -45,9 +45,8 @@ class Ledger:
         """`netuid` and `seed` count only for a new chain. The seed makes the block hashes."""
         self._verify = verify
         self._db = db = sqlite3.connect(path, isolation_level=None)
-        formats.DEVNET_CHAIN.require(
-            db.execute("PRAGMA user_version").fetchone()[0] or 1, str(path)
-        )
+        version = db.execute("PRAGMA user_version").fetchone()[0] or 1
+        formats.DEVNET_CHAIN.require(version, str(path))
         db.executescript(
             f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
             PRAGMA user_version = {formats.DEVNET_CHAIN.newest};

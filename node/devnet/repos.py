@@ -20,9 +20,8 @@ class Repos:
         self.blobs = folder / "blobs"
         self.blobs.mkdir(parents=True, exist_ok=True)
         self._db = db = sqlite3.connect(folder / "repos.sqlite")
-        formats.DEVNET_HUB.require(
-            db.execute("PRAGMA user_version").fetchone()[0] or 1, str(folder)
-        )
+        version = db.execute("PRAGMA user_version").fetchone()[0] or 1
+        formats.DEVNET_HUB.require(version, str(folder))
         db.executescript(
             f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
             PRAGMA user_version = {formats.DEVNET_HUB.newest};

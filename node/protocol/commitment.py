@@ -1,4 +1,8 @@
-"""What a node keeps in its hotkey's one commitment slot. Each write replaces all of it."""
+"""What a node keeps in its hotkey's one commitment slot. Each write replaces all of it.
+
+Every version begins with the same ten bytes: `M`, the version, and the start of the run's id. So
+a node can tell a peer that it is too old to read from a stranger who is not in its run.
+"""
 
 import re
 import struct
@@ -33,6 +37,8 @@ class Address:
 
 @dataclass(frozen=True)
 class Commitment:
+    """Who a node is, where to reach it, and its latest word on updates and records."""
+
     run: str
     """The first 16 digits of the run's digest."""
     peer: str
@@ -41,16 +47,17 @@ class Commitment:
     address: Address | None = None
     repo: str = ""
     submission: Pointer | None = None
+    """The manifest of its newest update."""
     vote: Pointer | None = None
     decided: Pointer | None = None
+    """The newest record that a validator knows to be decided."""
     format: int = 1
 
     def encode(self) -> bytes:
         pointers = (self.submission, self.vote, self.decided)
         flags = sum(bool(x) << bit for bit, x in enumerate((*pointers, self.validator)))
-        out = _HEAD.pack(
-            _MAGIC, self.format, bytes.fromhex(self.run), bytes.fromhex(self.peer), flags
-        )
+        run, peer = bytes.fromhex(self.run), bytes.fromhex(self.peer)
+        out = _HEAD.pack(_MAGIC, self.format, run, peer, flags)
         out += b"".join(_POINTER.pack(p.round, bytes.fromhex(p.digest)) for p in pointers if p)
         address = self.address.ip.packed + self.address.port.to_bytes(2) if self.address else b""
         return out + bytes([len(address)]) + address + self.repo.encode()
@@ -90,3 +97,9 @@ class Commitment:
         if found.encode() != raw or (repo and not re.fullmatch(REPO_PATTERN, repo)):
             raise Malformed("the commitment is garbled")
         return found
+
+
+def unreadable_format(run_id: str, raw: bytes) -> int | None:
+    """The version of a commitment that is about this run, and too new for this node."""
+    ours = raw[:1] == _MAGIC and raw[2:10].hex() == run_id[:16] != ""
+    return raw[1] if ours and raw[1] > formats.COMMITMENT.newest else None

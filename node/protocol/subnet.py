@@ -10,10 +10,13 @@ from node.protocol.errors import Malformed
 
 @dataclass(frozen=True)
 class Neuron:
+    """One UID, and the hotkey that holds it."""
+
     uid: int
     hotkey: str
     coldkey: str
     registered: int
+    """The block at which this hotkey got the UID."""
     stake: int
     """In rao."""
     permit: bool
@@ -21,10 +24,14 @@ class Neuron:
     commitment: Commitment | None = None
     """Present only if it is well formed and about this run."""
     commitment_block: int = 0
+    unreadable_format: int | None = None
+    """The version of a commitment about this run that is too new to be read here."""
 
 
 @dataclass(frozen=True)
 class Subnet:
+    """Every UID, with its stake and its commitment."""
+
     block: int
     hash: str
     neurons: tuple[Neuron, ...]

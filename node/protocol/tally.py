@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from node.protocol import formats
 from node.protocol.commitment import NIL, Pointer
 from node.protocol.draws import shuffled
 from node.protocol.rules import Rules
@@ -25,10 +26,18 @@ def vote_of(neuron: Neuron) -> Pointer | None:
 
 
 def active(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
-    """The validators whose stake counts in a round. The first ones start as if they had voted."""
+    """The validators whose stake counts in a round: those that have voted lately.
+
+    The spec's first validators start as if they had. A commitment that is too new to read may
+    hold a vote, so it counts as one. Otherwise the nodes that have not upgraded would take
+    themselves for the majority, and go their own way.
+    """
     now, rules = run.round_at(subnet.block).number, run.rules(round_number)
 
     def voted_lately(neuron: Neuron) -> bool:
+        if neuron.unreadable_format:
+            written = run.round_at(neuron.commitment_block - 1).number
+            return round_number - written <= rules.spec.validators.active_rounds
         vote = vote_of(neuron)
         if vote and vote.round <= now:
             return round_number - vote.round <= rules.spec.validators.active_rounds
@@ -65,11 +74,33 @@ def _decides(rules: Rules, stake: int, voters: list[Neuron]) -> bool:
 
 
 def tally(run: Run, subnet: Subnet, round_number: int) -> Pointer | None:
-    """The record that these votes decide, or None for a void round."""
+    """The record that these votes decide, or None if no record has a majority."""
     for name, stake in support(run, subnet, round_number).most_common(1):
         if _decides(run.rules(round_number), stake, active(run, subnet, round_number)):
             return Pointer(round_number, name)
     return None
+
+
+def upgrade_notice(run: Run, subnet: Subnet, round_number: int) -> str | None:
+    """What to tell the operator, if some of the stake that counts cannot be read here."""
+    voters = active(run, subnet, round_number)
+    if not (newer := [n for n in voters if n.unreadable_format]):
+        return None
+    share = sum(n.stake for n in newer) / max(1, sum(n.stake for n in voters))
+    return (
+        f"this node must upgrade: it reads commitments up to format {formats.COMMITMENT.newest}, "
+        f"and cannot count the votes of {share:.0%} of the stake, "
+        f"in format {max(n.unreadable_format or 0 for n in newer)} "
+        f"(UID {', '.join(str(n.uid) for n in newer)})"
+    )
+
+
+def hinges_on_unread_votes(run: Run, subnet: Subnet, round_number: int) -> bool:
+    """Whether a round that looks void here may have been decided by votes in a newer format."""
+    voters = active(run, subnet, round_number)
+    unread = sum(n.stake for n in voters if n.unreadable_format)
+    leading = max(support(run, subnet, round_number).values(), default=0)
+    return bool(unread) and _decides(run.rules(round_number), leading + unread, voters)
 
 
 def named_by_majority(run: Run, subnet: Subnet) -> Pointer | None:

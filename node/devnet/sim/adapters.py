@@ -9,7 +9,7 @@ from typing import Any
 
 from node.chain.subtensor import commitment_call, plain_bytes
 from node.devnet.ledger import WEIGHTS_RATE_LIMIT, Ledger
-from node.protocol.commitment import Address
+from node.protocol.commitment import Address, unreadable_format
 from node.protocol.errors import Pruned, Refused, Unavailable
 from node.protocol.schedule import KEPT_BLOCKS
 from node.protocol.subnet import Neuron, Subnet, WeightRules, commitment_for
@@ -76,8 +76,9 @@ class SharedChain:
             neurons = []
             for uid, row in enumerate(zip(*map(graph.get, columns), strict=True)):
                 slot = written.get(row[0], {"block": 0, "info": {"fields": []}})
-                commitment = commitment_for(self.run_id, plain_bytes(slot["info"]["fields"]))
-                fields: list[Any] = [uid, *row, commitment, slot["block"]]
+                raw = plain_bytes(slot["info"]["fields"])
+                fields: list[Any] = [uid, *row, commitment_for(self.run_id, raw), slot["block"]]
+                fields.append(unreadable_format(self.run_id, raw))
                 neurons.append(Neuron(*fields))
             self._subnets[block] = Subnet(block, name[2:], tuple(neurons))
         return self._subnets[block]
