@@ -48,6 +48,10 @@ def check_ranks(config: NodeConfig, validator: bool) -> None:
         raise ConfigError("training.device_map is for validators; a miner uses torchrun")
 
 
+def folder_of(config: NodeConfig) -> Folder:
+    return Folder(config.folder, round(config.storage.vector_mb * 1e6))
+
+
 def data_access(config: NodeConfig, token_cache: Path | None) -> DataAccess:
     hub = config.hub
     endpoint = hub.data_endpoint or hub.endpoint
@@ -59,7 +63,7 @@ def data_access(config: NodeConfig, token_cache: Path | None) -> DataAccess:
 def equip(
     config: NodeConfig, validator: bool, run: Run, genesis: State, verify: Verify
 ) -> Equipment:
-    folder, options = Folder(config.folder), config.training
+    folder, options = folder_of(config), config.training
     if not (validator or config.trains(validator)):
         return Equipment(genesis)
     corpus = data_access(config, folder.tokens).for_run(run, folder.genesis)
@@ -89,7 +93,7 @@ def assist(config: NodeConfig) -> None:
     from node.training.ranks import ShardedTrainer
 
     device = _device(config)
-    run = Run.read(checkpoint.read_part(Folder(config.folder).genesis, checkpoint.RUN))
+    run = Run.read(checkpoint.read_part(folder_of(config).genesis, checkpoint.RUN))
     trainer = _trainer(config, run, device)
     assert isinstance(trainer, ShardedTrainer)
     trainer.obey()
@@ -116,9 +120,10 @@ def _trainer(config: NodeConfig, run: Run, device: "torch.device") -> "Trainer":
     from node.training.trainer import Trainer
 
     options, spec = config.training, run.spec
-    base = checkpoint.base_of(Folder(config.folder).genesis, spec)
+    folder = folder_of(config)
+    base = checkpoint.base_of(folder.genesis, spec)
     bf16 = uses_bf16(options.precision, device)
-    settings = spec.training, options.micro_batch, bf16, options.checkpointing
+    settings = spec.training, options.micro_batch, bf16, options.checkpointing, folder.allocator
     if ranks()[1] == 1:
         trainer = Trainer(LanguageModel.load(base, device, spec.lora), *settings)
     else:

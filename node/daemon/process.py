@@ -14,7 +14,7 @@ from node.chain.keys import Key, verify
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig, secret
 from node.daemon import dial_back, startup
-from node.daemon.equipment import equip
+from node.daemon.equipment import equip, folder_of
 from node.daemon.monitor import monitoring
 from node.daemon.watchdog import Watchdog
 from node.hub.client import HubClient
@@ -26,11 +26,9 @@ from node.protocol.subnet import Neuron
 from node.protocol.wire import Verify
 from node.reduce.exchange import Exchange
 from node.reduce.state import State
-from node.reduce.vectors import spill
 from node.roles.context import Node, registered
 from node.roles.member import Conduct, Equipment, Member
 from node.roles.tasks import beside, together
-from node.store.folder import Folder
 
 if TYPE_CHECKING:
     from node.p2p.transport import Libp2pTransport
@@ -45,7 +43,7 @@ async def serve(
     config: NodeConfig, validator: bool, conduct: Conduct, equip: Equip = equip
 ) -> None:
     """Returns when the run ends, or on SIGTERM or SIGINT."""
-    folder = Folder(config.folder)
+    folder = folder_of(config)
     with folder.locked():
         key = startup.load_key(config)
         startup.check_settings(config, validator)
@@ -53,7 +51,6 @@ async def serve(
         os.environ.setdefault("BITTENSOR_RUNTIME_CACHE_DIR", str(folder.path / "runtime-cache"))
         startup.raise_descriptor_limit()
         startup.keep_freed_memory()
-        spill.folder, spill.above_bytes = folder.vectors, round(config.storage.vector_mb * 1e6)
         async with monitoring(config, "validator" if validator else "miner", key.hotkey) as emit:
             cause = await beside(_signalled(), _live(config, validator, conduct, equip, key, emit))
             emit(Stopped(cause))
@@ -70,7 +67,7 @@ async def _signalled() -> str:
 async def _live(
     config: NodeConfig, validator: bool, conduct: Conduct, equip: Equip, key: Key, emit: Watchdog
 ) -> str:
-    folder = Folder(config.folder)
+    folder = folder_of(config)
     hub = HubClient(config.hub.endpoint, secret(config.hub.token), config.hub.timeout)
     async with AsyncExitStack() as stack:
         endpoints = [config.network, *config.chain.fallbacks]

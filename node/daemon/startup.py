@@ -5,6 +5,7 @@ import ctypes
 import resource
 import shutil
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from node.chain.keys import Key
@@ -128,9 +129,10 @@ async def load_genesis(
 ) -> tuple[Run, State]:
     """The run and its starting state. They are downloaded once, so a restart needs no Hub."""
     repo, run_id = config.run.repo, config.run.id
+    read = partial(archive.read_genesis, run_id=run_id, allocator=folder.allocator)
     if folder.genesis.exists():
         try:
-            return await asyncio.to_thread(archive.read_genesis, folder.genesis, run_id)
+            return await asyncio.to_thread(read, folder.genesis)
         except Malformed as error:
             _refuse_another_run(folder, run_id)
             emit(Trouble("loading the run", f"{error}; it will be fetched again"))
@@ -140,7 +142,7 @@ async def load_genesis(
         with folder.scratch() as scratch:
             try:
                 await archive.fetch_genesis(hub, repo, run_id, scratch / "genesis")
-                found = await asyncio.to_thread(archive.read_genesis, scratch / "genesis", run_id)
+                found = await asyncio.to_thread(read, scratch / "genesis")
             except (Refused, Malformed) as error:
                 raise ConfigError(f"cannot get run {run_id[:12]}; check [run]: {error}") from None
             (scratch / "genesis").replace(folder.genesis)

@@ -129,7 +129,7 @@ class Examiner:
                 trial_loss = their_loss
             if parent.run.rules(docket.round).rolls_back(parent, trial_loss):
                 outcome = Outcome.ROLLED_BACK
-                state = State.at_rest(state.layout, docket.state.weights)
+                state = State.at_rest(state.layout, docket.state.weights, state.allocator)
         claimed = {stretch.block for finding in findings for stretch in finding.claim}
         record = Record(
             run=parent.run.id,

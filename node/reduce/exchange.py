@@ -23,7 +23,7 @@ from node.reduce.outer import OuterStep
 from node.reduce.sparse import Places, Sparse, top
 from node.reduce.state import State
 from node.reduce.threads import spread
-from node.reduce.vectors import Computed, Ranged, blank
+from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator, Computed, Ranged
 
 T = TypeVar("T")
 MAX_VALUE = 2.0**16
@@ -90,14 +90,18 @@ class Exchange:
         return self.decoded(pieces.__getitem__)[0 : self.ranges[-1].stop]
 
     def encode(
-        self, change: Ranged, residual: Vector, encoder: Encoder | None = None
+        self,
+        change: Ranged,
+        residual: Vector,
+        encoder: Encoder | None = None,
+        allocator: Allocator = DEFAULT_ALLOCATOR,
     ) -> tuple[list[bytes], Vector]:
         """An update's pieces, and the new residual: what the codec could not express."""
         self._require_whole(change, residual)
         if sparse := self._sparse:  # What it leaves out stays in the weights: see `resumed`.
             select = encoder.largest if encoder else None
             return self.per_piece(lambda i: sparse.encode(change[self.ranges[i]], select)), residual
-        left, decay = blank(len(change)), np.float32(self._spec.error_decay)
+        left, decay = allocator.blank(len(change)), np.float32(self._spec.error_decay)
 
         def encode(index: int) -> bytes:
             where = self.ranges[index]
@@ -182,7 +186,7 @@ class Exchange:
         if record.outcome is Outcome.APPLIED:
             return self.begin_step(state).finish(record.aggregate, read)
         if record.outcome is Outcome.ROLLED_BACK:
-            return State.at_rest(state.layout, state.weights)
+            return State.at_rest(state.layout, state.weights, state.allocator)
         return state
 
 

@@ -23,7 +23,7 @@ class OuterStep:
     def __init__(self, spec: ExchangeSpec, codec: Codec, state: State) -> None:
         self._settings = np.float32(spec.outer_learning_rate), np.float32(spec.outer_momentum)
         self._codec, self._ranges = codec, piece_ranges(state.layout.size, spec.piece_size)
-        self._old, self._new = state, State.unfilled(state.layout)
+        self._old, self._new = state, State.unfilled(state.layout, state.allocator)
         self._lock = threading.Lock()  # A cancelled task leaves its thread running.
         self._piece_size, self.done = spec.piece_size, 0
 

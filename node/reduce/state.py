@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from node.protocol.wire import Digest, Model, canonical, digest_of
 from node.reduce.layout import Layout, Vector, piece_ranges
 from node.reduce.threads import spread
-from node.reduce.vectors import blank
+from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
 
 CHUNK = 1 << 18
 
@@ -30,16 +30,21 @@ class State:
     layout: Layout
     weights: Vector
     momentum: Vector
+    allocator: Allocator = DEFAULT_ALLOCATOR
+    """Makes the vectors of the states and updates that come from this one."""
     _names: dict[int, str] = field(default_factory=dict, init=False, repr=False)
     """The chunks' digests, by their start."""
 
     @classmethod
-    def at_rest(cls, layout: Layout, weights: Vector) -> "State":
-        return cls(layout, weights, np.zeros(layout.size, np.float32))
+    def at_rest(
+        cls, layout: Layout, weights: Vector, allocator: Allocator = DEFAULT_ALLOCATOR
+    ) -> "State":
+        """With no momentum."""
+        return cls(layout, weights, np.zeros(layout.size, np.float32), allocator)
 
     @classmethod
-    def unfilled(cls, layout: Layout) -> "State":
-        return cls(layout, blank(layout.size), blank(layout.size))
+    def unfilled(cls, layout: Layout, allocator: Allocator = DEFAULT_ALLOCATOR) -> "State":
+        return cls(layout, allocator.blank(layout.size), allocator.blank(layout.size), allocator)
 
     def fill(self, number: int, chunk: bytes) -> None:
         """Only for an `unfilled` state, before its digest is asked for."""
@@ -77,8 +82,10 @@ class State:
         return where and b"".join(self._halves(where))
 
 
-def flatten(layout: Layout, tensors: Mapping[str, NDArray[Any]]) -> Vector:
-    vector = blank(layout.size)
+def flatten(
+    layout: Layout, tensors: Mapping[str, NDArray[Any]], allocator: Allocator = DEFAULT_ALLOCATOR
+) -> Vector:
+    vector = allocator.blank(layout.size)
     for name, view in layout.views(vector).items():
         view[...] = tensors[name]
     return vector

@@ -26,23 +26,29 @@ _PAGE = 4096
 _STRIDE = 1 << 18
 
 
-@dataclass
-class Spill:
-    folder: Path | None = None
-    """Without one, files are nameless, in the system's temporary folder."""
-    above_bytes: int = 128_000_000
-
-
-spill = Spill()
 _files: "weakref.WeakKeyDictionary[mmap.mmap, Path]" = weakref.WeakKeyDictionary()
 _spare: deque[mmap.mmap] = deque(maxlen=8)
 """Memory that a dropped vector has left. In a virtual machine, new pages can cost 20 times more."""
 
 
-def blank(size: int) -> Vector:
-    """To be filled once, and then left as it is."""
-    if 4 * size > spill.above_bytes:
-        return _in_file(size)
+@dataclass(frozen=True)
+class Allocator:
+    """Makes vectors: in memory, or in a mapped file when they are larger than `above_bytes`."""
+
+    folder: Path | None = None
+    """Where those files go. Without one they are nameless, in the system's temporary folder."""
+    above_bytes: int = 128_000_000
+
+    def blank(self, size: int) -> Vector:
+        """An unset vector, to be filled once and then never changed."""
+        return _in_file(size, self.folder) if 4 * size > self.above_bytes else _in_memory(size)
+
+
+DEFAULT_ALLOCATOR = Allocator()
+"""For tools that have no node's folder."""
+
+
+def _in_memory(size: int) -> Vector:
     if 4 * size <= LONG_BYTES:
         return np.empty(size, np.float32)
     memory = _reused(_PAGE + -(-4 * size // _PAGE) * _PAGE)
@@ -69,10 +75,10 @@ def _header(size: int) -> bytes:
     return (_PAGE - 8).to_bytes(8, "little") + json.dumps(header).encode().ljust(_PAGE - 8)
 
 
-def _in_file(size: int) -> Vector:
-    if spill.folder:
-        spill.folder.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=spill.folder)
+def _in_file(size: int, folder: Path | None) -> Vector:
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=folder)
     memory = None
     try:
         # Reserved now, since a full disk under a mapping would kill the process.
@@ -81,7 +87,7 @@ def _in_file(size: int) -> Vector:
         memory = mmap.mmap(descriptor, 0)
     finally:
         os.close(descriptor)
-        if memory is not None and spill.folder:
+        if memory is not None and folder:
             _files[memory] = Path(name)
             weakref.finalize(memory, _remove, name)
         else:

@@ -10,6 +10,7 @@ from node.protocol.record import Head
 from node.protocol.run import Run, tag
 from node.protocol.wire import MAX_DOCUMENT_BYTES
 from node.reduce.state import State
+from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.roles.ports import Hub
 from node.store import checkpoint, history
 
@@ -42,11 +43,13 @@ async def fetch_genesis(hub: Hub, repo: str, run_id: str, folder: Path) -> None:
     await hub.fetch(repo, tag(run_id, 0), names, folder, _tensor_bytes(run) + 4 * pinned.frozen)
 
 
-def read_genesis(folder: Path, run_id: str) -> tuple[Run, State]:
+def read_genesis(
+    folder: Path, run_id: str, allocator: Allocator = DEFAULT_ALLOCATOR
+) -> tuple[Run, State]:
     run = Run.read(checkpoint.read_part(folder, checkpoint.RUN), run_id)
     checkpoint.check_pinned(folder, run)
     checkpoint.check_base(folder, run)
-    return run, checkpoint.read_state(folder, Head(run))
+    return run, checkpoint.read_state(folder, Head(run), allocator)
 
 
 async def fetch_checkpoint(
@@ -59,10 +62,10 @@ async def fetch_checkpoint(
     await hub.fetch(repo, tag(run.id, *at), names, folder, _tensor_bytes(run))
 
 
-async def fetch_state(hub: Hub, repo: str, head: Head, folder: Path) -> State:
+async def fetch_state(hub: Hub, repo: str, head: Head, folder: Path, allocator: Allocator) -> State:
     names = [*head.run.spec.genesis.weights, checkpoint.MOMENTUM]
     await hub.fetch(repo, tag(head.run.id, head.round), names, folder, _tensor_bytes(head.run))
-    return await asyncio.to_thread(checkpoint.read_state, folder, head)
+    return await asyncio.to_thread(checkpoint.read_state, folder, head, allocator)
 
 
 async def fetch_part(

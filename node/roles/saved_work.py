@@ -3,7 +3,7 @@
 from node.protocol.messages import Manifest
 from node.protocol.wire import unseal
 from node.reduce.layout import Vector
-from node.reduce.vectors import blank, strides
+from node.reduce.vectors import strides
 from node.roles.context import Node
 from node.roles.worker import Submission, Worker, averaged
 from node.store.files import Tensors
@@ -54,7 +54,7 @@ def restore_work(node: Node, worker: Worker) -> None:
 def _weights(node: Node, worker: Worker, manifest: Manifest, tensors: Tensors) -> Vector:
     update = worker.exchange.decoded(lambda index: node.database.piece(manifest.pieces[index]))
     change = worker.exchange.change_behind(update, tensors["residual"], tensors["next_residual"])
-    weights = blank(len(change))
+    weights = worker.state.allocator.blank(len(change))
     for where in strides(len(weights)):
         weights[where] = worker.state.weights[where] - change[where]
     return weights

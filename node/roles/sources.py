@@ -93,7 +93,9 @@ class Sources:
     async def checkpoint(self, head: Head) -> State | None:
         with suppress(Unavailable):
             return await self._from_hub(
-                lambda repo, scratch: archive.fetch_state(self._node.hub, repo, head, scratch)
+                lambda repo, scratch: archive.fetch_state(
+                    self._node.hub, repo, head, scratch, self._node.folder.allocator
+                )
             )
         return None
 
@@ -109,7 +111,9 @@ class Sources:
         """From peers' memory. It only works while that record is their newest."""
         holders = self._holders(record)
         index = parse(Index, await self._fetcher.piece(record.state, holders))
-        state = await asyncio.to_thread(State.unfilled, Layout(index.shapes))
+        state = await asyncio.to_thread(
+            State.unfilled, Layout(index.shapes), self._node.folder.allocator
+        )
 
         async def chunk(number: int) -> None:
             state.fill(number, await self._fetcher.piece(index.chunks[number], holders))

@@ -92,7 +92,7 @@ class Worker:
         return self.learner.step(batch, rate)
 
     def encode(self, change: Ranged) -> tuple[list[bytes], Vector]:
-        return self.exchange.encode(change, self.residual, self.encoder)
+        return self.exchange.encode(change, self.residual, self.encoder, self.state.allocator)
 
     def submit(self, round_number: int) -> tuple[Submission, list[bytes]]:
         weights = self.learner.weights()

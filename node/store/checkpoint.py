@@ -17,7 +17,7 @@ from node.protocol.units import MICRO
 from node.protocol.wire import Digest, Document, Signer, canonical, digest_of, seal
 from node.reduce.layout import Layout
 from node.reduce.state import State, digest_tensors, flatten
-from node.reduce.vectors import TENSOR
+from node.reduce.vectors import DEFAULT_ALLOCATOR, TENSOR, Allocator
 from node.store.files import digest_file, read_tensors, write_bytes, write_vector
 from node.store.weights import read_weights, write_weights
 
@@ -87,7 +87,7 @@ def write_checkpoint(
 ) -> None:
     """The agreed state or, with a `claim`, a miner's own weights."""
     pinned = head.run.spec.genesis
-    original, shards = read_weights(genesis, pinned.weights)
+    original, shards = read_weights(genesis, pinned.weights, state.allocator)
     write_weights(folder, original | state.layout.views(state.weights), shards)
     write_config(folder, read_config(genesis) | head.metadata(claim))
     if claim is None:
@@ -139,21 +139,21 @@ def check_base(genesis: Path, run: Run) -> None:
             raise Malformed(f"{BASE}/{name} differs from the run's")
 
 
-def read_state(folder: Path, head: Head) -> State:
+def read_state(folder: Path, head: Head, allocator: Allocator = DEFAULT_ALLOCATOR) -> State:
     """The state in a checkpoint, which must be the one that `head` names."""
     pinned = head.run.spec.genesis
-    tensors, _ = read_weights(folder, pinned.weights)
+    tensors, _ = read_weights(folder, pinned.weights, allocator)
     buffers = {name: tensors.pop(name) for name in pinned.buffers if name in tensors}
     layout = Layout.of(tensors)
     whole = layout.size == pinned.parameters and digest_tensors(buffers) == pinned.buffers_digest
     if not whole or any(tensor.dtype != np.float32 for tensor in tensors.values()):
         raise Malformed(f"{pinned.weights[0]} does not hold the run's tensors")
-    state = State.at_rest(layout, flatten(layout, tensors))
+    state = State.at_rest(layout, flatten(layout, tensors, allocator), allocator)
     if head.record:
-        momentum = read_tensors(folder / MOMENTUM)[0].get(TENSOR)
+        momentum = read_tensors(folder / MOMENTUM, allocator)[0].get(TENSOR)
         if momentum is None or momentum.dtype != np.float32 or momentum.shape != (layout.size,):
             raise Malformed(f"{MOMENTUM} does not hold the run's momentum")
-        state = State(layout, state.weights, momentum)
+        state = State(layout, state.weights, momentum, allocator)
     if state.digest != head.state:
         raise Malformed(f"the weights and momentum are not the state of round {head.round}")
     return state

@@ -19,6 +19,7 @@ from node.protocol import formats
 from node.protocol.errors import Malformed, printable
 from node.reduce import vectors
 from node.reduce.layout import Vector
+from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
 
 Tensors = dict[str, NDArray[Any]]
 _DTYPES = {"F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
@@ -114,12 +115,14 @@ def read_notes(path: Path) -> dict[str, str]:
         raise Malformed(f"cannot read {path}: {printable(error)}") from None
 
 
-def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """Large files are mapped, not read."""
+def read_tensors(
+    path: Path, allocator: Allocator = DEFAULT_ALLOCATOR
+) -> tuple[Tensors, dict[str, str]]:
+    """A file that the allocator would not keep in memory is mapped, not read."""
     try:
         with safe_open(path, "numpy") as file:
             names, notes = file.keys(), file.metadata() or {}
-            if path.stat().st_size <= vectors.spill.above_bytes:
+            if path.stat().st_size <= allocator.above_bytes:
                 return {name: file.get_tensor(name) for name in names}, notes
         return _mapped(path, names), notes
     except (SafetensorError, OSError, TypeError, ValueError, AttributeError, KeyError) as error:

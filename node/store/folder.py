@@ -14,12 +14,14 @@ from node.protocol.run import Run
 from node.protocol.wire import Verify, unseal
 from node.reduce.layout import Layout
 from node.reduce.state import State
+from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.store.files import Tensors, write_bytes
 from node.store.snapshot import Snapshot
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, vector_bytes: int = DEFAULT_ALLOCATOR.above_bytes) -> None:
+        """Vectors above `vector_bytes` are kept in files here, and not in memory."""
         self.path = path
         self.database = path / "store.sqlite"
         self.genesis = path / "genesis"
@@ -34,9 +36,11 @@ class Folder:
         self.paused = path / "paused"
         self.state = path / "state.safetensors"
         self.work = path / "work.safetensors"
-        self._state, self._work = Snapshot(self.state), Snapshot(self.work)
         self._scratch = path / "scratch"
         self.vectors = self._scratch / "vectors"
+        self.allocator = Allocator(self.vectors, vector_bytes)
+        self._state = Snapshot(self.state, self.allocator)
+        self._work = Snapshot(self.work, self.allocator)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -99,8 +103,10 @@ class Folder:
         head = Head(run, unseal(Record, notes.get("record", "").encode(), verify))
         vectors = [t for t in map(tensors.get, ("weights", "momentum")) if t is not None]
         whole = [(v.shape, v.dtype.name) for v in vectors] == [((layout.size,), "float32")] * 2
-        if whole and (state := State(layout, *vectors)).digest == head.state:
-            return head, state
+        if whole:
+            state = State(layout, vectors[0], vectors[1], self.allocator)
+            if state.digest == head.state:
+                return head, state
         raise Malformed(f"{self.state} does not match its record")
 
     def save_work(self, tensors: Tensors, manifest: bytes) -> None:

@@ -21,6 +21,7 @@ from node.protocol.errors import Malformed
 from node.protocol.wire import canonical, digest_of
 from node.reduce import vectors
 from node.reduce.state import digest_tensors
+from node.reduce.vectors import Allocator
 from node.store.files import (
     Tensors,
     format_in,
@@ -40,8 +41,8 @@ class _Known:
 
 
 class Snapshot:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, allocator: Allocator) -> None:
+        self._path, self._allocator = path, allocator
         self._known: list[_Known] = []
         self._lock = threading.RLock()  # A cancelled task leaves its thread running.
 
@@ -51,7 +52,7 @@ class Snapshot:
             found = next((known for known in self._known if known.vector() is tensor), None)
             if not found:
                 found = _Known(weakref.ref(tensor))
-                self._known += [found] * _is_long(tensor)
+                self._known += [found] * self._is_long(tensor)
             return found
 
     def digest(self, tensors: Tensors) -> str:
@@ -65,7 +66,7 @@ class Snapshot:
         with self._lock:
             kept = self._files()
             try:
-                outside = {name: self._place(t) for name, t in tensors.items() if _is_long(t)}
+                outside = {name: self._place(t) for name, t in tensors.items() if self._is_long(t)}
                 inside = {name: tensor for name, tensor in tensors.items() if name not in outside}
                 notes = notes | {
                     "muster": str(formats.SNAPSHOT.newest),
@@ -102,18 +103,19 @@ class Snapshot:
         return known.place
 
     def load(self) -> tuple[Tensors, dict[str, str]]:
-        tensors, notes = read_tensors(path := self._path)
+        tensors, notes = read_tensors(path := self._path, self._allocator)
         formats.SNAPSHOT.require(format_in(notes), str(path))
         try:
             for name, where in json.loads(notes["vectors"]).items():
                 if isinstance(where, int):
                     tensors[name] = np.zeros(where, np.float32)
                 else:
-                    tensors[name] = read_tensors(path.with_name(where))[0][vectors.TENSOR]
+                    found, _ = read_tensors(path.with_name(where), self._allocator)
+                    tensors[name] = found[vectors.TENSOR]
         except (ValueError, KeyError, MemoryError):
             raise Malformed(f"{path} does not name its vectors") from None
         return tensors, notes
 
-
-def _is_long(tensor: NDArray[Any]) -> bool:
-    return tensor.ndim == 1 and tensor.nbytes > min(vectors.LONG_BYTES, vectors.spill.above_bytes)
+    def _is_long(self, tensor: NDArray[Any]) -> bool:
+        limit = min(vectors.LONG_BYTES, self._allocator.above_bytes)
+        return tensor.ndim == 1 and tensor.nbytes > limit

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from node.protocol.errors import Malformed
+from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.store.files import Tensors, read_tensors, write_bytes, write_tensors
 
 WEIGHTS = "model.safetensors"
@@ -40,11 +41,13 @@ def write_weights(folder: Path, tensors: Tensors, shards: Shards) -> tuple[str, 
     return tuple(files)
 
 
-def read_weights(folder: Path, files: tuple[str, ...]) -> tuple[Tensors, dict[str, str]]:
+def read_weights(
+    folder: Path, files: tuple[str, ...], allocator: Allocator = DEFAULT_ALLOCATOR
+) -> tuple[Tensors, dict[str, str]]:
     tensors: Tensors = {}
     shards: dict[str, str] = {}
     for file in files:
-        if (found := read_tensors(folder / file)[0]).keys() & tensors.keys():
+        if (found := read_tensors(folder / file, allocator)[0]).keys() & tensors.keys():
             raise Malformed(f"{file} repeats a tensor of another shard")
         tensors |= found
         shards |= dict.fromkeys(found, file)

@@ -10,7 +10,7 @@ from node.data.corpus import Batch
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import LoraSpec
 from node.reduce.layout import Layout, Vector
-from node.reduce.vectors import Ranged, blank
+from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.training import shards
 from node.training.losses import Scorer
 
@@ -89,8 +89,8 @@ class LanguageModel:
         for name, where in self.layout.ranges.items():
             shards.load(self.parameters[name], weights, where)
 
-    def weights(self) -> Vector:
-        weights = blank(self.layout.size * self.leads)
+    def weights(self, allocator: Allocator = DEFAULT_ALLOCATOR) -> Vector:
+        weights = allocator.blank(self.layout.size * self.leads)
         for name, where in self.layout.ranges.items():
             shards.store(self.parameters[name], weights if self.leads else None, where)
         return weights

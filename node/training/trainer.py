@@ -13,7 +13,7 @@ from node.data.corpus import Batch
 from node.protocol.errors import MusterError
 from node.protocol.spec import TrainingSpec
 from node.reduce.layout import Vector
-from node.reduce.vectors import Ranged, blank
+from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.training import shards
 from node.training.devices import free_memory
 from node.training.model import LanguageModel
@@ -33,11 +33,12 @@ class Trainer:
         micro_batch: int | None = None,
         bf16: bool = False,
         checkpointing: bool | None = None,
+        allocator: Allocator = DEFAULT_ALLOCATOR,
     ) -> None:
         """Activation checkpointing is, unless set, turned on when one sequence does not fit."""
         self.model = model
         self.micro_batch = min(micro_batch or spec.batch_size, spec.batch_size)
-        self._spec, self._bf16 = spec, bf16
+        self._spec, self._bf16, self._allocator = spec, bf16, allocator
         self._may_checkpoint = checkpointing is not False
         self.checkpointing = False
         if checkpointing:
@@ -69,7 +70,7 @@ class Trainer:
         self.micro_batch = max(1, min(self.micro_batch, fitting))
 
     def weights(self) -> Vector:
-        return self.model.weights()
+        return self.model.weights(self._allocator)
 
     def set_weights(self, weights: Ranged | None) -> None:
         self.model.set_weights(weights)
@@ -138,7 +139,7 @@ class Trainer:
 
     def optimizer_state(self) -> dict[str, NDArray[Any]]:
         buffers, leads = list(self._buffers()), self.model.leads
-        values = blank(buffers[-1][1].stop * leads)
+        values = self._allocator.blank(buffers[-1][1].stop * leads)
         for tensor, where in buffers:
             shards.store(tensor, values if leads else None, where)
         return {"buffers": values}

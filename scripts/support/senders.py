@@ -64,10 +64,10 @@ class NeverApplies(AllReduce):
         await self._node.chain.wait(2**31)
 
 
-def without_weights(folder, run_id):
+def without_weights(folder, run_id, allocator):
     """Zeros take neither memory nor disk, and this miner never checks its state."""
-    run, state = read_genesis(folder, run_id)
-    return run, State.at_rest(state.layout, np.zeros(state.layout.size, np.float32))
+    run, state = read_genesis(folder, run_id, allocator)
+    return run, State.at_rest(state.layout, np.zeros(state.layout.size, np.float32), allocator)
 
 
 def lightly(config, validator, run, genesis, verify):

@@ -21,7 +21,7 @@ from node.protocol.spec import ExchangeSpec
 from node.reduce.exchange import Exchange
 from node.reduce.layout import Layout
 from node.reduce.state import State
-from node.reduce.vectors import blank, parts, strides
+from node.reduce.vectors import DEFAULT_ALLOCATOR, parts, strides
 from node.roles.contributor import Contributor
 from node.roles.member import Conduct, Equipment
 
@@ -61,7 +61,7 @@ class Drifter:
         self._weights, self._random = np.empty(size, np.float32), np.random.default_rng(seed)
 
     def weights(self):
-        copy = blank(len(self._weights))
+        copy = DEFAULT_ALLOCATOR.blank(len(self._weights))
         copy[:] = self._weights
         return copy
 

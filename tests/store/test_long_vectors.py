@@ -19,19 +19,17 @@ from tests.support import STDLIB, key
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(vectors.spill, "folder", Folder(tmp_path).vectors)
-    monkeypatch.setattr(vectors.spill, "above_bytes", 100)
-    return Folder(tmp_path)
+def folder(tmp_path):
+    return Folder(tmp_path, vector_bytes=100)
 
 
-def filled(value):
-    (vector := vectors.blank(1000))[:] = value
+def filled(folder, value):
+    (vector := folder.allocator.blank(1000))[:] = value
     return vector
 
 
 def test_a_long_vector_is_saved_by_a_link_and_its_file_goes_with_it(folder):
-    vector = filled(1)
+    vector = filled(folder, 1)
     folder.save_work({"a": vector, "zeros": np.zeros(1000, np.float32), "short": vector[:3]}, b"m")
     (saved,) = folder.path.glob("work-*")
     assert saved.samefile(vectors.file_of(vector))
@@ -44,9 +42,9 @@ def test_a_long_vector_is_saved_by_a_link_and_its_file_goes_with_it(folder):
 
 
 def test_a_failed_save_keeps_the_last_one_and_damage_is_noticed(folder):
-    folder.save_work({"a": filled(1)}, b"m")
+    folder.save_work({"a": filled(folder, 1)}, b"m")
     with pytest.raises(OSError, match="cannot write"):
-        folder.save_work({"a": filled(2), "unsavable": np.zeros(1, "U1")}, b"m")
+        folder.save_work({"a": filled(folder, 2), "unsavable": np.zeros(1, "U1")}, b"m")
     (saved,) = folder.path.glob("work-*")
     assert folder.load_work()[0]["a"].sum() == 1000
     saved.write_bytes(saved.read_bytes()[:-1])
@@ -59,13 +57,13 @@ LONG = vectors.LONG_BYTES // 4 + 1
 
 def test_a_vectors_memory_is_used_again_but_not_while_a_view_of_it_lives():
     vectors._spare.clear()
-    (first := vectors.blank(LONG))[:] = 1
+    (first := vectors.DEFAULT_ALLOCATOR.blank(LONG))[:] = 1
     address, view = first.ctypes.data, first[5:][:3]
     del first
-    (second := vectors.blank(LONG))[:] = 2
+    (second := vectors.DEFAULT_ALLOCATOR.blank(LONG))[:] = 2
     assert view.tolist() == [1, 1, 1]
     del view
-    assert vectors.blank(LONG).ctypes.data == address != second.ctypes.data
+    assert vectors.DEFAULT_ALLOCATOR.blank(LONG).ctypes.data == address != second.ctypes.data
 
 
 @pytest.mark.parametrize("direct", [True, False])
@@ -74,7 +72,7 @@ def test_a_vector_in_memory_is_saved_once_and_again_if_its_file_is_lost(
 ):
     if not direct:  # Opening then fails, as on a file system without direct writes.
         monkeypatch.setattr(os, "O_DIRECT", os.O_DIRECTORY)
-    folder, vector = Folder(tmp_path), vectors.blank(LONG)
+    folder, vector = Folder(tmp_path), vectors.DEFAULT_ALLOCATOR.blank(LONG)
     vector[:] = np.arange(LONG)
     folder.save_work({"next": vector}, b"1")
     (saved,) = tmp_path.glob("work-*")
@@ -90,8 +88,8 @@ def test_a_sharded_checkpoint_loads_with_stock_transformers(folder):
         STDLIB / "typing.py", [key("v").hotkey], 1, 0, shard_mb=1, data={"held_out": 4}
     )
     made = create(recipe, "a/b", folder.genesis)
-    run, state = read_genesis(folder.genesis, made.run.id)
-    moved = State.at_rest(state.layout, state.weights * np.float32(2))
+    run, state = read_genesis(folder.genesis, made.run.id, folder.allocator)
+    moved = State.at_rest(state.layout, state.weights * np.float32(2), folder.allocator)
     write_checkpoint(out := folder.path / "out", folder.genesis, Head(run), moved, key("v"), None)
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert (
@@ -104,7 +102,7 @@ def test_a_sharded_checkpoint_loads_with_stock_transformers(folder):
 
 
 def test_a_start_removes_what_an_interrupted_save_left(folder):
-    folder.save_work({"a": filled(1)}, b"m")
+    folder.save_work({"a": filled(folder, 1)}, b"m")
     names = ".work-0123.safetensors.partial", "work-0123.safetensors", "state-0123.safetensors"
     for leftover in (leftovers := [folder.path / name for name in names]):
         leftover.touch()
