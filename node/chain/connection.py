@@ -1,8 +1,12 @@
-"""One connection to the chain, with a deadline on every call, and the block clock that it gives."""
+"""One connection to the chain, with a deadline on every call, and the block clock that it gives.
+
+An on-demand devnet makes a block once every client asks for one. So there are two ways to wait for
+a block here: `wait` asks for it, and `reached` only watches. On a real chain they come to the same.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import bittensor as bt
@@ -10,6 +14,7 @@ from bittensor.settings import resolve_endpoint
 
 from node.chain.devnet import DevnetSubstrate
 from node.protocol.errors import Refused, Unavailable, printable, redacted
+from node.runtime.tasks import beside
 
 T = TypeVar("T")
 
@@ -27,6 +32,8 @@ class Connection:
         self._head = -1
         self._stale_at = 0.0
         self._poll = 1.0
+        self._not_paced = asyncio.Event()
+        self._not_paced.set()
         self.substrate: Any = None
 
     async def __aenter__(self) -> "Connection":
@@ -92,7 +99,7 @@ class Connection:
         self._head = max(self._head, block)
 
     async def reached(self, block: int) -> None:
-        """Wait for a block without asking for it: for work that goes on beside the main loop."""
+        """Wait for a block without asking for it, and through any outage."""
         while True:
             with suppress(Unavailable):
                 if await self.head() >= block:
@@ -100,11 +107,27 @@ class Connection:
             await asyncio.sleep(self._poll)
 
     async def wait(self, block: int) -> None:
-        """Be idle until a block is final. An on-demand devnet moves on when all nodes do this."""
+        """Ask for blocks until this one is final."""
         while self._head < block:
             async with self._pulling:
                 if self._head < block:
                     await self._pull(block)
+
+    @contextmanager
+    def paced(self) -> Iterator[None]:
+        """Within this, the caller sets the pace: waits in the background ask for no block."""
+        self._not_paced.clear()
+        try:
+            yield
+        finally:
+            self._not_paced.set()
+
+    async def wait_in_background(self, block: int) -> None:
+        async def ask_once_free() -> None:
+            await self._not_paced.wait()
+            await self.wait(block)
+
+        await beside(self.reached(block), ask_once_free())
 
     async def _pull(self, block: int) -> None:
         await self.head()

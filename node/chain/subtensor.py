@@ -2,12 +2,13 @@
 
 import asyncio
 import re
-from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Coroutine, Mapping
+from copy import copy
+from typing import Any, TypeVar
 
 import bittensor as bt
 from bittensor.intents.weights import SetWeights, clip_to_max_weight
+from cachetools import LRUCache
 
 from node.chain.connection import Connection
 from node.chain.keys import Key
@@ -15,21 +16,34 @@ from node.protocol.commitment import unreadable_format
 from node.protocol.errors import ConfigError, Pruned, Refused, Unavailable
 from node.protocol.schedule import KEPT_BLOCKS
 from node.protocol.subnet import Neuron, Subnet, WeightRules, commitment_for
+from node.runtime.tasks import before_block
 
+T = TypeVar("T")
 _FIELD_BYTES = 128
 _ITEMS = bt.storage.SubtensorModule
 
 
 class SubtensorChain:
+    """The `Chain` port, over the SDK. Without a key, it can only read."""
+
     def __init__(
         self, connection: Connection, netuid: int, run_id: str, key: Key | None = None
     ) -> None:
         self.connection = connection
-        self.head, self.wait, self.reached = connection.head, connection.wait, connection.reached
+        self.head, self.wait = connection.head, connection.wait
         self._netuid, self._run_id, self._key = netuid, run_id, key
-        self._subnets: OrderedDict[int, Subnet] = OrderedDict()
-        self._hashes: OrderedDict[int, str] = OrderedDict()
+        self._subnets: LRUCache[int, Subnet] = LRUCache(maxsize=8)
+        self._hashes: LRUCache[int, str] = LRUCache(maxsize=4096)
         self._reading = asyncio.Lock()
+
+    def in_background(self) -> "SubtensorChain":
+        """The same chain and caches, for tasks that must not hurry an on-demand devnet along."""
+        view = copy(self)
+        view.wait = self.connection.wait_in_background
+        return view
+
+    async def before(self, block: int, work: Coroutine[Any, Any, T]) -> T:
+        return await before_block(block, self.connection.reached, work)
 
     async def block_hash(self, block: int) -> str:
         if block not in self._hashes:
@@ -38,15 +52,14 @@ class SubtensorChain:
             )
             if not re.fullmatch("0x[0-9a-f]{64}", str(found)):
                 raise Unavailable(f"the chain gave no hash for block {block}")
-            _remember(self._hashes, block, found[2:], 4096)
+            self._hashes[block] = found[2:]
         return self._hashes[block]
 
     async def subnet(self, block: int) -> Subnet:
         async with self._reading:  # Many peers' calls ask for the same block at once.
             if block not in self._subnets:
                 found = Subnet(block, await self.block_hash(block), await self._neurons(block))
-                _remember(self._subnets, block, found, 8)
-            self._subnets.move_to_end(block)
+                self._subnets[block] = found
             return self._subnets[block]
 
     async def _neurons(self, block: int) -> tuple[Neuron, ...]:
@@ -142,9 +155,3 @@ def plain_bytes(fields: list[Any]) -> bytes:
         if kind.startswith("Raw") and re.fullmatch("(0x)?([0-9a-f]{2})*", str(value))
         if isinstance(value, str)
     )
-
-
-def _remember(cache: OrderedDict[int, Any], key: int, value: Any, size: int) -> None:
-    cache[key] = value
-    if len(cache) > size:
-        cache.popitem(last=False)

@@ -8,7 +8,7 @@ from node.protocol.errors import ConfigError, Malformed, Unavailable, printable
 
 if TYPE_CHECKING:
     from node.protocol.record import Head
-    from node.roles.ports import Chain
+    from node.runtime.ports import Chain
     from node.tools.audit_checkpoint import Say
 
 

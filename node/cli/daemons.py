@@ -21,7 +21,7 @@ def serve(options: Options, validator: bool, adversary: str | None = None) -> No
     config = config_of(options)
 
     from node.daemon import equipment, process
-    from node.roles.member import Conduct
+    from node.participant.assembly import Conduct
 
     if equipment.ranks()[0]:
         return equipment.assist(config)

@@ -56,7 +56,7 @@ def inspect(options: Options) -> None:
     async def download(folder: Path) -> None:
         hub, wanted = hub_of(options), (*inspection.KNOWN_FILES, checkpoint.RUN)
         names = [n for n in await hub.files(options.source, options.revision) if n in wanted]
-        await hub.fetch(options.source, options.revision, names, folder, inspection.MAX_BYTES)
+        await hub.download(options.source, options.revision, names, folder, inspection.MAX_BYTES)
 
     source = path(options.source)
     local = source.name in inspection.KNOWN_FILES or source.suffix == ".json" or source.exists()

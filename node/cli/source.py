@@ -14,7 +14,7 @@ from node.protocol.errors import ConfigError, Unavailable
 
 if TYPE_CHECKING:
     from node.data.opening import DataAccess
-    from node.roles.ports import Chain
+    from node.runtime.ports import Chain
     from node.tools.published import Published
 
 CHAIN_TIMEOUT = 30
@@ -57,7 +57,7 @@ async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain 
     from node.hub.client import HubClient
     from node.protocol.run import tag
     from node.protocol.tally import ranked
-    from node.roles.archive import fetch_run
+    from node.publishing.archive import download_run
     from node.tools.published import Published
 
     token, own = os.environ.get("MUSTER_HUB__TOKEN"), None
@@ -77,7 +77,7 @@ async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain 
     async with Connection([options.network or ""], CHAIN_TIMEOUT) as connection:
         with TemporaryDirectory() as scratch:
             revision = tag(options.run, 0) if pinned else "main"
-            run = await fetch_run(hub, options.repo, options.run, revision, Path(scratch))
+            run = await download_run(hub, options.repo, options.run, revision, Path(scratch))
             chain = SubtensorChain(connection, run.spec.netuid, run.id) if options.network else None
             published = Published(hub, run, Path(scratch))
             await published.add([options.repo])

@@ -1,16 +1,16 @@
 """Finding out whether peers can connect to a node, by having a validator try."""
 
-import asyncio
 from contextlib import suppress
 
-from node.observe.events import Dialled, Trouble
+from node.chain.connection import Connection
+from node.observe.events import Dialled, Emit, Trouble
 from node.p2p.identity import speaks_libp2p
+from node.peers.calls import Peers
+from node.peers.service import Answer
 from node.protocol.calls import Method, Reply, Request
 from node.protocol.commitment import Commitment
 from node.protocol.errors import Refused, Unavailable
-from node.roles.context import Node
-from node.roles.peers import Peers, dialable
-from node.roles.service import Answer
+from node.protocol.run import Run
 
 REMEDY = (
     "Open or forward that port, or correct p2p.host, p2p.announce and p2p.announce_port. "
@@ -20,12 +20,12 @@ RECHECK_ROUNDS = 50
 _ASKED = 3
 
 
-async def serve(node: Node, request: Request, payload: bytes) -> Answer:
+async def serve(peers: Peers, request: Request, payload: bytes) -> Answer:
     """Only the caller's address on chain is tried, so that it cannot scan other hosts."""
-    caller = (await node.subnet()).by_hotkey.get(request.sender)
-    if not (address := caller and dialable(caller, node.config)):
+    caller = (await peers.refresh()).by_hotkey.get(request.sender)
+    if not (address := caller and peers.dialable(caller)):
         raise Refused("the chain shows no address of yours that may be dialled")
-    return Reply(), bytes([await speaks_libp2p(address, node.config.p2p.timeout / 3)])
+    return Reply(), bytes([await speaks_libp2p(address, peers.config.timeout / 3)])
 
 
 async def ask(peers: Peers) -> bool:
@@ -45,21 +45,23 @@ async def ask(peers: Peers) -> bool:
     return False
 
 
-async def watch(node: Node, peers: Peers, identity: Commitment) -> None:
+async def watch(
+    run: Run, chain: Connection, peers: Peers, emit: Emit, identity: Commitment
+) -> None:
     """Asks at each commit deadline until the port is known to be open, and then now and again."""
     while identity.address:
         try:
-            now = node.spec.schedule.round_at(await node.chain.head())
-        except Unavailable:
-            await asyncio.sleep(node.config.chain.timeout)
+            now = run.round_at(await chain.head())
+        except Unavailable:  # The round loop reports the outage.
+            await chain.reached(0)
             continue
-        await node.chain.reached(now.commit)
+        await chain.reached(now.commit)
         skipped = 0
         with suppress(Unavailable):
-            node.emit(Dialled(reachable := await ask(peers)))
+            emit(Dialled(reachable := await ask(peers)))
             if reachable:
                 skipped = RECHECK_ROUNDS
             else:
                 where = f"{identity.address.ip} port {identity.address.port}"
-                node.emit(Trouble("dial-back", f"no validator can connect to {where}. {REMEDY}"))
-        await node.chain.reached(node.spec.schedule.round(now.number + skipped).tally)
+                emit(Trouble("dial-back", f"no validator can connect to {where}. {REMEDY}"))
+        await chain.reached(run.round(now.number + skipped).tally)

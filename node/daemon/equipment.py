@@ -13,14 +13,12 @@ from node.config.schema import NodeConfig, secret
 from node.data.opening import DataAccess
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
-from node.proof.examiner import Examiner
-from node.proof.prober import Prober
+from node.participant.assembly import Equipment
+from node.proof.judge import Judge
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
 from node.protocol.wire import Verify
-from node.reduce.exchange import Exchange
 from node.reduce.state import State
-from node.roles.member import Equipment
 from node.store import checkpoint
 from node.store.files import write_bytes
 from node.store.folder import Folder
@@ -73,19 +71,18 @@ def equip(
     from node.training.model import LanguageModel
 
     device, modules = _device(config), []
-    learner = examiner = None
+    trainer = judge = None
     if validator:
         base = checkpoint.base_of(folder.genesis, run.spec)
         model = LanguageModel.load(base, device, run.spec.lora, options.device_map)
-        exchange = Exchange(run.spec.exchange, genesis.layout.size)
-        examiner = Examiner(exchange, Prober(run, corpus, model), verify)
+        judge = Judge(run, corpus, model, verify)
         modules.append(model.module)
     if config.trains(validator):
-        learner = _trainer(config, run, device)
-        modules.append(learner.model.module)
+        trainer = _trainer(config, run, device)
+        modules.append(trainer.model.module)
     write_bytes(folder.devices, json.dumps(device_summary(modules[0]), indent=2).encode() + b"\n")
     encoder = DeviceEncoder(device) if options.encode_on_device else None
-    return Equipment(genesis, corpus, learner, examiner, encoder)
+    return Equipment(genesis, corpus, trainer, judge, encoder)
 
 
 def assist(config: NodeConfig) -> None:

@@ -14,7 +14,7 @@ from node.observe.logs import Log
 from node.observe.mqtt import Broker, Mqtt
 from node.observe.systemd import Notifier
 from node.protocol.errors import printable, redacted
-from node.roles.tasks import end
+from node.runtime.tasks import end
 from node.store.files import write_bytes
 from node.store.folder import Folder
 

@@ -19,16 +19,18 @@ from node.daemon.monitor import monitoring
 from node.daemon.watchdog import Watchdog
 from node.hub.client import HubClient
 from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
+from node.participant.assembly import Adapters, Conduct, Equipment, Participant
 from node.protocol.calls import Method, max_message_bytes
 from node.protocol.commitment import Commitment
 from node.protocol.run import Run
 from node.protocol.subnet import Neuron
 from node.protocol.wire import Verify
-from node.reduce.exchange import Exchange
+from node.reduce.exchange import exchange_for
 from node.reduce.state import State
-from node.roles.context import Node, registered
-from node.roles.member import Conduct, Equipment, Member
-from node.roles.tasks import beside, together
+from node.runtime.registration import newest_subnet, registered
+from node.runtime.reports import tolerating
+from node.runtime.retries import patiently
+from node.runtime.tasks import beside, together
 
 if TYPE_CHECKING:
     from node.p2p.transport import Libp2pTransport
@@ -73,47 +75,50 @@ async def _live(
         endpoints = [config.network, *config.chain.fallbacks]
         connection = await stack.enter_async_context(Connection(endpoints, config.chain.timeout))
         # Beside the download: both outages then show, and an on-demand devnet waits for us.
-        reached = asyncio.ensure_future(
-            startup.patiently(emit, "reaching the chain", connection.head)
-        )
+        reached = asyncio.ensure_future(patiently(emit, "reaching the chain", connection.head))
         stack.callback(reached.cancel)
         run, genesis = await startup.load_genesis(config, folder, hub, emit)
         await reached
         chain = SubtensorChain(connection, run.spec.netuid, run.id, key)
 
         async def find_self() -> Neuron:
-            return registered(await chain.subnet(await chain.head()), key.hotkey, run.spec.netuid)
+            return registered(await newest_subnet(chain), key.hotkey, run.spec.netuid)
 
-        me = await startup.patiently(emit, "reading the subnet", find_self)
+        me = await patiently(emit, "reading the subnet", find_self)
         loading = partial(asyncio.to_thread, equip, config, validator, run, genesis, verify)
-        equipment = await startup.patiently(emit, "opening the data", loading)
+        equipment = await patiently(emit, "opening the data", loading)
         await asyncio.to_thread(importlib.import_module, "node.p2p.transport")
         from node.p2p.transport import Libp2pTransport
 
         database, peer = startup.open_database(folder, emit), startup.peer_key(folder)
         stack.callback(database.close)
-        exchange = Exchange(run.spec.exchange, run.spec.genesis.parameters)
         transport = Libp2pTransport(
             folder.identity,
             startup.listen_address(config, database),
-            max_message_bytes(exchange.largest),
+            max_message_bytes(exchange_for(run, 1).largest),
             config.p2p.timeout,
         )
-        node = Node(
-            run, config, key, verify, chain, transport, hub, folder, database, exchange, emit
+        adapters = Adapters(
+            chain=chain,
+            background_chain=chain.in_background(),
+            transport=transport,
+            hub=hub,
+            folder=folder,
+            database=database,
+            signer=key,
+            verify=verify,
+            emit=emit,
         )
-        member = Member(node, equipment, conduct)
-        del (
-            genesis,
-            loading,
-            equipment,
-        )  # While held, the starting weights take disk.
-        member.service.handlers[Method.DIAL_BACK] = partial(dial_back.serve, node)
-        with node.tolerating("recalling earlier rounds"):
+        participant = Participant(run, config, adapters, equipment, conduct)
+        # A large model's starting weights are a file on disk for as long as anything holds them.
+        del genesis, loading, equipment
+        peers, service = participant.peers, participant.service
+        service.handlers[Method.DIAL_BACK] = partial(dial_back.serve, peers)
+        with tolerating(emit, "recalling earlier rounds"):
             for record in await asyncio.to_thread(database.decided, 0, RECALLED_ROUNDS, True):
                 emit(Recorded(record.body))
         stack.push_async_callback(transport.stop)
-        await transport.start(member.peers.admits, member.service.handle)
+        await transport.start(peers.admits, service.handle)
         database.set_number(startup.PORT, transport.listen.port)
 
         address = startup.announced(config, transport.listen)
@@ -123,12 +128,15 @@ async def _live(
         identity = Commitment(run.id[:16], peer, validator, address, config.hub.repo or "")
 
         async def next_round() -> None:
-            block = await startup.patiently(emit, "reaching the chain", chain.head)
-            await chain.reached(run.spec.schedule.round_at(block).tally)
+            block = await patiently(emit, "reaching the chain", chain.head)
+            await connection.reached(run.round_at(block).tally)
 
         guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round)
-        helpers = _keep_alive(transport, emit), dial_back.watch(node, member.peers, identity)
-        await beside(together(*helpers, *guards), member.run(identity))
+        dialling = dial_back.watch(run, connection, peers, emit, identity)
+        await beside(
+            together(_keep_alive(transport, emit), dialling, *guards),
+            participant.take_part(identity, while_playing=connection.paced()),
+        )
     return "the run is complete"
 
 
@@ -136,5 +144,5 @@ async def _keep_alive(transport: "Libp2pTransport", emit: Emit) -> None:
     while True:
         await transport.died()
         emit(Trouble("p2p", "p2pd exited"))
-        await startup.patiently(emit, "p2p", transport.restart)
+        await patiently(emit, "p2p", transport.restart)
         emit(Reconnected())

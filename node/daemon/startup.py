@@ -4,9 +4,7 @@ import asyncio
 import ctypes
 import resource
 import shutil
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
 
 from node.chain.keys import Key
 from node.config.schema import NodeConfig, secret
@@ -15,32 +13,21 @@ from node.data.documents import require_text
 from node.observe.events import Emit, Trouble
 from node.p2p.identity import check_port, new_identity, public_key
 from node.protocol.commitment import Address
-from node.protocol.errors import ConfigError, Malformed, Outdated, Refused, Unavailable
+from node.protocol.errors import ConfigError, Malformed, Outdated, Refused
 from node.protocol.run import Run
 from node.protocol.wire import digest_of
+from node.publishing import archive
 from node.reduce.state import State
-from node.roles import archive
-from node.roles.ports import Hub
+from node.runtime.ports import Hub
+from node.runtime.retries import patiently
 from node.store import checkpoint
 from node.store.database import Database
 from node.store.files import write_bytes
 from node.store.folder import Folder
 
-T = TypeVar("T")
 PORT = "port"
 DESCRIPTORS = 8192
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-async def patiently(emit: Emit, task: str, attempt: Callable[[], Awaitable[T]]) -> T:
-    pause = 0.5
-    while True:
-        try:
-            return await attempt()
-        except Unavailable as error:
-            emit(Trouble(task, str(error)))
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, 30)
 
 
 def check_settings(config: NodeConfig, validator: bool) -> None:
@@ -141,7 +128,7 @@ async def load_genesis(
     async def download() -> tuple[Run, State]:
         with folder.scratch() as scratch:
             try:
-                await archive.fetch_genesis(hub, repo, run_id, scratch / "genesis")
+                await archive.download_genesis(hub, repo, run_id, scratch / "genesis")
                 found = await asyncio.to_thread(read, scratch / "genesis")
             except (Refused, Malformed) as error:
                 raise ConfigError(f"cannot get run {run_id[:12]}; check [run]: {error}") from None

@@ -1,17 +1,18 @@
-"""Ways to cheat on an update. Each is an honest worker with one part replaced."""
+"""Ways to cheat on an update. Each is an honest miner's local model with one part replaced."""
 
 from functools import cached_property
 
 import numpy as np
 
 from node.data.corpus import Batch
+from node.mining.local_model import LocalModel
 from node.protocol.draws import draw
+from node.reduce.exchange import Exchange
 from node.reduce.layout import Vector, layer_of
 from node.reduce.vectors import Ranged
-from node.roles.worker import Worker
 
 
-class Cheat(Worker):
+class Cheat(LocalModel):
     effort = 1.0
     """The compute that it needs at the least, as a share of an honest miner's."""
 
@@ -19,11 +20,11 @@ class Cheat(Worker):
     def random(self) -> np.random.Generator:
         return np.random.default_rng(draw(2**64, self.signer.hotkey))
 
-    def encode(self, change: Ranged) -> tuple[list[bytes], Vector]:
-        return self.forge(change[0 : len(change)])
+    def encode(self, exchange: Exchange, change: Ranged) -> tuple[list[bytes], Vector]:
+        return self.forge(exchange, change[0 : len(change)])
 
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
-        return super().encode(change)
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().encode(exchange, change)
 
     def noise(self, norm: float) -> Vector:
         values = self.random.standard_normal(self.state.layout.size, np.float32)
@@ -47,19 +48,19 @@ class Idler(Cheat):
 
 
 class Noise(Idler):
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
-        return super().forge(self.noise(self.plausible_norm))
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().forge(exchange, self.noise(self.plausible_norm))
 
 
 class Malformed(Noise):
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
-        pieces, residual = super().forge(change)
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        pieces, residual = super().forge(exchange, change)
         return [piece[:-1] for piece in pieces], residual
 
 
 class NotANumber(Noise):
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
-        pieces, residual = super().forge(change)
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        pieces, residual = super().forge(exchange, change)
         return [b"\xff" * len(pieces[0]), *pieces[1:]], residual
 
 
@@ -68,10 +69,12 @@ class Copier(Idler):
 
     loot: Vector | None = None
 
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
         if self.loot is None:
-            return super().forge(self.noise(self.plausible_norm))
-        return super().forge(self.loot + self.noise(0.1 * float(np.linalg.norm(self.loot))))
+            return super().forge(exchange, self.noise(self.plausible_norm))
+        return super().forge(
+            exchange, self.loot + self.noise(0.1 * float(np.linalg.norm(self.loot)))
+        )
 
 
 class Replay(Cheat):
@@ -83,24 +86,24 @@ class Replay(Cheat):
     def learn(self, batch: Batch, rate: float) -> float:
         return 0.0 if self._first else super().learn(batch, rate)
 
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
-        self._first = self._first or super().forge(change)
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        self._first = self._first or super().forge(exchange, change)
         return self._first
 
 
 class Scaled(Cheat):
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
-        return super().forge(change * np.float32(100))
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().forge(exchange, change * np.float32(100))
 
 
 class Flipped(Cheat):
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
-        return super().forge(-change)
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().forge(exchange, -change)
 
 
 class WrongData(Cheat):
-    def batch(self, block_hash: str, step: int) -> Batch:
-        return super().batch(block_hash[::-1], step)
+    def batch(self, block_hash: str, step: int, size: int) -> Batch:
+        return super().batch(block_hash[::-1], step, size)
 
 
 class Lazy(Cheat):
@@ -130,7 +133,7 @@ class Overfit(Cheat):
         self._batches = (*self._batches, batch) if self.steps else (batch,)
         if len(self._batches) < self.run.spec.training.inner_steps:
             return 0.0
-        self.learner.set_optimizer_state({})
+        self.trainer.set_optimizer_state({})
         batches, self._batches = self._batches, ()
         return super().learn(np.concatenate(batches), rate * len(batches) * 2)
 
@@ -140,11 +143,11 @@ class HeadOnly(Cheat):
 
     effort = 1 / 3
 
-    def forge(self, change: Vector) -> tuple[list[bytes], Vector]:
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
         for name, values in self.state.layout.views(change).items():
             if layer_of(name) is not None:
                 values[...] = 0
-        return super().forge(change)
+        return super().forge(exchange, change)
 
 
 CHEATS: dict[str, type[Cheat]] = {

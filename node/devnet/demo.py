@@ -24,7 +24,7 @@ from node.protocol.record import Record
 from node.protocol.run import tag
 from node.protocol.spec import DataSpec
 from node.protocol.units import MICRO
-from node.roles import archive
+from node.publishing import archive
 from node.store import history
 from node.store.files import write_bytes
 from node.store.folder import Folder
@@ -232,7 +232,9 @@ class Watcher:
             ]
             if found:
                 at, repo = max(found)[0], swarm.repo(-max(found)[1])
-                await archive.fetch_checkpoint(swarm.hub, repo, swarm.run, at, swarm.folder / key)
+                await archive.download_checkpoint(
+                    swarm.hub, repo, swarm.run, at, swarm.folder / key
+                )
                 self._summary[key] = str(swarm.folder / key)
                 self._summary[f"{key}_source"] = {"repo": repo, "tag": tag(swarm.run.id, *at)}
         await self._write()

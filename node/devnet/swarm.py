@@ -26,7 +26,7 @@ from node.protocol.errors import ConfigError, MusterError, Unavailable
 from node.protocol.record import Record
 from node.protocol.run import Run, tag
 from node.protocol.spec import Recipe
-from node.roles import archive
+from node.publishing import archive
 from node.store.database import KEPT_RECORDS, Database
 from node.store.folder import Folder
 
@@ -151,7 +151,7 @@ class Swarm:
         if child.returncode:
             _require_running(child, "genesis", output)
         run_id = json.loads(_last_line(output))["run"]
-        self.run = await archive.fetch_run(
+        self.run = await archive.download_run(
             self.hub, GENESIS_REPO, run_id, tag(run_id, 0), self.folder / "genesis"
         )
 

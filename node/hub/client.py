@@ -111,12 +111,12 @@ class HubClient:
     async def files(self, repo: str, revision: str = "main") -> list[str]:
         return await self._run(repo, lambda: self.api.list_repo_files(repo, revision=revision))
 
-    async def fetch(
+    async def download(
         self, repo: str, revision: str, names: Iterable[str], folder: Path, max_bytes: int
     ) -> None:
         """Download files of one commit. The caller checks their contents."""
 
-        def fetch() -> None:
+        def download() -> None:
             commit = revision
             for name in names:
                 url = hf_hub_url(repo, name, revision=commit, endpoint=self.api.endpoint)
@@ -130,7 +130,7 @@ class HubClient:
                 )
             shutil.rmtree(folder / ".cache", ignore_errors=True)
 
-        await self._run(repo, fetch)
+        await self._run(repo, download)
 
     async def forget(self, repo: str, tags: Iterable[str], files: Iterable[str]) -> None:
         """Delete tags and files, and squash the history so that their storage is freed."""

@@ -27,6 +27,12 @@ class Round:
     slots: tuple[int, ...]
     """The block at which each rank's proposal is read."""
     tally: int
+    """The votes that stand on chain at this block decide the round, and the next one opens."""
+
+    @property
+    def mid_training(self) -> int:
+        """Until this block, miners keep up the all-reduce of the round before."""
+        return (self.opens + self.commit) // 2
 
 
 class Schedule(Model):

@@ -191,3 +191,7 @@ class RunSpec(Recipe):
     protocol: int = Field(1, ge=1, le=NEWEST_PROTOCOL, exclude_if=lambda number: number == 1)
     """Left out when it is 1, as release 1 refuses keys that it does not know."""
     genesis: Genesis
+
+    @property
+    def piece_count(self) -> int:
+        return -(-self.genesis.parameters // self.exchange.piece_size)

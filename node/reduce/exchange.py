@@ -14,6 +14,7 @@ import numpy as np
 from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
 from node.protocol.record import Outcome, Record
+from node.protocol.run import Run
 from node.protocol.spec import ExchangeSpec
 from node.protocol.units import FACTOR_UNIT, NORM_UNIT
 from node.reduce import kernels
@@ -188,6 +189,14 @@ class Exchange:
         if record.outcome is Outcome.ROLLED_BACK:
             return State.at_rest(state.layout, state.weights, state.allocator)
         return state
+
+
+_shared_exchange = lru_cache(maxsize=4)(Exchange)
+
+
+def exchange_for(run: Run, round_number: int) -> Exchange:
+    """The codec and the outer step that hold in this round."""
+    return _shared_exchange(run.rules(round_number).spec.exchange, run.spec.genesis.parameters)
 
 
 def _reduce_sparse(codec: Sparse, total: Vector, parts: Iterable[Part], width: int) -> bytes:

@@ -6,19 +6,20 @@ from pathlib import Path
 
 from node.chain.keys import verify
 from node.data.opening import DataAccess
-from node.proof.examiner import Docket, Examiner
+from node.following.decisions import newest_decision
+from node.proof.inputs import RoundInputs
+from node.proof.judge import Judge
 from node.protocol.accusations import convict
 from node.protocol.errors import Malformed, Pruned, Unavailable
 from node.protocol.messages import Manifest
 from node.protocol.record import Head, Outcome, Record
 from node.protocol.rewards import same_weights, weights
-from node.protocol.tally import active, tally
+from node.protocol.tally import active, hinges_on_unread_votes, tally, upgrade_notice
 from node.protocol.wire import unseal
-from node.reduce.exchange import Exchange
+from node.publishing import archive
+from node.reduce.exchange import exchange_for
 from node.reduce.state import State
-from node.roles import archive
-from node.roles.follower import newest_decided
-from node.roles.ports import Chain
+from node.runtime.ports import Chain
 from node.store import history
 from node.store.checkpoint import base_of
 from node.tools.audit_checkpoint import Say, audit_checkpoint, require_pieces
@@ -34,21 +35,20 @@ class Audit:
     def __init__(self, published: Published, say: Say) -> None:
         self._published, self._say = published, say
         self._run, self._scratch = published.run, published.scratch
-        self._exchange = Exchange(self._run.spec.exchange, self._run.spec.genesis.parameters)
         self.head = Head(self._run)
         self._digests = {0: self._run.id}
         self._weights: list[tuple[int, dict[int, float]]] = []
 
     async def replay(self, data: DataAccess) -> None:
         published, genesis = self._published, self._scratch / "genesis"
-        await archive.fetch_genesis(
+        await archive.download_genesis(
             published.hub, self._run.spec.genesis.repo, self._run.id, genesis
         )
         _, state = archive.read_genesis(genesis, self._run.id)
         self._say(f"the starting weights are those of run {self._run.id}")
         count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
         possible = kept and (data.path or self._run.spec.data.repo)
-        examiner, rejudged = self._examiner(data, genesis) if possible else None, 0
+        judge, rejudged = self._load_judge(data, genesis) if possible else None, 0
         for number in published.rounds():
             record = await published.record(number)
             if record.body.parent_round > self.head.round:
@@ -58,8 +58,8 @@ class Audit:
             require_parent(record.body, self.head.pointer)
             try:
                 _check_verdicts(self.head, record.body)
-                if examiner and published.has(number, history.UPDATES):
-                    await self._rejudge(examiner, record.body, state)
+                if judge and published.has(number, history.UPDATES):
+                    await self._rejudge(judge, record.body, state)
                     rejudged += 1
                 state = await self._apply(record.body, state)
             except Malformed as error:
@@ -77,17 +77,15 @@ class Audit:
         if count > kept:
             self._say(f"not checked: the judging of {count - kept} rounds without their updates")
 
-    def _examiner(self, data: DataAccess, genesis: Path) -> Examiner:
-        from node.proof.prober import Prober
+    def _load_judge(self, data: DataAccess, genesis: Path) -> Judge:
         from node.training.devices import pick_device
         from node.training.model import LanguageModel
 
         corpus, spec = data.for_run(self._run, genesis), self._run.spec
         model = LanguageModel.load(base_of(genesis, spec), pick_device("auto"), spec.lora)
-        prober = Prober(self._run, corpus, model)
-        return Examiner(self._exchange, prober, verify)
+        return Judge(self._run, corpus, model, verify)
 
-    async def _rejudge(self, examiner: Examiner, record: Record, state: State) -> None:
+    async def _rejudge(self, judge: Judge, record: Record, state: State) -> None:
         blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)
         findings, manifests = [entry.finding for entry in record.entries], {}
         for finding in findings:
@@ -97,11 +95,11 @@ class Audit:
                     raise Malformed(f"the manifest of UID {finding.uid} is not the one on record")
                 require_pieces(
                     blobs,
-                    self._exchange.needed(manifest.body.pieces),
+                    exchange_for(self._run, record.round).needed(manifest.body.pieces),
                     f"UID {finding.uid}'s update",
                 )
                 manifests[manifest.digest] = manifest.body
-        docket = Docket(
+        inputs = RoundInputs(
             parent=self.head,
             state=state,
             round=record.round,
@@ -113,7 +111,7 @@ class Audit:
             accusations=record.accusations,
         )
         try:
-            examiner.check(docket, record)
+            judge.check(inputs, record)
         except KeyError as error:
             raise Malformed(f"it lacks the hash of block {error}") from None
 
@@ -122,7 +120,7 @@ class Audit:
         if record.outcome is Outcome.APPLIED:
             blobs = await self._published.part(record.round, history.AGGREGATE, history.Bundle)
             require_pieces(blobs, record.aggregate, "the aggregate")
-        state = self._exchange.apply(state, record, blobs.__getitem__)
+        state = exchange_for(self._run, record.round).apply(state, record, blobs.__getitem__)
         if state.digest != record.state:
             raise Malformed("the aggregate does not lead to the state on record")
         return state
@@ -133,7 +131,7 @@ class Audit:
             for number, step in history.checkpoints(self._run.id, await hub.tags(repo)):
                 if step or not 0 < number <= self.head.round:  # It may be newer than the listing.
                     continue
-                await archive.fetch_checkpoint(hub, repo, self._run, (number, 0), folder)
+                await archive.download_checkpoint(hub, repo, self._run, (number, 0), folder)
                 try:
                     if audit_checkpoint(
                         folder, lambda _: None, self._run.id, agreed=True
@@ -194,9 +192,12 @@ async def compare_votes(chain: Chain, head: Head, say: Say) -> None:
     if run.round(head.round).tally > block:
         raise Malformed(f"the chain has not reached the tally of round {head.round}")
     try:
-        found = tally(run, await chain.subnet(run.round(head.round).tally), head.round)
+        subnet = await chain.subnet(run.round(head.round).tally)
+        found = tally(run, subnet, head.round)
+        if not found and hinges_on_unread_votes(run, subnet, head.round):
+            return say(f"not checked: the chain's votes; {upgrade_notice(run, subnet, head.round)}")
     except Pruned:
-        found, _ = await newest_decided(chain, run, run.round_at(block).number - 1, 0)
+        found = (await newest_decision(chain, run, run.round_at(block).number - 1, 0)).record
         if not found or found.round > head.round:
             return say(f"not checked: the chain no longer shows the votes of round {head.round}")
     if found != head.pointer:

@@ -8,13 +8,13 @@ from node.data.corpus import Corpus
 from node.data.opening import DataAccess
 from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
-from node.proof.prober import held_out_loss
+from node.proof.losses import held_out_loss
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.run import Run
 from node.protocol.spec import DataSpec
 from node.protocol.units import MICRO
+from node.publishing import archive
 from node.reduce.state import flatten
-from node.roles import archive
 from node.store import checkpoint
 from node.store.weights import read_weights
 from node.tools.results import tag_order
@@ -50,9 +50,9 @@ class Evaluator:
 
     async def _of_run(self, repo: str, tag: str, folder: Path) -> float:
         """On the run's own held-out sequences, as its validators measure it."""
-        run = await archive.fetch_run(self._hub, repo, None, tag, folder)
+        run = await archive.download_run(self._hub, repo, None, tag, folder)
         model, corpus = await self._equipment(run)
-        await self._hub.fetch(repo, tag, run.spec.genesis.weights, folder, MAX_FILE_BYTES)
+        await self._hub.download(repo, tag, run.spec.genesis.weights, folder, MAX_FILE_BYTES)
         tensors = read_weights(folder, run.spec.genesis.weights)[0]
         if any(n not in tensors or tensors[n].shape != shape for n, shape in model.layout.shapes):
             raise Malformed("it does not hold the run's tensors")
@@ -62,7 +62,7 @@ class Evaluator:
         if not self._loaded or self._loaded[0] != run.id:
             self._loaded, genesis = None, self._scratch / "genesis"
             shutil.rmtree(genesis, ignore_errors=True)
-            await archive.fetch_genesis(self._hub, run.spec.genesis.repo, run.id, genesis)
+            await archive.download_genesis(self._hub, run.spec.genesis.repo, run.id, genesis)
             checkpoint.check_base(genesis, run)
             corpus, base = self._data.for_run(run, genesis), checkpoint.base_of(genesis, run.spec)
             self._loaded = run.id, LanguageModel.load(base, self._device, run.spec.lora), corpus
@@ -77,7 +77,7 @@ class Evaluator:
         names = [name for name in files if re.fullmatch(wanted, name)]
         if "tokenizer.json" not in names or not any(n.endswith(".safetensors") for n in names):
             raise Malformed("it lacks tokenizer.json, or weights as safetensors")
-        await self._hub.fetch(repo, tag, names, folder, MAX_FILE_BYTES)
+        await self._hub.download(repo, tag, names, folder, MAX_FILE_BYTES)
         try:
             model, tokenizer = LanguageModel.load(folder, self._device), Tokenizer.of(folder)
         except Exception as error:  # noqa: BLE001  A stranger's files can fail in any way.

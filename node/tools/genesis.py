@@ -11,7 +11,7 @@ from node.data.remote import RemoteCorpus
 from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
-from node.proof.prober import held_out_loss
+from node.proof.losses import held_out_loss
 from node.protocol.errors import ConfigError
 from node.protocol.record import Head
 from node.protocol.run import Run

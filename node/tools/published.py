@@ -10,8 +10,8 @@ from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
 from node.protocol.run import Run
 from node.protocol.wire import Signed, unseal
-from node.roles import archive
-from node.roles.ports import Hub
+from node.publishing import archive
+from node.runtime.ports import Hub
 from node.store import history
 
 T = TypeVar("T")
@@ -60,7 +60,9 @@ class Published:
         if not self.has(number, part):
             raise Unavailable(f"{history.path(self.run.id, number, part)} is not published")
         repo = self._where[part][number]
-        return await archive.fetch_part(self.hub, repo, self.run, number, part, self.scratch, read)
+        return await archive.download_part(
+            self.hub, repo, self.run, number, part, self.scratch, read
+        )
 
     async def record(self, number: int) -> Signed[Record]:
         return read_record(

@@ -5,45 +5,45 @@ from pathlib import Path
 
 import numpy as np
 
+from node.allreduce.all_reduce import AllReduce
 from node.cli.common import run_async
 from node.config.sources import load_config
 from node.daemon import process
 from node.daemon.equipment import data_access, equip
+from node.mining.local_model import LocalModel
+from node.participant.assembly import Conduct, Equipment
+from node.publishing import archive
 from node.reduce.state import State
-from node.roles import archive
-from node.roles.allreduce import AllReduce
-from node.roles.member import Conduct, Equipment
-from node.roles.worker import Worker
 
 SIZE = 1e-4
 
 
-class Full(Worker):
+class Full(LocalModel):
     """The real model, and no backward pass: gradients and optimizer state would be on the GPU."""
 
     def learn(self, batch, rate):
         if not self.steps:
-            self.learner.optimizer_state = dict
-            for parameter in self.learner.model.parameters.values():
+            self.trainer.optimizer_state = dict
+            for parameter in self.trainer.model.parameters.values():
                 for rows in parameter.data.split(256):
                     rows.add_(rows.new_empty(rows.shape).uniform_(-SIZE, SIZE))
         return 1.0
 
 
-class Light(Worker):
+class Light(LocalModel):
     def learn(self, batch, rate):
         return 1.0
 
     def submit(self, round_number):
-        self.learner.held = self.state.weights
+        self.trainer.held = self.state.weights
         return super().submit(round_number)
 
-    def encode(self, change):
+    def encode(self, exchange, change):
         random, scales = (
             np.random.default_rng(list(self.signer.hotkey.encode())),
             b"\x00\x38\xa0\x38",
         )
-        groups = [size // 68 for size in self.exchange.sizes]
+        groups = [size // 68 for size in exchange.sizes]
         return [scales * count + random.bytes(64 * count) for count in groups], self.residual
 
 
@@ -59,9 +59,9 @@ class Weightless:
 
 
 class NeverApplies(AllReduce):
-    async def run(self, record, deadline):
-        await super().run(record, deadline)
-        await self._node.chain.wait(2**31)
+    async def fill(self, aggregate, deadline):
+        await super().fill(aggregate, deadline)
+        await self.chain.wait(2**31)
 
 
 def without_weights(folder, run_id, allocator):
@@ -78,5 +78,5 @@ def lightly(config, validator, run, genesis, verify):
 settings, parts = load_config(Path(sys.argv[-1])), (Conduct(Full), equip)
 if sys.argv[1] == "light":
     read_genesis, archive.read_genesis = archive.read_genesis, without_weights
-    parts = Conduct(Light, allreduce=NeverApplies), lightly
+    parts = Conduct(Light, all_reduce=NeverApplies), lightly
 run_async(process.serve(settings, False, *parts), False)

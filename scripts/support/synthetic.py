@@ -15,15 +15,13 @@ from node.cli.common import run_async
 from node.config.sources import load_config
 from node.daemon import process
 from node.devnet.sim import toy
-from node.proof.examiner import Examiner
-from node.proof.prober import Prober
+from node.mining.training import Training
+from node.participant.assembly import Conduct, Equipment
+from node.proof.judge import Judge
 from node.protocol.spec import ExchangeSpec
-from node.reduce.exchange import Exchange
 from node.reduce.layout import Layout
 from node.reduce.state import State
 from node.reduce.vectors import DEFAULT_ALLOCATOR, parts, strides
-from node.roles.contributor import Contributor
-from node.roles.member import Conduct, Equipment
 
 LAYERS = 8
 SCHEDULE = {"start_block": 1, "train_blocks": 90, "deliver_blocks": 2, "slots": 1, "slot_blocks": 2}
@@ -103,11 +101,11 @@ class Timed(Drifter):
         return 1.0
 
 
-class Late(Contributor):
+class Late(Training):
     """Trains in the last block that it may, so that no idle blocks fall into the time measured."""
 
     async def await_start(self, until):
-        await self.node.chain.wait(until - 1)
+        await self.chain.wait(until - 1)
 
 
 def await_go(folder):
@@ -119,12 +117,11 @@ def equip(config, validator, run, genesis, _):
     corpus, size = toy.corpus(), genesis.layout.size
     if not validator:
         return Equipment(genesis, corpus, Timed(size, config.folder))
-    examiner = Examiner(Exchange(run.spec.exchange, size), Prober(run, corpus, Flat()), verify)
-    return Equipment(genesis, corpus, None, examiner)
+    return Equipment(genesis, corpus, None, Judge(run, corpus, Flat(), verify))
 
 
 if __name__ == "__main__":
     settings = load_config(Path(sys.argv[-1]))
     run_async(
-        process.serve(settings, "validator" in sys.argv, Conduct(contributor=Late), equip), False
+        process.serve(settings, "validator" in sys.argv, Conduct(training=Late), equip), False
     )

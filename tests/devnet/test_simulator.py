@@ -2,9 +2,13 @@ import pytest
 
 from node.devnet.sim.faults import Story, build, simulate
 from node.devnet.sim.promises import BrokenPromise
+from node.following.catching_up import CatchUp
+from node.observe.events import Applied
 from node.protocol import rewards
-from node.roles import ballot, follower, weights
+from node.protocol.record import Head
 from node.store.folder import Folder
+from node.validating import weights
+from node.validating.proposals import Proposals
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -34,7 +38,7 @@ def vote_without_checking(patch):
     async def approves(self, name, voters):
         return True
 
-    patch.setattr(ballot.Bench, "approves", approves)
+    patch.setattr(Proposals, "approves", approves)
 
 
 def forget_to_save_the_state(patch):
@@ -42,22 +46,19 @@ def forget_to_save_the_state(patch):
 
 
 def skip_the_state_check_and_apply_twice_when_behind(patch):
-    original = follower.Follower._apply
+    original = CatchUp._missed_records
 
-    async def apply(self, sources, record):
-        if record.body.round == self.decided.round:
-            return await original(self, sources, record)
-        await sources.aggregate(record.body)
-        for _ in range(2):
-            self.state = self._node.exchange.apply(
-                self.state, record.body, self._node.database.piece
-            )
-        self.head = follower.Head(self._node.run, record)
-        self._node.emit(
-            follower.Applied(record.body.round, record.digest, "", 0, self.state.digest, 0, 0)
-        )
+    async def missed_records(self, newest):
+        follower, missed = self.follower, await original(self, newest)
+        for record in missed[:-1]:
+            await self.sources.complete_aggregate(record.body)
+            for _ in range(2):
+                follower.state = await follower.begin_next_state(record).finish()
+            follower.head = Head(follower.run, record)
+            self.emit(Applied(record.body.round, record.digest, "", 0, follower.state.digest, 0, 0))
+        return missed[-1:]
 
-    patch.setattr(follower.Follower, "_apply", apply)
+    patch.setattr(CatchUp, "_missed_records", missed_records)
 
 
 def let_weights_depend_on_when_they_are_set(patch):

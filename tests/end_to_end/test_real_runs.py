@@ -15,7 +15,7 @@ from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
 from node.protocol.run import tag
-from node.roles import archive
+from node.publishing import archive
 from node.store.checkpoint import METADATA_KEYS
 from node.training import fresh
 from node.training.losses import Scorer
@@ -89,7 +89,9 @@ async def test_a_lora_run_on_hub_data(tmp_path):
             summary = json.loads((swarm.home(uid) / "model_device_summary.json").read_text())
             assert summary.keys() == SUMMARY_KEYS
 
-        await archive.fetch_checkpoint(hub, swarm.repo(0), run, (3, 0), last := tmp_path / "last")
+        await archive.download_checkpoint(
+            hub, swarm.repo(0), run, (3, 0), last := tmp_path / "last"
+        )
         stock = peft.PeftModel.from_pretrained(
             transformers.AutoModelForCausalLM.from_pretrained(base), last
         )

@@ -29,14 +29,14 @@ async def test_a_tag_keeps_its_files_through_later_commits_and_a_restart(devnet,
         await hub.push(REPO, {"config.json": tmp_path / "large"}, "second")
     async with devnet() as (address, _):
         hub = HubClient(address, None)
-        await hub.fetch(REPO, "v1", files, tmp_path / "got", 10**7)
+        await hub.download(REPO, "v1", files, tmp_path / "got", 10**7)
         assert (await hub.tags(REPO), await hub.tags("no/repo"), sorted(await hub.files(REPO))) == (
             ["v1"],
             [],
             sorted(files),
         )
         with pytest.raises(Malformed, match="larger"):
-            await hub.fetch(REPO, "main", ["config.json"], tmp_path / "got", 100)
+            await hub.download(REPO, "main", ["config.json"], tmp_path / "got", 100)
     assert all(
         (tmp_path / "got" / name).read_bytes() == path.read_bytes() for name, path in files.items()
     )
@@ -130,6 +130,6 @@ async def test_a_download_that_goes_silent_halfway_is_cancelled(tmp_path):
     async with RawTestServer(answer) as server:
         hub = HubClient(str(server.make_url("")).rstrip("/"), None, timeout=1)
         with pytest.raises(Unavailable, match="timed out"):
-            await hub.fetch(REPO, "main", ["file"], tmp_path, 10**6)
+            await hub.download(REPO, "main", ["file"], tmp_path, 10**6)
         over.set()
     assert not (tmp_path / "file").exists()

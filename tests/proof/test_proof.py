@@ -8,8 +8,8 @@ from node.devnet import reference
 from node.devnet.cheats import CHEATS
 from node.devnet.rehearsal import Rehearsal
 from node.devnet.sim import toy
-from node.proof.prober import Prober, Setting
 from node.proof.statistics import rank_test
+from node.proof.v1 import Prober, RoundBasis
 from node.protocol.errors import Malformed
 from node.protocol.messages import Manifest, Stretch
 from node.protocol.record import Outcome
@@ -67,27 +67,27 @@ def test_work_is_paid_and_cheating_is_not(game):
 
 
 def test_a_probe_costs_the_same_whatever_is_claimed_and_spans_all_steps(game, monkeypatch):
-    docket, batches = game.docket(), []
+    inputs, batches = game.inputs(), []
     measure = game.model.measure
     monkeypatch.setattr(
         game.model, "measure", lambda w, batch: batches.append(batch) or measure(w, batch)
     )
-    game.examiner.draft(replace(docket, block_hash="1" * 64), key("v").hotkey)
+    game.judge.draft(replace(inputs, block_hash="1" * 64), key("v").hotkey)
     assert [len(batch) for batch in batches] == [96, 96, 48] * 2 + [64]
     sampled, data_hash = (
         {row.tobytes() for row in batches[0][:48]},
-        next(iter(docket.block_hashes.values())),
+        next(iter(inputs.block_hashes.values())),
     )
-    worker = game.players["a"].worker
+    model = game.players["a"].model
     assert all(
-        sampled & {row.tobytes() for row in worker.batch(data_hash, step)} for step in range(15)
+        sampled & {row.tobytes() for row in model.batch(data_hash, step, 4)} for step in range(15)
     )
 
 
 def test_a_proposal_is_refused_unless_all_of_it_follows(game):
-    docket = game.docket()
-    record = game.examiner.draft(docket, key("v").hotkey).record
-    assert game.examiner.check(docket, record).record == record
+    inputs = game.inputs()
+    record = game.judge.draft(inputs, key("v").hotkey).record
+    assert game.judge.check(inputs, record).record == record
     first = record.entries[0]
     greedy = first.model_copy(
         update={"verdict": first.verdict.model_copy(update={"credit": 10**9})}
@@ -101,14 +101,14 @@ def test_a_proposal_is_refused_unless_all_of_it_follows(game):
     }
     for field, value in changes.items():
         with pytest.raises(Malformed, match=field.replace("trial_loss", "held-out loss")):
-            game.examiner.check(docket, record.model_copy(update={field: value}))
+            game.judge.check(inputs, record.model_copy(update={field: value}))
 
 
 def test_an_aggregate_that_raises_the_loss_is_rolled_back_and_the_credit_stands(game):
-    docket = game.docket()
-    runaway = replace(docket.state, momentum=np.full_like(docket.state.momentum, 0.2))
-    draft = game.examiner.draft(replace(docket, state=runaway), key("v").hotkey)
-    assert (draft.record.outcome, draft.record.loss) == (Outcome.ROLLED_BACK, docket.parent.loss)
+    inputs = game.inputs()
+    runaway = replace(inputs.state, momentum=np.full_like(inputs.state.momentum, 0.2))
+    draft = game.judge.draft(replace(inputs, state=runaway), key("v").hotkey)
+    assert (draft.record.outcome, draft.record.loss) == (Outcome.ROLLED_BACK, inputs.parent.loss)
     assert np.array_equal(draft.state.weights, runaway.weights) and not draft.state.momentum.any()
     assert [entry.verdict.credit > 0 for entry in draft.record.accepted] == [True, True]
     assert game.exchange.apply(runaway, draft.record, None).digest == draft.record.state
@@ -123,7 +123,7 @@ def test_an_update_that_ignores_the_assignment_scores_zero_on_average(tmp_path):
     for seed in map(str, range(3000)):
         update = random.standard_normal(state.layout.size, np.float32)
         probe = prober.probe(
-            Setting(state, seed, {1: seed}, NORM_UNIT), manifest, update, NORM_UNIT
+            RoundBasis(state, seed, {1: seed}, NORM_UNIT), manifest, update, NORM_UNIT
         )
         scores.append(probe.rank / probe.rank_error)
     assert abs(np.mean(scores)) < 0.05 and 0.9 < np.std(scores) < 1.05

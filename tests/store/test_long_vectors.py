@@ -8,9 +8,9 @@ import transformers
 from node.devnet import reference
 from node.protocol.errors import Malformed
 from node.protocol.record import Head
+from node.publishing.archive import read_genesis
 from node.reduce import vectors
 from node.reduce.state import State
-from node.roles.archive import read_genesis
 from node.store.checkpoint import write_checkpoint
 from node.store.folder import Folder
 from node.tools.genesis import create

@@ -8,7 +8,7 @@ from node.data.opening import DataAccess
 from node.devnet import reference
 from node.protocol.errors import ConfigError
 from node.protocol.record import Head
-from node.roles.archive import read_genesis
+from node.publishing.archive import read_genesis
 from node.store.checkpoint import write_checkpoint
 from node.tools.genesis import create
 from tests.support import STDLIB, key

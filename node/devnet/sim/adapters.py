@@ -1,11 +1,12 @@
 """The chain, the network and the Hub in memory, as seen over one node's faulty link."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
 from node.chain.subtensor import commitment_call, plain_bytes
 from node.devnet.ledger import WEIGHTS_RATE_LIMIT, Ledger
@@ -13,7 +14,9 @@ from node.protocol.commitment import Address, unreadable_format
 from node.protocol.errors import Pruned, Refused, Unavailable
 from node.protocol.schedule import KEPT_BLOCKS
 from node.protocol.subnet import Neuron, Subnet, WeightRules, commitment_for
+from node.runtime.tasks import before_block
 
+T = TypeVar("T")
 TIMEOUT = 3.0
 
 
@@ -105,6 +108,15 @@ class SimChain:
     async def reached(self, block: int) -> None:
         await self._shared.reached(block)
         await self._link.thawed.wait()
+
+    async def before(self, block: int, work: Coroutine[Any, Any, T]) -> T:
+        return await before_block(block, self.reached, work)
+
+    def in_background(self) -> "SimChain":
+        """As with the real adapter, a wait in the background lasts through an outage."""
+        view = copy(self)
+        view.wait = self.reached  # type: ignore[method-assign]
+        return view
 
     async def block_hash(self, block: int) -> str:
         await self._reach()
@@ -230,7 +242,7 @@ class SimHub:
         await self._reach()
         return list(self._repos.get(repo, {}).get("main", {}))
 
-    async def fetch(
+    async def download(
         self, repo: str, revision: str, names: Iterable[str], folder: Path, max_bytes: int
     ) -> None:
         await self._reach()

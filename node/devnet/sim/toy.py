@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from node.data.corpus import Batch, Corpus
 from node.data.local import LocalCorpus
 from node.devnet.reference import amended
-from node.proof.prober import Scale, held_out_loss
+from node.proof.losses import LossMeter, held_out_loss
 from node.protocol.record import Head
 from node.protocol.run import Run
 from node.protocol.spec import DataSpec, Genesis, RunSpec
@@ -33,7 +33,7 @@ def _log_probabilities(weights: Vector) -> Vector:
 
 
 class Bigram:
-    """Both a learner and a scale."""
+    """Serves as both a miner's trainer and a validator's loss meter."""
 
     micro_batch = 1
 
@@ -75,17 +75,17 @@ def create(
     folder: Path,
     text: Corpus,
     validators: Sequence[str],
-    scale: Scale | None = None,
+    meter: LossMeter | None = None,
     state: State | None = None,
     /,
     **changes: Any,
 ) -> tuple[Run, State]:
-    """Write a starting checkpoint: the bigram's, unless another state and its scale are given."""
+    """Write a starting checkpoint: the bigram's, unless another state and its meter are given."""
     state, config = state or State.at_rest(LAYOUT, Bigram().weights()), {"model_type": "bigram"}
     genesis = Genesis(
         repo=REPO,
         state=state.digest,
-        loss=held_out_loss(scale or Bigram(), text, state.weights),
+        loss=held_out_loss(meter or Bigram(), text, state.weights),
         parameters=state.layout.size,
         buffers=(),
         buffers_digest=digest_tensors({}),

@@ -29,16 +29,13 @@ from node.devnet.sim.liars import LIARS
 from node.devnet.sim.promises import Promises
 from node.devnet.sim.time import VirtualLoop
 from node.observe.events import Event
-from node.proof.examiner import Examiner
-from node.proof.prober import Prober
+from node.participant.assembly import Adapters, Conduct, Equipment, Participant
+from node.proof.judge import Judge
 from node.protocol.commitment import Address, Commitment
 from node.protocol.run import tag
 from node.protocol.schedule import Round
 from node.protocol.wire import digest_of
-from node.reduce.exchange import Exchange
-from node.roles.context import Node
-from node.roles.member import Conduct, Equipment, Member
-from node.roles.tasks import beside
+from node.runtime.tasks import beside
 from node.store.checkpoint import files_in
 from node.store.folder import Folder
 
@@ -60,8 +57,8 @@ class Actor:
     events: list[Event] = field(default_factory=list)
     peer_keys_lost: int = 0
     task: asyncio.Task[None] | None = None
-    member: Member | None = None
-    node: Node | None = None
+    participant: Participant | None = None
+    adapters: Adapters | None = None
 
     def __post_init__(self) -> None:
         self.key = Key.from_phrase(self.name)
@@ -175,35 +172,27 @@ class World:
         folder.genesis = self.root / "genesis"
         peer = digest_of(f"{actor.name} {actor.peer_keys_lost}".encode())
         transport = SimTransport(self._network, peer, link, self.random)
-        exchange = Exchange(run.spec.exchange, toy.LAYOUT.size)
         chain, hub = SimChain(self.chain, link, actor.key.hotkey), SimHub(self.repos, link)
-        examiner = LIARS.get(actor.kind, Examiner)(
-            exchange, Prober(run, _corpus(), toy.Bigram()), verify
-        )
-        learner = toy.Bigram() if config.training.enabled else None
-        equipment = Equipment(
-            self.genesis, _corpus(), learner, examiner if actor.validates else None
-        )
+        judge = LIARS.get(actor.kind, Judge)(run, _corpus(), toy.Bigram(), verify)
+        trainer = toy.Bigram() if config.training.enabled else None
+        equipment = Equipment(self.genesis, _corpus(), trainer, judge if actor.validates else None)
         address = Address(IPv4Address("127.0.0.1"), 1) if config.p2p.inbound else None
         with closing(open_database(folder, emit)) as database, closing(transport):
-            actor.node = Node(
-                run,
-                config,
-                actor.key,
-                verify,
-                chain,
-                transport,
-                hub,
-                folder,
-                database,
-                exchange,
-                emit,
+            actor.adapters = Adapters(
+                chain=chain,
+                background_chain=chain.in_background(),
+                transport=transport,
+                hub=hub,
+                folder=folder,
+                database=database,
+                signer=actor.key,
+                verify=verify,
+                emit=emit,
             )
-            actor.member = member = Member(
-                actor.node, equipment, ADVERSARIES.get(actor.kind, Conduct())
-            )
-            transport.admit, transport.handle = member.peers.admits, member.service.handle
+            conduct = ADVERSARIES.get(actor.kind, Conduct())
+            actor.participant = node = Participant(run, config, actor.adapters, equipment, conduct)
+            transport.admit, transport.handle = node.peers.admits, node.service.handle
             self._network[peer] = transport
-            await member.run(
+            await node.take_part(
                 Commitment(run.id[:16], peer, actor.validates, address, config.hub.repo or "")
             )

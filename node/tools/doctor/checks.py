@@ -23,8 +23,8 @@ from node.protocol.run import Run
 from node.protocol.spec import RAO_PER_TAO
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.tally import eligible
-from node.roles import archive
-from node.roles.context import registered
+from node.publishing import archive
+from node.runtime.registration import registered
 from node.store import checkpoint
 from node.store.folder import Folder
 from node.tools.doctor import machine, reach
@@ -120,7 +120,7 @@ class Doctor:
 
     async def _fetch_run(self) -> Diagnosis:
         wanted = self._config.run
-        self._run = run = await archive.fetch_description(
+        self._run = run = await archive.download_description(
             self._hub, wanted.repo, wanted.id, self._scratch
         )
         spec, pinned = run.spec, run.spec.genesis
@@ -171,9 +171,7 @@ class Doctor:
             return passed("no address is announced; a miner earns over outbound connections")
         _given(self._me, "registration")
         run, key = _given(self._run, "run"), _given(self._key, "wallet")
-        return await reach.check(
-            config, self._validator, self._announce, run, key, self._view(), self._hub
-        )
+        return await reach.check(config, self._validator, self._announce, run, key, self._view())
 
     async def _hub_access(self) -> Diagnosis:
         if not (repo := self._config.hub.repo):

@@ -4,20 +4,18 @@ import asyncio
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 
-from node.chain.keys import Key, verify
+from node.chain.keys import Key
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig
 from node.daemon import dial_back, startup
 from node.p2p.identity import check_port
+from node.peers.calls import Peers
 from node.protocol.calls import max_message_bytes
 from node.protocol.commitment import Address, Commitment
 from node.protocol.errors import Unavailable
 from node.protocol.run import Run
-from node.reduce.exchange import Exchange
-from node.roles.context import Node
-from node.roles.peers import Peers
-from node.roles.ports import Hub
 from node.store.database import Database
+from node.store.deny import DenyList
 from node.store.folder import Folder
 from node.tools.doctor.report import Diagnosis, Result, Unknown, passed
 from node.tools.status import ask_daemon
@@ -46,7 +44,6 @@ async def check(
     run: Run,
     key: Key,
     chain: SubtensorChain,
-    hub: Hub,
 ) -> Diagnosis:
     folder = Folder(config.folder)
     committed = (await chain.subnet(await chain.head())).by_hotkey[key.hotkey].commitment
@@ -80,10 +77,8 @@ async def check(
             await chain.commit(wanted.encode())
             async with asyncio.timeout(5 * config.chain.timeout):
                 await chain.wait(await chain.head(fresh=True) + run.spec.schedule.lead_blocks)
-        exchange = Exchange(run.spec.exchange, run.spec.genesis.parameters)
-        parts = chain, transport, hub, folder, database, exchange
-        node = Node(run, config, key, verify, *parts, lambda _: None)
+        peers = Peers(run, key.hotkey, chain, transport, config.p2p, DenyList(folder.deny))
         try:
-            return _diagnosis(await dial_back.ask(Peers(node)), validator, address)
+            return _diagnosis(await dial_back.ask(peers), validator, address)
         except Unavailable as error:
             raise Unknown(f"no validator would try: {error}", "Ask again later.") from None

@@ -1,0 +1,39 @@
+"""Learning from the chain's votes which record was decided last."""
+
+from dataclasses import dataclass
+
+from node.protocol.commitment import Pointer
+from node.protocol.errors import Pruned
+from node.protocol.run import Run
+from node.protocol.tally import hinges_on_unread_votes, named_by_majority, tally, upgrade_notice
+from node.runtime.ports import Chain
+from node.runtime.registration import newest_subnet
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a look at the tallies of some rounds has shown."""
+
+    record: Pointer | None
+    """The newest record that they decided."""
+    certain: bool = True
+    """False if the chain has pruned a tally, and no majority vouches for a record in its place."""
+    unreadable: bool = False
+    """Whether votes in a newer format may have decided the last of the rounds."""
+    upgrade_notice: str | None = None
+
+
+async def newest_decision(chain: Chain, run: Run, last: int, after: int) -> Decision:
+    """Look at the tallies from round `last` backwards, down to the one that follows `after`."""
+    unreadable, notice = False, None
+    for number in range(last, after, -1):
+        try:
+            subnet = await chain.subnet(run.round(number).tally)
+        except Pruned:
+            found = named_by_majority(run, await newest_subnet(chain))
+            return Decision(found, found is not None, unreadable, notice)
+        notice = notice or upgrade_notice(run, subnet, number)
+        if found := tally(run, subnet, number):
+            return Decision(found, True, unreadable, notice)
+        unreadable |= number == last and hinges_on_unread_votes(run, subnet, number)
+    return Decision(None, True, unreadable, notice)

@@ -1,0 +1,129 @@
+"""The agreed state that a node holds, and whether it is the newest."""
+
+import asyncio
+from dataclasses import InitVar, dataclass
+
+from node.following.applying import NextState
+from node.following.decisions import newest_decision
+from node.following.sources import Sources
+from node.observe.events import Applied, Emit, Judged, Recorded, Trouble, Void
+from node.protocol.errors import ConfigError, Malformed, Outdated
+from node.protocol.explanation import explain
+from node.protocol.record import Head, Record
+from node.protocol.run import Run
+from node.protocol.units import MICRO
+from node.protocol.wire import Signed, Verify
+from node.reduce.state import State
+from node.runtime.ports import Chain, Transport
+from node.store.database import Database
+from node.store.folder import Folder
+
+
+@dataclass(eq=False, kw_only=True)
+class Follower:
+    """Holds `head`, the newest record that this node has applied, and `state`, its weights.
+
+    `decided` points to the newest record that the chain's votes have decided. While that is not
+    the head, the node is behind, and neither trains nor judges.
+    """
+
+    run: Run
+    hotkey: str
+    chain: Chain
+    folder: Folder
+    database: Database
+    transport: Transport
+    """Only its byte counts are used, for the report on each round."""
+    emit: Emit
+    genesis: InitVar[State]
+    verify: InitVar[Verify]
+
+    def __post_init__(self, genesis: State, verify: Verify) -> None:
+        self.head, self.state = Head(self.run), genesis
+        if self.folder.state.exists():
+            try:
+                self.head, self.state = self.folder.load_state(self.run, genesis.layout, verify)
+            except Outdated as error:
+                raise ConfigError(str(error)) from None
+            except Malformed as error:
+                self.emit(Trouble("loading the saved state", f"{error}; it will be fetched again"))
+        if self.head.record:
+            self.database.add_decided(self.head.record)
+        self.decided = self.head.pointer
+        self._known_through = self._reported_through = self.head.round
+        self._unsaved: Record | None = None
+        self._saving = asyncio.Lock()
+
+    @property
+    def in_sync(self) -> bool:
+        return self.head.digest == self.decided.digest
+
+    async def read_tallies(self) -> int:
+        """Bring `decided` up to date from the chain alone. Returns the block that this holds at."""
+        block = await self.chain.head(fresh=True)
+        if self.run.ends_by(self.decided.round):
+            return block
+        last = self.run.round_at(block).number - 1
+        decision = await newest_decision(self.chain, self.run, last, self._known_through)
+        self.decided = max(self.decided, decision.record or self.decided)
+        if decision.upgrade_notice:
+            self.emit(Trouble("counting votes", decision.upgrade_notice))
+        if last > max(self._reported_through, self.decided.round) and not decision.unreadable:
+            self.emit(Void(last))
+        self._reported_through = last
+        if decision.certain:
+            self._known_through = max(self._known_through, last)
+        return block
+
+    async def next_record(self, sources: Sources) -> Signed[Record] | None:
+        """The record that was just decided on top of the head.
+
+        None after a void round, and for a node that is further behind and must catch up.
+        """
+        await self.read_tallies()
+        if self.in_sync:
+            return None
+        record = await sources.record(self.decided)
+        return record if record.body.parent == self.head.digest else None
+
+    def begin_next_state(self, record: Signed[Record]) -> NextState:
+        return NextState(self.run, self.database, self.state, record)
+
+    async def adopt(self, record: Signed[Record], state: State) -> None:
+        """Make this record the head, if the state is bit for bit the one that it names."""
+        head = Head(self.run, record)
+        if await asyncio.to_thread(lambda: state.digest) != head.state:
+            raise Malformed(f"this node's state differs from the record of round {head.round}")
+        await self.save()
+        self.database.add_decided(record)
+        self.head, self.state, self._unsaved = head, state, record.body
+
+    async def save(self) -> None:
+        """Put the adopted state on disk, and only then report it.
+
+        The next round need not wait for this. After a crash before it, the aggregate in the
+        database is applied to the older state again.
+        """
+        async with self._saving:
+            if record := self._unsaved:
+                await asyncio.to_thread(self.folder.save_state, self.head, self.state)
+                self._unsaved = None
+                self._report(record)
+
+    def _report(self, record: Record) -> None:
+        self.emit(Recorded(record))
+        self.emit(
+            Applied(
+                round=record.round,
+                record=self.head.digest,
+                outcome=record.outcome,
+                loss=record.loss / MICRO,
+                state=self.state.digest,
+                bytes_sent=self.transport.sent,
+                bytes_received=self.transport.received,
+            )
+        )
+        if entry := record.entry(self.hotkey):
+            mine = explain(record, entry)
+            words = " ".join(mine.lines())
+            self.emit(Judged(mine.round, mine.status, mine.reason, mine.credit, mine.weight, words))

@@ -1,0 +1,1 @@
+"""Training, and getting the update to the validators. Start with `round.py`."""

@@ -1,0 +1,130 @@
+"""A miner's round, from top to bottom. `Miner.play` is the place to start reading.
+
+The chain's blocks are the only clock: `now` holds the block at which each phase ends.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from node.allreduce.all_reduce import AllReduce
+from node.following.follower import Follower
+from node.following.sources import Sources
+from node.mining.delivery import Delivery
+from node.mining.submitting import Submitter
+from node.mining.training import Training
+from node.observe.events import Emit, Phase
+from node.peers.calls import Peers
+from node.peers.heartbeat import Heartbeats
+from node.protocol.errors import Unavailable
+from node.protocol.messages import Presence
+from node.protocol.record import Record
+from node.protocol.run import Run
+from node.protocol.schedule import Round
+from node.protocol.subnet import Subnet
+from node.protocol.wire import Signed
+from node.reduce.state import State
+from node.runtime.ports import Chain
+from node.runtime.registration import registered
+from node.runtime.reports import phase, tolerating
+from node.runtime.retries import before_deadline
+from node.runtime.tasks import together
+
+
+@dataclass(eq=False, kw_only=True)
+class Miner:
+    """Plays one round at a time, for the loop in `participant/loop.py`."""
+
+    run: Run
+    chain: Chain
+    peers: Peers
+    follower: Follower
+    training: Training | None
+    """None for a node that only follows the run."""
+    submitter: Submitter
+    delivery: Delivery
+    heartbeats: Heartbeats
+    all_reduce: AllReduce
+    emit: Emit
+
+    async def play(self, now: Round, sources: Sources) -> None:
+        """Safe to enter at any block, as after a restart: a phase that is over does nothing."""
+        # 1. Train on the agreed state, and commit to the update on chain.
+        if self.training and self.follower.in_sync:
+            with tolerating(self.emit, "training"):
+                await self._train_and_commit(now, self.training)
+        await self.chain.wait(now.commit)
+
+        # 2. Deliver the update to a validator. Training goes on meanwhile, if the run overlaps.
+        overlap = [self.training.await_overlap(now)] if self.training else []
+        await together(self._deliver(now), *overlap)
+
+        # 3. The validators judge the updates, and vote on a record that says what they add up to.
+        await self.chain.wait(now.tally)
+
+        # 4. All-reduce the accepted updates, and apply the result. The next round has opened by
+        # now. If no record has a majority, this round is void, and its work carries over.
+        with phase(self.emit, now.number + 1, Phase.SYNCING), tolerating(self.emit, "catching up"):
+            if record := await self.follower.next_record(sources):
+                await self.adopt(record, await self.next_state(record, sources))
+
+    async def _train_and_commit(self, now: Round, training: Training) -> None:
+        await training.move_to(self.follower.head, self.follower.state)
+        if not self.submitter.manifest_of(now):  # After a restart, the saved update is committed.
+            await training.train(now, until=self.submitter.last_training_block(now))
+        with phase(self.emit, now.number, Phase.COMMITTING):
+            if manifest := await self.submitter.prepare(now, training.model):
+                training.start_overlap(now, manifest.body)
+                await self.submitter.commit(now, manifest)
+
+    async def _deliver(self, now: Round) -> None:
+        """Send every validator a heartbeat, and one of them the update."""
+        subnet = await self.chain.subnet(now.commit)
+        await self.peers.refresh()
+        validators, accusations = self.peers.other_validators(subnet), self.all_reduce.accusations
+        heartbeat = self.heartbeats.sender(now.number, self._presence(), validators, accusations)
+        tasks = {"reporting": heartbeat}
+        if manifest := self.submitter.release(now, subnet):
+            tasks["delivering"] = lambda: self.delivery.deliver(manifest, validators)
+        with phase(self.emit, now.number, Phase.DELIVERING):
+            await before_deadline(self.chain, self.emit, now.deliver, tasks)
+        if manifest:
+            await self._connect_if_unreachable(now, subnet)
+
+    async def _connect_if_unreachable(self, now: Round, subnet: Subnet) -> None:
+        """In the all-reduce, other miners fetch pieces of this one's update.
+
+        If they cannot dial this node, they can call back over a connection that it has opened.
+        """
+        own = registered(subnet, self.peers.hotkey, self.run.spec.netuid).commitment
+        if own and not own.address:
+            miners = map(subnet.by_hotkey.__getitem__, subnet.submissions(now.number))
+            dialable = [n.hotkey for n in miners if n.commitment and n.commitment.address]
+            greet = self.heartbeats.sender(now.number, self._presence(), dialable)
+            with suppress(Unavailable):
+                await self.chain.before(now.tally, greet())
+
+    def _presence(self) -> Presence:
+        if not self.follower.in_sync:
+            return Presence.SYNCING
+        return Presence.TRAINING if self.training and not self.training.paused else Presence.PAUSED
+
+    async def next_state(self, record: Signed[Record], sources: Sources) -> State:
+        """Compute the record's aggregate with the other miners, and take the outer step along it.
+
+        What the all-reduce does not bring in time comes from the validators, or from the Hub.
+        """
+        state = self.follower.begin_next_state(record)
+        if state.needs_aggregate:
+            deadline = self.run.round(record.body.round + 1).mid_training
+            if await self.chain.head() < deadline:
+                with tolerating(self.emit, "all-reduce"):
+                    await together(
+                        self.all_reduce.fill(state.aggregate, deadline),
+                        state.step_as_pieces_arrive(),
+                    )
+            await sources.complete_aggregate(record.body)
+        return await state.finish()
+
+    async def adopt(self, record: Signed[Record], state: State) -> None:
+        """The next round trains on this state, once its digest has proved to be the record's."""
+        await self.follower.adopt(record, state)

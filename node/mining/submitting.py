@@ -1,0 +1,108 @@
+"""Making an update, and committing to it on chain before anyone may see it."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from node.following.follower import Follower
+from node.mining.local_model import Diverged, LocalModel
+from node.mining.saved_work import restore_work, save_work
+from node.mining.training_loop import DIVERGED
+from node.observe.events import Committed, Emit, Trouble
+from node.peers.announcer import Announcer
+from node.protocol.commitment import Pointer
+from node.protocol.messages import Manifest, steps_in
+from node.protocol.run import Run
+from node.protocol.schedule import Round
+from node.protocol.subnet import Subnet
+from node.protocol.wire import Signed, Verify
+from node.publishing.publisher import Publisher
+from node.runtime.ports import Chain
+from node.runtime.reports import tolerating
+from node.runtime.retries import before_deadline
+from node.store.database import Database
+from node.store.folder import Folder
+
+
+@dataclass(eq=False, kw_only=True)
+class Submitter:
+    """Takes an update through its three stages: `prepare`, `commit` and `release`.
+
+    The manifest is the signed list of the update's pieces. Its digest goes on chain.
+    """
+
+    run: Run
+    chain: Chain
+    announcer: Announcer
+    follower: Follower
+    folder: Folder
+    database: Database
+    publisher: Publisher | None
+    """For checkpoints of the miner's own weights. A validator's repo holds only agreed states."""
+    emit: Emit
+
+    def __post_init__(self) -> None:
+        # Kept apart from the local model's, which is dropped if an overlapped step diverges.
+        self._manifest: Signed[Manifest] | None = None
+        self._added_lead = 0
+
+    def restore(self, model: LocalModel, verify: Verify) -> None:
+        """Take up the work that was saved before a restart."""
+        with tolerating(self.emit, "loading the saved work"):
+            restore_work(self.folder, self.database, verify, model)
+        self._manifest = model.submission.manifest if model.submission else None
+
+    def manifest_of(self, now: Round) -> Signed[Manifest] | None:
+        manifest = self._manifest
+        return manifest if manifest and manifest.body.round == now.number else None
+
+    def last_training_block(self, now: Round) -> int:
+        """Training ends early enough for the commitment to be final by the deadline."""
+        return now.commit - self._lead(now)
+
+    def _lead(self, now: Round) -> int:
+        schedule = self.run.rules(now.number).spec.schedule
+        wanted = min(schedule.lead_blocks + self._added_lead, schedule.train_blocks // 2)
+        return max(schedule.lead_blocks, wanted)
+
+    async def prepare(self, now: Round, model: LocalModel) -> Signed[Manifest] | None:
+        """Encode and save the round's update, if there is one and that is not done yet."""
+        if self.manifest_of(now) or not model.steps:
+            return self.manifest_of(now)
+        try:
+            submission, pieces = await asyncio.to_thread(model.submit, now.number)
+        except Diverged:
+            self.emit(DIVERGED)
+            return None
+        try:
+            await self.follower.save()  # The work is of no use without the state that it is on.
+            await asyncio.to_thread(self.database.add_pieces, pieces, now.number)
+            await asyncio.to_thread(save_work, self.folder, self.database, model)
+        except OSError:
+            model.submission = None  # Committing what cannot be delivered would earn a FAIL.
+            raise
+        self._manifest = submission.manifest
+        if self.publisher and self.run.rules(now.number).spec.is_checkpoint(now.number):
+            own = replace(model.state, weights=submission.weights)
+            self.publisher.publish_checkpoint(model.head, own, submission.manifest.body.claim)
+        return self._manifest
+
+    async def commit(self, now: Round, manifest: Signed[Manifest]) -> None:
+        pointer = Pointer(now.number, manifest.digest)
+        write = {"committing": lambda: self.announcer.submit(pointer)}
+        if await before_deadline(self.chain, self.emit, now.commit, write):
+            self.emit(Committed(now.number, manifest.digest, steps_in(manifest.body.claim)))
+
+    def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
+        """Let peers fetch the update, now that it is too late for them to commit to a copy.
+
+        `subnet` is that of the commit block. Returns the manifest, if its digest stands there.
+        """
+        if not (manifest := self.manifest_of(now)):
+            return None
+        if subnet.submissions(now.number).get(manifest.body.signer) != manifest.digest:
+            self._added_lead += 2
+            advice = f"training will stop {self._lead(now)} blocks before the next"
+            self.emit(Trouble("committing", f"the commitment missed the deadline; {advice}"))
+            return None
+        self.database.add_document(manifest, now.number)
+        return manifest

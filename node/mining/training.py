@@ -1,0 +1,89 @@
+"""When a miner trains: in the training phase, and after it too if the run overlaps."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+from node.mining.local_model import LocalModel
+from node.mining.training_loop import TrainingLoop
+from node.observe.events import Emit, Phase
+from node.protocol.errors import Unavailable
+from node.protocol.messages import Manifest, steps_in
+from node.protocol.record import Head
+from node.protocol.run import Run
+from node.protocol.schedule import Round
+from node.reduce.state import State
+from node.runtime.ports import Chain
+from node.runtime.registration import newest_subnet
+from node.runtime.reports import phase, tolerating
+from node.runtime.tasks import end
+
+
+@dataclass(eq=False, kw_only=True)
+class Training:
+    """Starts and stops the training loop as the round goes."""
+
+    run: Run
+    chain: Chain
+    model: LocalModel
+    loop: TrainingLoop
+    emit: Emit
+
+    def __post_init__(self) -> None:
+        self._overlap: asyncio.Task[None] | None = None
+        self._stop_overlap = asyncio.Event()
+
+    @property
+    def paused(self) -> bool:
+        return self.loop.paused()
+
+    async def move_to(self, head: Head, state: State) -> None:
+        """End the overlapped steps, and put the local model on the newest agreed state."""
+        await newest_subnet(self.chain)  # Cached now, it will not hold up the first step.
+        if overlap := self._overlap:
+            self._stop_overlap.set()
+            await asyncio.wait([overlap])
+            self._overlap = None
+            overlap.result()
+        await asyncio.to_thread(self.model.move_to, head, state)
+
+    async def train(self, now: Round, until: int) -> None:
+        """Take the round's steps, or as many of them as fit before block `until`."""
+        steps = self.run.rules(now.number).most_steps(self.model.head)
+        await self.await_start(until)
+        with phase(self.emit, now.number, Phase.TRAINING), tolerating(self.emit, "training"):
+            if self.model.steps < steps:
+                oldest = await self.loop.oldest_block(now)
+                await self.chain.wait(min(oldest, until))
+                if await self.chain.head() >= oldest:
+                    await self.loop.train(now, steps, oldest, until)
+
+    async def await_start(self, until: int) -> None:
+        while self.paused and (block := await self.chain.head()) < until:
+            await self.chain.wait(block + 1)
+
+    def start_overlap(self, now: Round, submitted: Manifest) -> None:
+        """Train on while this round is decided. These steps count towards the next update."""
+        settings = self.run.rules(now.number).spec.training
+        most = settings.allowance(settings.carry_rounds)
+        steps = min(steps_in(submitted.claim) + settings.overlap_steps, most)
+        until = self.run.round(now.number + 1).commit
+
+        async def train() -> None:
+            with tolerating(self.emit, "training"):
+                if self.model.steps < steps:
+                    oldest = await self.loop.oldest_block(now)
+                    await self.loop.train(now, steps, oldest, until, stop=self._stop_overlap)
+
+        if settings.overlap_steps and not self._overlap:
+            self._stop_overlap.clear()
+            self._overlap = asyncio.ensure_future(train())
+
+    async def await_overlap(self, now: Round) -> None:
+        """Returns when the overlapped steps are taken, or at the tally. They go on beyond it."""
+        if self._overlap:
+            with suppress(Unavailable):
+                await self.chain.before(now.tally, asyncio.wait([self._overlap]))
+
+    async def close(self) -> None:
+        await end([self._overlap] if self._overlap else [])

@@ -1,0 +1,304 @@
+"""Puts a miner or a validator together. Only this file knows all the parts.
+
+Each part is given what it uses, and nothing more. The daemon brings real adapters, and the
+simulator its own.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+from node.allreduce.all_reduce import AllReduce
+from node.config.schema import NodeConfig
+from node.data.corpus import Corpus
+from node.following.follower import Follower
+from node.following.sources import Sources
+from node.mining.delivery import Delivery
+from node.mining.local_model import LocalModel, Trainer
+from node.mining.round import Miner
+from node.mining.submitting import Submitter
+from node.mining.training import Training
+from node.mining.training_loop import TrainingLoop
+from node.observe.events import Emit
+from node.participant.housekeeping import Housekeeping
+from node.participant.loop import RoundLoop
+from node.peers.announcer import Announcer
+from node.peers.calls import Peers
+from node.peers.fetcher import Fetcher
+from node.peers.heartbeat import Heartbeats
+from node.peers.service import Service
+from node.proof.judge import Judge
+from node.protocol.calls import Method
+from node.protocol.commitment import Commitment
+from node.protocol.run import Run
+from node.protocol.schedule import Round
+from node.protocol.subnet import Subnet
+from node.protocol.wire import Signer, Verify
+from node.publishing.publisher import Publisher
+from node.reduce.exchange import Encoder
+from node.reduce.state import State
+from node.runtime.ports import Chain, Hub, Transport
+from node.runtime.reports import tolerating
+from node.runtime.retries import Attempt
+from node.runtime.tasks import beside, together
+from node.store.database import Database
+from node.store.deny import DenyList
+from node.store.folder import Folder
+from node.validating.inbox import Inbox
+from node.validating.proposals import Proposals
+from node.validating.round import Validator
+from node.validating.sharing import Sharing
+from node.validating.weights import WeightSetter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapters:
+    """A node's ways to the outside."""
+
+    chain: Chain
+    background_chain: Chain
+    """The same chain, for the parts that run beside the round and do not set its pace."""
+    transport: Transport
+    hub: Hub
+    folder: Folder
+    database: Database
+    signer: Signer
+    verify: Verify
+    emit: Emit
+
+
+@dataclass(frozen=True)
+class Equipment:
+    """The data and models that are loaded at the start. With a judge, a node is a validator."""
+
+    genesis: State
+    corpus: Corpus | None = None
+    trainer: Trainer | None = None
+    judge: Judge | None = None
+    encoder: Encoder | None = None
+
+
+@dataclass(frozen=True)
+class Conduct:
+    """The classes that a miner is built from. An adversary replaces some of them."""
+
+    model: type[LocalModel] = LocalModel
+    training: type[Training] = Training
+    submitter: type[Submitter] = Submitter
+    delivery: type[Delivery] = Delivery
+    all_reduce: type[AllReduce] = AllReduce
+    miner: type[Miner] = Miner
+
+
+class Participant:
+    """A whole node. The transport hands calls to `service`, and `take_part` runs the rest."""
+
+    def __init__(
+        self, run: Run, config: NodeConfig, io: Adapters, equipment: Equipment, conduct: Conduct
+    ) -> None:
+        self._run, self._config, self._io = run, config, io
+        hotkey, validates = io.signer.hotkey, equipment.judge is not None
+        self.peers = Peers(
+            run, hotkey, io.chain, io.transport, config.p2p, DenyList(io.folder.deny)
+        )
+        self.follower = Follower(
+            run=run,
+            hotkey=hotkey,
+            chain=io.chain,
+            folder=io.folder,
+            database=io.database,
+            transport=io.transport,
+            emit=io.emit,
+            genesis=equipment.genesis,
+            verify=io.verify,
+        )
+        self.service = Service(self.peers, io.database, lambda: self.follower.state, config.secrets)
+        self._announcer = Announcer(io.chain, hotkey, run.spec.netuid)
+        self._heartbeats = Heartbeats(run.id, io.signer, self.peers)
+        self._publisher = Publisher(
+            run=run,
+            hub=io.hub,
+            config=config.hub,
+            signer=io.signer,
+            folder=io.folder,
+            database=io.database,
+            emit=io.emit,
+            with_history=validates,
+        )
+        self._submitter = conduct.submitter(
+            run=run,
+            chain=io.chain,
+            announcer=self._announcer,
+            follower=self.follower,
+            folder=io.folder,
+            database=io.database,
+            publisher=None if validates else self._publisher,
+            emit=io.emit,
+        )
+        self.training = self._training(equipment, conduct)
+        self.role = self._validator(equipment.judge) if equipment.judge else self._miner(conduct)
+
+    async def take_part(
+        self, identity: Commitment, while_playing: AbstractContextManager[None] | None = None
+    ) -> None:
+        """Returns when the run's last round is decided and published.
+
+        `while_playing` is entered for as long as rounds are played.
+        """
+
+        async def play() -> None:
+            with while_playing or nullcontext():
+                await self._loop().play_to_the_end(identity)
+
+        try:
+            await beside(self._publisher.push_forever(), self._live(play))
+        finally:
+            if self.training:
+                await self.training.close()
+
+    async def _live(self, play: Attempt) -> None:
+        chain, emit, role = self._io.chain, self._io.emit, self.role
+        await together(
+            play(), *([role.weights.keep_setting()] if isinstance(role, Validator) else [])
+        )
+        await self._publisher.drained()
+        # Peers may still be fetching the last aggregate.
+        with tolerating(emit, "waiting for peers to finish"):
+            await chain.wait(self._run.round(self.follower.head.round + 1).mid_training)
+
+    def _loop(self) -> RoundLoop:
+        run, config, io = self._run, self._config, self._io
+        housekeeping = Housekeeping(
+            follower=self.follower,
+            folder=io.folder,
+            database=io.database,
+            config=config.storage,
+            publishes_history=self._publisher.with_history and bool(config.hub.repo),
+            emit=io.emit,
+        )
+        new_sources = partial(
+            Sources,
+            run=run,
+            peers=self.peers,
+            hub=io.hub,
+            run_repo=config.run.repo,
+            folder=io.folder,
+            database=io.database,
+            verify=io.verify,
+        )
+        return RoundLoop(
+            run=run,
+            chain=io.chain,
+            role=self.role,
+            follower=self.follower,
+            peers=self.peers,
+            announcer=self._announcer,
+            housekeeping=housekeeping,
+            new_sources=new_sources,
+            first_pause=config.chain.timeout / 100,
+            emit=io.emit,
+        )
+
+    def _training(self, equipment: Equipment, conduct: Conduct) -> Training | None:
+        if not (equipment.trainer and equipment.corpus):
+            return None
+        run, io, head, state = self._run, self._io, self.follower.head, self.follower.state
+        model = conduct.model(
+            io.signer, equipment.trainer, equipment.corpus, head, state, equipment.encoder
+        )
+        self._submitter.restore(model, io.verify)
+        loop = TrainingLoop(
+            run=run,
+            chain=io.background_chain,
+            model=model,
+            paused=io.folder.paused.exists,
+            emit=io.emit,
+        )
+        return conduct.training(run=run, chain=io.chain, model=model, loop=loop, emit=io.emit)
+
+    def _miner(self, conduct: Conduct) -> Miner:
+        run, io, peers = self._run, self._io, self.peers
+        all_reduce = conduct.all_reduce(
+            run=run,
+            chain=io.chain,
+            peers=peers,
+            database=io.database,
+            signer=io.signer,
+            verify=io.verify,
+            emit=io.emit,
+        )
+        self.service.handlers[Method.REDUCED] = all_reduce.serve
+        delivery = conduct.delivery(
+            peers=peers, database=io.database, verify=io.verify, emit=io.emit
+        )
+        return conduct.miner(
+            run=run,
+            chain=io.chain,
+            peers=peers,
+            follower=self.follower,
+            training=self.training,
+            submitter=self._submitter,
+            delivery=delivery,
+            heartbeats=self._heartbeats,
+            all_reduce=all_reduce,
+            emit=io.emit,
+        )
+
+    def _validator(self, judge: Judge) -> Validator:
+        run, io, follower = self._run, self._io, self.follower
+        new_fetcher = partial(Fetcher, run, self.peers, io.database, io.verify)
+        inbox = Inbox(
+            run=run,
+            chain=io.chain,
+            follower=follower,
+            database=io.database,
+            signer=io.signer,
+            verify=io.verify,
+        )
+        self.service.handlers |= inbox.handlers
+        sharing = Sharing(
+            run=run, chain=io.chain, inbox=inbox, database=io.database, new_fetcher=new_fetcher
+        )
+        weights = WeightSetter(
+            run=run,
+            chain=io.background_chain,
+            hotkey=io.signer.hotkey,
+            follower=follower,
+            outage_pause=self._config.chain.timeout / 10,
+            emit=io.emit,
+        )
+
+        def new_proposals(now: Round, subnet: Subnet) -> Proposals:
+            return Proposals(
+                now=now,
+                subnet=subnet,
+                parent=follower.head,
+                state=follower.state,
+                judge=judge,
+                inbox=inbox,
+                sharing=sharing,
+                new_fetcher=new_fetcher,
+                chain=io.chain,
+                database=io.database,
+                signer=io.signer,
+                emit=io.emit,
+            )
+
+        # A restart may have come before the newest round was pushed.
+        self._publisher.publish_round(follower.head, follower.state)
+        return Validator(
+            run=run,
+            chain=io.chain,
+            peers=self.peers,
+            follower=follower,
+            training=self.training,
+            submitter=self._submitter,
+            heartbeats=self._heartbeats,
+            inbox=inbox,
+            sharing=sharing,
+            new_proposals=new_proposals,
+            announcer=self._announcer,
+            publisher=self._publisher,
+            weights=weights,
+            emit=io.emit,
+        )

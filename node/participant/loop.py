@@ -1,0 +1,104 @@
+"""A node's life in a run: catch up if need be, play a round, and so on until the run ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import tenacity
+
+from node.following.catching_up import Applier, CatchUp
+from node.following.follower import Follower
+from node.following.sources import Sources
+from node.observe.events import Emit, Phase, Synced
+from node.participant.housekeeping import Housekeeping
+from node.peers.announcer import Announcer
+from node.peers.calls import Peers
+from node.protocol.commitment import Commitment
+from node.protocol.run import Run
+from node.protocol.schedule import Round
+from node.runtime.ports import Chain
+from node.runtime.reports import SETBACKS, phase
+from node.runtime.retries import patiently, retried
+from node.runtime.tasks import together
+
+CATCH_UP_ATTEMPTS = 6
+MAX_PAUSE = 30.0
+
+
+class Role(Applier, Protocol):
+    """`mining.round.Miner` or `validating.round.Validator`."""
+
+    async def play(self, now: Round, sources: Sources) -> None: ...
+
+
+@dataclass(eq=False, kw_only=True)
+class RoundLoop:
+    """Gives the role one round after another, and starts a round again after any setback."""
+
+    run: Run
+    chain: Chain
+    role: Role
+    follower: Follower
+    peers: Peers
+    announcer: Announcer
+    housekeeping: Housekeeping
+    new_sources: Callable[[], Sources]
+    first_pause: float
+    """Seconds to wait after a setback. It doubles with each further one in a row."""
+    emit: Emit
+
+    async def play_to_the_end(self, identity: Commitment) -> None:
+        """Returns when the run's last record is applied and saved."""
+
+        async def attempt() -> bool:
+            try:
+                if self.follower.head.final:
+                    await self.follower.save()
+                    return True
+                await self._round(identity)
+                return False
+            except SETBACKS:
+                self.emit(Synced(False))
+                await self.housekeeping.save_and_prune()  # The cause may be a full disk.
+                raise
+
+        pauses = min(self.first_pause, MAX_PAUSE), MAX_PAUSE
+        while not await patiently(self.emit, "following the run", attempt, SETBACKS, pauses):
+            pass
+        self.emit(Synced(True))
+
+    async def _round(self, identity: Commitment) -> None:
+        follower = self.follower
+        now = self.run.round_at(await follower.read_tallies())
+        with phase(self.emit, now.number, Phase.SYNCING):
+            self.housekeeping.drop_void_rounds(now.number)
+            await self.announcer.announce(identity, follower.decided)
+            await self.peers.refresh()
+            await self._catch_up(now)
+        self.emit(Synced(follower.in_sync))
+        if follower.head.final:
+            return
+        if await self.chain.head() < now.tally and not self.run.ends_by(follower.decided.round):
+            play = self.role.play(now, self.new_sources())
+        else:
+            play = self.chain.wait(now.tally)
+        await together(self.housekeeping.save_and_prune(), play)
+
+    async def _catch_up(self, now: Round) -> None:
+        """Tries again after 1, 2, 4... blocks, for as long as that leaves time to train.
+
+        An attempt is never cut short, since catching up may take longer than a round.
+        """
+
+        async def attempt() -> None:
+            await CatchUp(self.follower, self.role, self.new_sources(), self.emit).run()
+
+        async def too_late(state: tenacity.RetryCallState) -> bool:
+            starts = await self.chain.head() + state.upcoming_sleep
+            return state.attempt_number >= CATCH_UP_ATTEMPTS or starts >= now.commit
+
+        async def skip(blocks: float) -> None:
+            await self.chain.wait(await self.chain.head() + int(blocks))
+
+        policy = {"wait": tenacity.wait_exponential(), "stop": too_late, "sleep": skip}
+        await retried(self.emit, "catching up", attempt, SETBACKS, **policy)

@@ -1,0 +1,1 @@
+"""Talking to other nodes: calls, answers, fetching by digest, heartbeats and announcing."""

@@ -1,0 +1,88 @@
+"""Who may be called and who may call. The chain is the address book."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from node.config.schema import P2pConfig
+from node.protocol.calls import Method, Reply, Request, pack, unpack
+from node.protocol.commitment import Address
+from node.protocol.errors import Malformed, Refused, Unavailable, printable
+from node.protocol.run import Run
+from node.protocol.subnet import Neuron, Subnet
+from node.protocol.tally import ranked
+from node.runtime.ports import Chain, Transport
+from node.runtime.registration import newest_subnet
+from node.store.deny import DenyList
+
+
+@dataclass(eq=False)
+class Peers:
+    """The other nodes of the run, as the chain last showed them. All calls go through here."""
+
+    run: Run
+    hotkey: str
+    chain: Chain
+    transport: Transport
+    config: P2pConfig
+    deny: DenyList
+    _book: Subnet = field(default=Subnet(-1, "", ()), init=False)
+
+    async def refresh(self) -> Subnet:
+        subnet = await newest_subnet(self.chain)
+        if subnet.block > self._book.block:
+            self._book = subnet
+        return self._book
+
+    def validators(self, subnet: Subnet | None = None) -> list[Neuron]:
+        """Best rank first. This node is among them if it is one."""
+        subnet = subnet or self._book
+        return ranked(self.run, subnet, self.run.round_at(subnet.block).number)
+
+    def other_validators(self, subnet: Subnet | None = None) -> list[str]:
+        return [n.hotkey for n in self.validators(subnet) if n.hotkey != self.hotkey]
+
+    def dialable(self, neuron: Neuron) -> Address | None:
+        """Its address, unless that is private: a stranger must not point us at our own network."""
+        address = neuron.commitment.address if neuron.commitment else None
+        return address if address and (address.ip.is_global or self.config.allow_private) else None
+
+    def _is_welcome(self, neuron: Neuron) -> bool:
+        return self.deny.keys().isdisjoint((neuron.hotkey, neuron.coldkey))
+
+    def hotkeys_of(self, peer: str) -> list[str]:
+        """The hotkeys whose commitment names this peer key.
+
+        There can be several, as anyone can name a stranger's key. So a call says whose it is.
+        """
+        return [n.hotkey for n in self._book.by_peer.get(peer, ()) if self._is_welcome(n)]
+
+    async def admits(self, peer: str) -> bool:
+        if peer not in self._book.by_peer:
+            # It may have joined since. Strangers can cause at most one read of the chain a block.
+            with suppress(Unavailable):
+                await self.refresh()
+        return bool(self.hotkeys_of(peer))
+
+    async def call(
+        self,
+        hotkey: str,
+        method: Method,
+        digest: str | None = None,
+        index: int = 0,
+        payload: bytes = b"",
+    ) -> tuple[Reply, bytes]:
+        """Raises Refused if the peer says no, and Unavailable if it says nothing sensible."""
+        neuron = self._book.by_hotkey.get(hotkey)
+        if not (neuron and neuron.commitment and self._is_welcome(neuron)):
+            raise Unavailable(f"{hotkey} is denied, or is not in the run")
+        request = Request(method=method, sender=self.hotkey, digest=digest, index=index)
+        try:
+            raw = await self.transport.call(
+                neuron.commitment.peer, self.dialable(neuron), pack(request, payload)
+            )
+            reply, body = unpack(Reply, raw)
+        except (Unavailable, Malformed) as error:
+            raise Unavailable(f"UID {neuron.uid}: {error}") from None
+        if reply.error is not None:
+            raise Refused(f"UID {neuron.uid} says: {printable(reply.error)}")
+        return reply, body

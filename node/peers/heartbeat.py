@@ -1,0 +1,56 @@
+"""Heartbeats: each round, a node tells the validators that it is alive, and what it is doing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from node.peers.calls import Peers
+from node.protocol.calls import Method
+from node.protocol.errors import Unavailable
+from node.protocol.messages import Heartbeat, Presence
+from node.protocol.wire import Signer, seal
+from node.runtime.retries import Attempt
+from node.runtime.tasks import each
+
+_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Heartbeats:
+    """Signs and sends this node's heartbeats."""
+
+    run_id: str
+    signer: Signer
+    peers: Peers
+
+    def sender(
+        self,
+        round_number: int,
+        presence: Presence,
+        listeners: Sequence[str],
+        accusations: Sequence[str] = (),
+    ) -> Attempt:
+        """A function that sends to those who have not heard yet, and raises if any is left."""
+        body = Heartbeat(
+            run=self.run_id,
+            round=round_number,
+            signer=self.signer.hotkey,
+            presence=presence,
+            accusations=tuple(accusations),
+        )
+        raw, waiting = seal(body, self.signer).raw, list(listeners)
+
+        async def send_all() -> None:
+            errors = []
+
+            async def send(hotkey: str) -> None:
+                try:
+                    await self.peers.call(hotkey, Method.HEARTBEAT, payload=raw)
+                    waiting.remove(hotkey)
+                except Unavailable as error:
+                    errors.append(error)
+
+            await each(list(waiting), send, _AT_ONCE)
+            if errors:
+                raise Unavailable(f"no heartbeat reached {errors[0]}")
+
+        return send_all

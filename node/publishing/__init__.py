@@ -1,0 +1,1 @@
+"""Pushing a run's records and checkpoints to the Hub, and reading them back."""

@@ -1,0 +1,132 @@
+"""Pushes to the Hub beside the rounds, so that the Hub can never hold one up."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+
+from node.config.schema import HubConfig
+from node.observe.events import Emit, Published
+from node.protocol.messages import Claim, steps_in
+from node.protocol.record import Head, Record
+from node.protocol.run import Run, tag
+from node.protocol.wire import Signed, Signer
+from node.publishing.round_files import write_round
+from node.reduce.state import State
+from node.runtime.ports import Hub
+from node.runtime.reports import SETBACKS
+from node.runtime.retries import patiently
+from node.store import checkpoint, history
+from node.store.database import Database
+from node.store.folder import Folder
+
+PUBLISHED = "published"
+"""The database's key for the newest round whose record is on the Hub."""
+ROUNDS_PER_COMMIT = 16
+PAUSES = (1.0, 120.0)
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    head: Head
+    state: State
+    claim: Claim | None
+    """A miner's own steps on top of the agreed state. None for the agreed state itself."""
+
+    @property
+    def tag(self) -> str:
+        return tag(self.head.run.id, self.head.round, steps_in(self.claim or ()))
+
+
+@dataclass(eq=False, kw_only=True)
+class Publisher:
+    """Takes what a round wants published and returns at once. `push_forever` does the pushing.
+
+    Without a `hub.repo` in the config, it does nothing.
+    """
+
+    run: Run
+    hub: Hub
+    config: HubConfig
+    signer: Signer
+    folder: Folder
+    database: Database
+    emit: Emit
+    with_history: bool
+    """Whether every decided round's files are pushed too, as a validator's are."""
+
+    def __post_init__(self) -> None:
+        self._repo = self.config.repo or ""
+        self._waiting: _Checkpoint | None = None
+        self._wake, self._idle = asyncio.Event(), asyncio.Event()
+        self._idle.set()
+
+    def publish_round(self, head: Head, state: State) -> None:
+        """Queue a decided round, and its state too if the run spec wants a checkpoint of it."""
+        if head.record and self._repo:
+            if self.run.rules(head.round).spec.is_checkpoint(head.round):
+                self.publish_checkpoint(head, state)
+            self._nudge()
+
+    def publish_checkpoint(self, head: Head, state: State, claim: Claim | None = None) -> None:
+        """Queue a checkpoint, in place of any older one that could not be pushed yet."""
+        if self._repo:
+            self._waiting = _Checkpoint(head, state, claim)
+            self._nudge()
+
+    def _nudge(self) -> None:
+        self._idle.clear()
+        self._wake.set()
+
+    async def drained(self) -> None:
+        """Returns when all that was queued is on the Hub."""
+        await self._idle.wait()
+
+    async def push_forever(self) -> None:
+        while await self._wake.wait():
+            await patiently(self.emit, "pushing to the Hub", self._push, SETBACKS, PAUSES)
+
+    async def _push(self) -> None:
+        """One commit: the next few records, and the checkpoint once its record is among them."""
+        waiting, after = self._waiting, self.database.number(PUBLISHED)
+        records = self.database.decided(after, ROUNDS_PER_COMMIT) if self.with_history else []
+        if not (records or waiting):
+            self._wake.clear()
+            self._idle.set()
+            return
+        more_follow = len(records) == ROUNDS_PER_COMMIT
+        if waiting and more_follow and records[-1].body.round < waiting.head.round:
+            waiting = None
+        due = waiting if waiting and waiting.tag not in await self.hub.tags(self._repo) else None
+        if records or due:
+            with self.folder.scratch() as scratch:
+                await asyncio.to_thread(self._write, scratch, records, due)
+                message = f"Checkpoint {due.tag}" if due else f"Round {records[-1].body.round}"
+                files = checkpoint.files_in(scratch)
+                await self.hub.push(self._repo, files, message, due.tag if due else None)
+        if records:
+            self.database.set_number(PUBLISHED, records[-1].body.round)
+        if waiting is self._waiting:
+            self._waiting = None
+        if due:
+            self.emit(Published(self._repo, due.tag))
+            if keep := self.config.keep_checkpoints:
+                await self._forget_all_but(keep)
+
+    def _write(self, scratch: Path, records: list[Signed[Record]], due: _Checkpoint | None) -> None:
+        if due:
+            checkpoint.write_checkpoint(
+                scratch, self.folder.genesis, due.head, due.state, self.signer, due.claim
+            )
+        for record in records:
+            write_round(scratch, self.run, self.database, record, self.config.publish_updates)
+
+    async def _forget_all_but(self, keep: int) -> None:
+        """Records, aggregates and the starting checkpoint stay, so the run can be replayed."""
+        hub, run_id = self.hub, self.run.id
+        found = [
+            at for at in history.checkpoints(run_id, await hub.tags(self._repo)) if at != (0, 0)
+        ]
+        if old := found[:-keep]:
+            rounds = history.rounds_with(run_id, history.UPDATES, await hub.files(self._repo))
+            files = [history.path(run_id, r, history.UPDATES) for r in rounds if r <= old[-1][0]]
+            await hub.forget(self._repo, [tag(run_id, *at) for at in old], files)

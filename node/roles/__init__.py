@@ -1,1 +1,0 @@
-"""The miner, the validator, and what both do to follow a run."""

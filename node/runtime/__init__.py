@@ -1,0 +1,1 @@
+"""What all parts of a running node build on: ports to the outside, tasks, retries and reports."""

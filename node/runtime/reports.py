@@ -1,0 +1,28 @@
+"""Reporting which phase a node is in, and the failures that it outlives."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from node.observe.events import Emit, Entered, Phase, Trouble
+from node.protocol.errors import Malformed, Unavailable
+
+SETBACKS = (Unavailable, Malformed, OSError)
+"""Failures of a peer, the chain, the Hub or the disk. A node reports them and goes on."""
+
+
+@contextmanager
+def phase(emit: Emit, round_number: int, name: Phase) -> Iterator[None]:
+    emit(Entered(round_number, name))
+    try:
+        yield
+    finally:
+        emit(Entered(round_number, Phase.WAITING))
+
+
+@contextmanager
+def tolerating(emit: Emit, task: str) -> Iterator[None]:
+    """Turn a setback into a warning about `task`, and go on after the block."""
+    try:
+        yield
+    except SETBACKS as error:
+        emit(Trouble(task, str(error)))

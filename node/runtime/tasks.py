@@ -1,0 +1,61 @@
+"""Running things side by side. Unlike a TaskGroup, these raise a failure as it is."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from node.protocol.errors import Unavailable
+
+T = TypeVar("T")
+PARALLEL = 8
+
+
+async def each(
+    items: Iterable[T], work: Callable[[T], Awaitable[object]], parallel: int = PARALLEL
+) -> None:
+    """Work through items a few at a time. The first failure ends it, and is raised as it is."""
+    queue = iter(items)
+
+    async def drain() -> None:
+        for item in queue:
+            await work(item)
+
+    await together(*(drain() for _ in range(parallel)))
+
+
+async def together(*work: Coroutine[Any, Any, object]) -> None:
+    """Wait for all. The first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(part) for part in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        await end(tasks)
+
+
+async def beside(helper: Coroutine[Any, Any, T], work: Coroutine[Any, Any, T]) -> T:
+    """The result of whichever ends first, and of `work` if both do. The other is cancelled."""
+    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(helper)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await end(tasks)
+
+
+async def before_block(
+    block: int, reached: Callable[[int], Awaitable[None]], work: Coroutine[Any, Any, T]
+) -> T:
+    """`Chain.before`, for an adapter that has a way to wait for a block."""
+
+    async def expire() -> T:
+        await reached(block)
+        raise Unavailable(f"not done by block {block}")
+
+    return await beside(expire(), work)
+
+
+async def end(tasks: list[asyncio.Task[T]]) -> None:
+    """Cancel these tasks, and wait until they have cleaned up."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

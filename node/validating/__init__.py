@@ -1,0 +1,1 @@
+"""Receiving and judging updates, voting, and setting chain weights. Start with `round.py`."""

@@ -1,0 +1,156 @@
+"""The records that a validator could vote for in one round: its own, and those of others."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from node.observe.events import Emit, Trouble
+from node.peers.fetcher import Fetcher
+from node.proof.inputs import RoundInputs
+from node.proof.judge import Draft, Judge
+from node.protocol.errors import Malformed, Unavailable
+from node.protocol.reasons import MISSING
+from node.protocol.record import Finding, Head, Record
+from node.protocol.schedule import Round
+from node.protocol.subnet import Subnet
+from node.protocol.tally import eligible
+from node.protocol.wire import Signed, Signer, seal
+from node.reduce.state import State
+from node.runtime.ports import Chain
+from node.runtime.reports import tolerating
+from node.store.database import Database
+from node.validating.inbox import Arrivals, Inbox
+from node.validating.sharing import Sharing
+
+
+@dataclass(eq=False, kw_only=True)
+class Proposals:
+    """Drafts this validator's record, and checks another's by judging the same updates again."""
+
+    now: Round
+    subnet: Subnet
+    """As of the round's commit block."""
+    parent: Head
+    state: State
+    judge: Judge
+    inbox: Inbox
+    sharing: Sharing
+    new_fetcher: Callable[[], Fetcher]
+    chain: Chain
+    database: Database
+    signer: Signer
+    emit: Emit
+
+    def __post_init__(self) -> None:
+        self._rules = self.parent.run.rules(self.now.number)
+        self._committed = self.subnet.submissions(self.now.number)
+        self._held_in_time: frozenset[str] = frozenset()
+        self._arrivals: Arrivals | None = None
+        self._own: Draft | None = None
+        self._newest_state: State | None = None
+        self._approved: dict[str, bool] = {}
+
+    async def draft(self, arrivals: Arrivals) -> None:
+        """Judge what has arrived here."""
+        self._held_in_time, me = arrivals.held, {self.signer.hotkey}
+        if arrivals.missing.keys() - me and not {*arrivals.held, *arrivals.presences} - me:
+            raise Unavailable("nothing arrived from anyone, which is more likely this node's fault")
+        self._arrivals = arrivals
+        await self._draft_once()
+
+    async def _draft_once(self) -> None:
+        if self._arrivals and not self._own:
+            inputs = await self._inputs(self._arrivals)
+            self._own = await asyncio.to_thread(self.judge.draft, inputs, self.signer.hotkey)
+
+    async def propose(self) -> str | None:
+        """Sign this validator's draft and let peers fetch it. Returns its digest, if it has one."""
+        with tolerating(self.emit, "judging"):
+            await self._draft_once()  # Again, in case the data or the chain was out of reach.
+        if not self._own:
+            return None
+        record = seal(self._own.record, self.signer)
+        await self._approve(record, self._own)
+        return record.digest
+
+    async def approves(self, digest: str, voters: Sequence[str]) -> bool:
+        """Whether a record holds in full. One that could not be fetched is tried again later."""
+        if digest not in self._approved:
+            try:
+                await self._check(digest, voters)
+            except Unavailable as error:
+                self.emit(Trouble("checking record", f"{digest[:12]}: {error}"))
+            except Malformed as error:
+                self.emit(Trouble("refusing record", f"{digest[:12]}: {error}"))
+                self._approved[digest] = False
+        return self._approved.get(digest, False)
+
+    def state_of(self, record: Record) -> State | None:
+        """The record's state, if judging has computed it already."""
+        state = self._newest_state
+        return state if state and state.digest == record.state else None
+
+    async def _check(self, digest: str, voters: Sequence[str]) -> None:
+        deadline = await self.sharing.deadline(self.now)
+        fetching = self.new_fetcher().document(Record, digest, voters)
+        record = await self.chain.before(deadline, fetching)
+        body = record.body
+        if (body.round, body.parent) != (self.now.number, self.parent.digest):
+            raise Malformed("it is not for this round, on the last decided record")
+        proposer = self.subnet.by_hotkey.get(body.signer)
+        if not (proposer and eligible(self._rules, proposer)):
+            raise Malformed("it is not signed by a validator")
+
+        findings = [entry.finding for entry in body.entries]
+        missing = {f.hotkey: f.obstacle for f in findings if f.obstacle and f.obstacle in MISSING}
+        if wronged := sorted(missing.keys() & self._held_in_time):
+            raise Malformed(
+                f"it calls the update of {wronged[0]} missing, which arrived here in time"
+            )
+        examined = {f.hotkey for f in findings if f.examined}
+        needed = {key: manifest for key, manifest in self._committed.items() if key in examined}
+        await self.sharing.gather(self.now, needed, voters)
+        if not all(self.inbox.held(self.now, *update) for update in needed.items()):
+            raise Unavailable("not all of the updates that it judges can be had")
+
+        presences = {f.hotkey: f.presence for f in findings if f.presence}
+        inputs = await self._inputs(Arrivals(presences, missing, body.accusations))
+        await self._approve(record, await asyncio.to_thread(self.judge.check, inputs, body))
+
+    async def _approve(self, record: Signed[Record], draft: Draft) -> None:
+        """Store a record and its aggregate, as a voter must be able to serve both to peers."""
+        await asyncio.to_thread(self.database.add_pieces, draft.pieces, self.now.number, True)
+        self.database.add_document(record, self.now.number)
+        self._approved[record.digest] = True
+        self._newest_state = draft.state  # Only one is kept, as each is twice the model's size.
+
+    async def _inputs(self, arrivals: Arrivals) -> RoundInputs:
+        findings, manifests, blocks = [], {}, set()
+        for neuron in self.subnet.neurons:
+            digest = self._committed.get(neuron.hotkey)
+            finding = Finding(
+                uid=neuron.uid,
+                hotkey=neuron.hotkey,
+                registered=neuron.registered,
+                presence=arrivals.presences.get(neuron.hotkey),
+                manifest=digest,
+                obstacle=arrivals.missing.get(neuron.hotkey) if digest else None,
+            )
+            findings.append(finding)
+            if not digest or finding.obstacle:
+                continue
+            if manifest := self.inbox.held(self.now, neuron.hotkey, digest):
+                manifests[digest] = manifest
+                if not self._rules.manifest_fault(self.parent, finding, manifest):
+                    blocks |= {stretch.block for stretch in manifest.claim}
+        return RoundInputs(
+            parent=self.parent,
+            state=self.state,
+            round=self.now.number,
+            block_hash=self.subnet.hash,
+            arrivals=findings,
+            manifests=manifests,
+            read=self.database.piece,
+            block_hashes={block: await self.chain.block_hash(block) for block in sorted(blocks)},
+            accusations=arrivals.accusations,
+        )

@@ -1,0 +1,150 @@
+"""A validator's round, from top to bottom. `Validator.play` is the place to start reading.
+
+The chain's blocks are the only clock: `now` holds the block at which each phase ends.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from node.following.follower import Follower
+from node.following.sources import Sources
+from node.mining.submitting import Submitter
+from node.mining.training import Training
+from node.observe.events import Emit, Phase, Trouble
+from node.peers.announcer import Announcer
+from node.peers.calls import Peers
+from node.peers.heartbeat import Heartbeats
+from node.protocol.messages import Presence
+from node.protocol.record import Record
+from node.protocol.run import Run
+from node.protocol.schedule import Round
+from node.protocol.subnet import Subnet
+from node.protocol.tally import eligible
+from node.protocol.wire import Signed
+from node.publishing.publisher import Publisher
+from node.reduce.state import State
+from node.runtime.ports import Chain
+from node.runtime.reports import phase, tolerating
+from node.runtime.retries import before_deadline
+from node.validating.ballot import Ballot
+from node.validating.inbox import Inbox
+from node.validating.proposals import Proposals
+from node.validating.sharing import Sharing
+from node.validating.weights import WeightSetter
+
+
+@dataclass(eq=False, kw_only=True)
+class Validator:
+    """Plays one round at a time, for the loop in `participant/loop.py`."""
+
+    run: Run
+    chain: Chain
+    peers: Peers
+    follower: Follower
+    training: Training | None
+    """Only for a validator that also trains."""
+    submitter: Submitter
+    heartbeats: Heartbeats
+    inbox: Inbox
+    sharing: Sharing
+    new_proposals: Callable[[Round, Subnet], Proposals]
+    announcer: Announcer
+    publisher: Publisher
+    weights: WeightSetter
+    emit: Emit
+
+    async def play(self, now: Round, sources: Sources) -> None:
+        """Safe to enter at any block, as after a restart: a phase that is over does nothing."""
+        # 1. The miners train, and commit to their updates on chain. A validator may do so too.
+        if self.training and self.follower.in_sync:
+            with tolerating(self.emit, "training"):
+                await self._train_and_commit(now, self.training)
+        await self.chain.wait(now.commit)
+        subnet = await self.chain.subnet(now.commit)
+
+        # 2. The miners deliver their updates and heartbeats, which the inbox takes as they come.
+        with phase(self.emit, now.number, Phase.DELIVERING):
+            await self._report(now, subnet)
+            await self.chain.wait(now.deliver)
+
+        proposals = None
+        me = subnet.by_hotkey.get(self.peers.hotkey)
+        if me and eligible(self.run.rules(now.number), me):
+            # 3. Get the updates that went to other validators, judge all, and draft a record.
+            with phase(self.emit, now.number, Phase.JUDGING):
+                proposals = await self._judge(now, subnet) if self.follower.in_sync else None
+
+            # 4. Vote on chain, for a better-ranked validator's record if it holds, or for our own.
+            with phase(self.emit, now.number, Phase.VOTING):
+                await self._ballot(now, subnet, proposals).vote()
+        else:
+            self.emit(Trouble("voting", "this hotkey lacks a permit or the run's minimum stake"))
+        await self.chain.wait(now.tally)
+
+        # 5. Apply the record that most of the stake voted for, publish it, and set weights. The
+        # next round has opened by now. If no record has a majority, this round is void.
+        with phase(self.emit, now.number + 1, Phase.SYNCING), tolerating(self.emit, "catching up"):
+            if record := await self.follower.next_record(sources):
+                judged = proposals.state_of(record.body) if proposals else None
+                await self.adopt(record, judged or await self.next_state(record, sources))
+
+    async def _train_and_commit(self, now: Round, training: Training) -> None:
+        """As a miner does, but with no overlap: the device is needed for judging."""
+        await training.move_to(self.follower.head, self.follower.state)
+        if not self.submitter.manifest_of(now):
+            await training.train(now, until=self.submitter.last_training_block(now))
+        with phase(self.emit, now.number, Phase.COMMITTING):
+            if manifest := await self.submitter.prepare(now, training.model):
+                await self.submitter.commit(now, manifest)
+
+    async def _report(self, now: Round, subnet: Subnet) -> None:
+        """Send the other validators a heartbeat. They fetch this one's own update themselves."""
+        self.submitter.release(now, subnet)
+        presence = self._presence()
+        self.inbox.note_presence(now, self.peers.hotkey, presence)
+        await self.peers.refresh()
+        send = self.heartbeats.sender(now.number, presence, self.peers.other_validators(subnet))
+        await before_deadline(self.chain, self.emit, now.deliver, {"reporting": send})
+
+    def _presence(self) -> Presence:
+        if not self.follower.in_sync:
+            return Presence.SYNCING
+        trains = self.training and not self.training.paused
+        return Presence.TRAINING if trains else Presence.VALIDATING
+
+    async def _judge(self, now: Round, subnet: Subnet) -> Proposals:
+        await self.peers.refresh()
+        proposals = self.new_proposals(now, subnet)
+        with tolerating(self.emit, "judging"):
+            expected = self.inbox.expected(now, subnet)
+            await self.sharing.gather(now, expected, self.peers.other_validators(subnet))
+            await proposals.draft(self.inbox.arrivals(now, expected))
+        return proposals
+
+    def _ballot(self, now: Round, subnet: Subnet, proposals: Proposals | None) -> Ballot:
+        return Ballot(
+            run=self.run,
+            chain=self.chain,
+            announcer=self.announcer,
+            proposals=proposals,
+            now=now,
+            hotkey=self.peers.hotkey,
+            ranking=[neuron.hotkey for neuron in self.peers.validators(subnet)],
+            emit=self.emit,
+        )
+
+    async def next_state(self, record: Signed[Record], sources: Sources) -> State:
+        """For a record that was not judged here: fetch its aggregate, and take the outer step.
+
+        Validators take no part in the miners' all-reduce. They serve the pieces that it misses.
+        """
+        state = self.follower.begin_next_state(record)
+        if state.needs_aggregate:
+            await sources.complete_aggregate(record.body)
+        return await state.finish()
+
+    async def adopt(self, record: Signed[Record], state: State) -> None:
+        """Pushing to the Hub and setting weights go on beside the next round."""
+        await self.follower.adopt(record, state)
+        self.publisher.publish_round(self.follower.head, state)
+        self.weights.wake()

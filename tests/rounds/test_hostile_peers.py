@@ -1,0 +1,156 @@
+"""Peers that break no rule that can be proven, but drag their feet or play both sides."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from node.allreduce.all_reduce import AllReduce
+from node.devnet.adversaries import ADVERSARIES
+from node.devnet.sim.world import cast
+from node.mining.local_model import LocalModel
+from node.observe.events import Applied, Void
+from node.participant.assembly import Conduct
+from node.protocol.calls import Method, Reply
+from node.protocol.commitment import NIL
+from node.protocol.errors import Refused
+from node.validating.ballot import Ballot
+from tests.support import applied, play_through, succeeded, troubles, when
+
+
+def small_third_validator():
+    actors = cast("validator", "validator", "validator", "miner", "miner")
+    actors[2].stake, actors[2].honest = 1, False
+    return actors
+
+
+@pytest.mark.parametrize(("delay", "answers"), [(2.8, False), (0.4, True)])
+def test_a_validator_that_takes_updates_and_then_dawdles_cannot_fail_their_miners(
+    world, delay, answers
+):
+    w = world(*small_third_validator(), rounds=6, seed=1, exchange={"piece_size": 256})
+    queue = asyncio.Lock()
+
+    async def script():
+        w.start()
+        await asyncio.sleep(0.01)
+        handlers = w.actors[2].participant.service.handlers
+
+        async def dawdle(request, payload, honest=handlers[Method.PIECE]):
+            async with queue:
+                await asyncio.sleep(delay)
+            if not answers:
+                raise Refused("not held here")
+            return await honest(request, payload)
+
+        handlers[Method.PIECE] = dawdle
+        await w.finished(8)
+
+    w.play(script())
+    assert succeeded(w.actors[3]) == succeeded(w.actors[4]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_proposer_that_shows_its_record_to_half_and_then_retracts_voids_nothing(
+    world, monkeypatch
+):
+    w = world(*small_third_validator(), rounds=6, seed=1)
+    traitor, shut_out = w.actors[2], []
+
+    class TwoFaced(Ballot):
+        async def vote(self):
+            if self.hotkey != traitor.key.hotkey:
+                return await super().vote()
+            if self.ranking[0] == traitor.key.hotkey:
+                shut_out.append(self.ranking[1])
+                await self._cast(await self.proposals.propose())
+                await self.chain.wait(self.now.tally - 5)
+                await self._cast(NIL)
+
+    async def script():
+        w.start()
+        await asyncio.sleep(0.01)
+        handlers = traitor.participant.service.handlers
+
+        async def selective(request, payload, honest=handlers[Method.DOCUMENT]):
+            if request.sender in shut_out[-1:]:
+                raise Refused("not held here")
+            return await honest(request, payload)
+
+        handlers[Method.DOCUMENT] = selective
+        await w.finished(8)
+
+    monkeypatch.setattr("node.validating.round.Ballot", TwoFaced)
+    w.play(script())
+    assert shut_out and applied(w.actors[0]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_an_owner_that_is_always_busy_is_soon_passed_over(world, monkeypatch):
+    class Busy(AllReduce):
+        async def serve(self, request, payload):
+            await asyncio.sleep(2)
+            return Reply(busy=True), b""
+
+    monkeypatch.setitem(ADVERSARIES, "busy", Conduct(all_reduce=Busy))
+    w = world("validator", "miner", "miner", "busy", rounds=2)
+
+    async def script():
+        w.start()
+        await when(w, w.actors[1], Applied)
+        return w.chain.final - w.round(1).tally
+
+    assert w.play(script()) <= 8
+
+
+def test_a_tiny_update_in_the_opening_round_does_not_blind_the_proof(world, monkeypatch):
+    class Tiny(LocalModel):
+        def encode(self, exchange, change):
+            return super().encode(exchange, change[0 : len(change)] * np.float32(1e-6))
+
+    monkeypatch.setitem(ADVERSARIES, "tiny", Conduct(model=Tiny))
+    w = world("validator", "miner", "tiny", rounds=4)
+    play_through(w)
+    assert succeeded(w.actors[1]) == [1, 2, 3, 4]
+
+
+def test_void_rounds_do_not_fill_the_disk(world):
+    w = world(
+        "validator", "miner", rounds=99, exchange={"codec": "fp32"}, training={"carry_rounds": 16}
+    )
+    miner = w.actors[1]
+
+    async def size(number):
+        await when(w, miner, Void, round=number)
+        return miner.adapters.database.size()
+
+    async def script():
+        w.start(miner)
+        return await size(4), await size(14)
+
+    early, late = w.play(script())
+    assert late <= early + 4096
+
+
+def test_a_miner_that_misses_the_commit_deadline_stops_training_earlier(world):
+    w = world(
+        "validator",
+        "miner",
+        rounds=5,
+        training={"inner_steps": 9999, "learning_rate": 1e-3},
+        scoring={"grace_rounds": 9},
+    )
+    miner = w.actors[1]
+
+    async def script():
+        w.start()
+        await asyncio.sleep(0.01)
+        commit = miner.adapters.chain.commit
+
+        async def slowly(raw):
+            await asyncio.sleep(6)
+            await commit(raw)
+
+        miner.adapters.chain.commit = slowly
+        await w.finished(7)
+
+    w.play(script())
+    assert "missed the deadline" in troubles(miner) and succeeded(miner)[-2:] == [4, 5]
