@@ -6,7 +6,6 @@ from one half of the group, shuffled anew each time. The other half gives the de
 
 import threading
 from bisect import bisect_right
-from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from fnmatch import fnmatchcase
@@ -14,6 +13,7 @@ from itertools import accumulate
 from statistics import median_low
 
 import numpy as np
+from cachetools import LRUCache
 
 from node.data import rows
 from node.data.corpus import Batch, Claimed, Stream, count_sequences, cut, digest_tokens, spread
@@ -58,9 +58,9 @@ class RemoteCorpus:
             raise ConfigError(f"{spec.repo} has no .parquet or .jsonl file that fits data.include")
         self._ends = list(accumulate(file.size for file in self._files))
         self._groups, self._tokenizer = Groups(source, spec.column), tokenizer
-        self._length, self._cache_bytes = spec.sequence_length, cache_bytes
-        self._cache: OrderedDict[Place, Tokens] = OrderedDict()
-        self._visits: OrderedDict[tuple[Stream, int], Future[_Visit]] = OrderedDict()
+        self._length = spec.sequence_length
+        self._cache: LRUCache[Place, Tokens] = LRUCache(cache_bytes, lambda tokens: tokens.nbytes)
+        self._visits: LRUCache[tuple[Stream, int], Future[_Visit]] = LRUCache(2 * PROBED_GROUPS)
         self._lock, self._fault = threading.Lock(), ""
         self._pool = ThreadPoolExecutor(_DOWNLOADS)
 
@@ -85,25 +85,24 @@ class RemoteCorpus:
 
     def _tokens(self, place: Place) -> Tokens:
         """A broken group counts as empty, or a miner could claim it and so stop the judging."""
-        if (tokens := self._cache.get(place)) is None:
-            try:
-                texts = self._groups.texts(*place) if self._count(place[0]) else ()
-                parts = list(self._tokenizer.tokens(passages_of(texts)))
-            except Malformed as error:
-                self._fault, parts = f" ({error})", []
-            if not parts:
-                return np.zeros(0, np.uint32)
-            tokens = np.concatenate(parts)
         with self._lock:
-            self._cache[place] = tokens
-            self._cache.move_to_end(place)
-            while self.cached_bytes > self._cache_bytes:
-                self._cache.popitem(last=False)
+            if (tokens := self._cache.get(place)) is not None:
+                return tokens
+        try:
+            texts = self._groups.texts(*place) if self._count(place[0]) else ()
+            parts = list(self._tokenizer.tokens(passages_of(texts)))
+        except Malformed as error:
+            self._fault, parts = f" ({error})", []
+        if not parts:
+            return np.zeros(0, np.uint32)
+        if (tokens := np.concatenate(parts)).nbytes <= self._cache.maxsize:
+            with self._lock:
+                self._cache[place] = tokens
         return tokens
 
     @property
     def cached_bytes(self) -> int:
-        return sum(tokens.nbytes for tokens in self._cache.values())
+        return int(self._cache.currsize)
 
     def _hold_out(self, spec: DataSpec, listing: str) -> tuple[dict[Place, int], Batch]:
         """Whole groups, so that no document has a part in training. At most a third of them."""
@@ -140,12 +139,9 @@ class RemoteCorpus:
 
     def _visit(self, stream: Stream, number: int) -> Future[_Visit]:
         """Starts the download, unless it is under way or done."""
-        known = self._visits.pop((stream, number), None)
+        known = self._visits.get((stream, number))
         if not known or (known.done() and known.exception()):
-            known = self._pool.submit(self._load, stream, number)
-        self._visits[stream, number] = known
-        while len(self._visits) > 2 * PROBED_GROUPS:
-            self._visits.popitem(last=False)
+            self._visits[stream, number] = known = self._pool.submit(self._load, stream, number)
         return known
 
     def assigned(self, stream: Stream, counters: range) -> Batch:

@@ -1,7 +1,6 @@
 """A data set repo, read by byte ranges. The calls block, and may come from several threads."""
 
-import time
-
+import tenacity
 from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_url, hf_raise_for_status
 from huggingface_hub.utils._headers import build_hf_headers
 
@@ -9,7 +8,13 @@ from node.data.groups import File
 from node.hub.client import HubClient
 from node.protocol.errors import Refused, Unavailable
 
-_PAUSES = (0.5, 2, 8, None)
+_again_after_an_outage = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(Unavailable)
+    & tenacity.retry_if_not_exception_type(Refused),
+    wait=tenacity.wait_exponential(multiplier=0.5, exp_base=4),
+    stop=tenacity.stop_after_attempt(4),
+    reraise=True,
+)
 
 
 class DataSet:
@@ -34,15 +39,9 @@ class DataSet:
 
         return self._hub.guarded(self._repo, listing)
 
+    @_again_after_an_outage
     def read(self, name: str, start: int, size: int) -> bytes:
-        for pause in _PAUSES:
-            try:
-                return self._hub.guarded(self._repo, lambda: self._range(name, start, size))
-            except Unavailable as error:
-                if pause is None or isinstance(error, Refused):
-                    raise
-                time.sleep(pause)
-        raise AssertionError
+        return self._hub.guarded(self._repo, lambda: self._range(name, start, size))
 
     def _range(self, name: str, start: int, size: int) -> bytes:
         where = {"revision": self._revision, "endpoint": self._api.endpoint}

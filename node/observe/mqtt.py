@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import aiomqtt
+import tenacity
 
 from node.observe import events
 from node.observe.board import Board
@@ -21,6 +22,7 @@ from node.protocol.errors import ConfigError
 
 QUEUED = 1000
 TIMEOUT = 10
+FIRST_PAUSE = 0.5
 MAX_PAUSE = 60
 FAREWELL_SECONDS = 2
 _OFFLINE = json.dumps({"online": False})
@@ -85,21 +87,29 @@ class Mqtt:
             task.cancel()
 
     async def _run(self) -> None:
-        will, pause = aiomqtt.Will(f"{self._topic}/status", _OFFLINE, qos=1, retain=True), 0.5
+        """Each outage starts again from the shortest pause."""
+        while not self._leaving:
+            await tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_result(lambda connected: not (connected or self._leaving)),
+                wait=tenacity.wait_exponential(multiplier=FIRST_PAUSE, max=MAX_PAUSE),
+            )(self._connect)
+            await asyncio.sleep(0 if self._leaving else FIRST_PAUSE)
+
+    async def _connect(self) -> bool:
+        """Publish for as long as one connection lasts. False if none was made."""
+        will = aiomqtt.Will(f"{self._topic}/status", _OFFLINE, qos=1, retain=True)
         # With a fixed name, the broker drops a half-dead connection, and its will comes first.
         name = f"muster-{self._board.hotkey}"
-        while not self._leaving:
-            try:
-                async with self._broker.client(self._context, will=will, identifier=name) as client:
-                    self._connected, self._error, pause = True, "", 0.5
-                    await self._converse(client)
-            except (aiomqtt.MqttError, OSError) as error:
-                if str(error) != self._error:
-                    self._error = str(error)
-                    self._emit(events.Trouble("mqtt", f"{self._broker.host}: {error}"))
-            self._connected = False
-            await asyncio.sleep(0 if self._leaving else pause)
-            pause = min(2 * pause, MAX_PAUSE)
+        try:
+            async with self._broker.client(self._context, will=will, identifier=name) as client:
+                self._connected, self._error = True, ""
+                await self._converse(client)
+        except (aiomqtt.MqttError, OSError) as error:
+            if str(error) != self._error:
+                self._error = str(error)
+                self._emit(events.Trouble("mqtt", f"{self._broker.host}: {error}"))
+        connected, self._connected = self._connected, False
+        return connected
 
     async def _converse(self, client: aiomqtt.Client) -> None:
         while self._queue or not self._leaving:
