@@ -1,13 +1,13 @@
 """Whatever a stranger sends, a parser returns a valid value or raises Malformed."""
 
 import json
-from contextlib import suppress
 from ipaddress import ip_address
 from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from node.chain.keys import verify
 from node.protocol.calls import Method, Reply, Request, pack, unpack
@@ -91,17 +91,34 @@ def test_fuzzing_raises_nothing_but_malformed(name):
     assert refused > 1000
 
 
+def near_misses(value):
+    """The value itself, other valid ones, and spellings that a lenient parser would convert."""
+    if isinstance(value, int):
+        return [value, value + 1, float(value), str(value), bool(value)]
+    return [value, [value], *([value[::-1], f" {value}"] if isinstance(value, str) else [[]])]
+
+
+def survives_a_lenient_reading(model, body):
+    try:
+        return canonical(model.model_validate(body)) == canonical(body)
+    except ValidationError:
+        return False
+
+
 @pytest.mark.parametrize(
     "document", [*DOCUMENTS, decide(Head(make_run()), [probed(0)]).record.body]
 )
 @given(data=st.data())
-def test_a_document_that_parses_means_what_its_bytes_say(document, data):
+def test_a_document_parses_exactly_if_it_means_what_its_bytes_say(document, data):
     envelope = json.loads(seal(document, key(1)).raw)
-    field, value = data.draw(st.sampled_from(sorted(envelope["body"]))), data.draw(JSON)
-    envelope["body"][field] = value
-    with suppress(Malformed):
-        parsed = unseal(type(document), canonical(envelope), None).body
-        assert canonical(parsed.model_dump(mode="json")[field]) == canonical(value)
+    body = envelope["body"]
+    field = data.draw(st.sampled_from(sorted(body.keys() - {"format"})))
+    body[field] = data.draw(st.sampled_from(near_misses(body[field])) | JSON)
+    if survives_a_lenient_reading(type(document), body):
+        assert canonical(unseal(type(document), canonical(envelope), None).body) == canonical(body)
+    else:
+        with pytest.raises(Malformed):
+            unseal(type(document), canonical(envelope), None)
 
 
 @given(

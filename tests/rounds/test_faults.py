@@ -84,16 +84,32 @@ def test_a_split_network_never_has_two_states(world):
     assert succeeded(w.actors[4]) == succeeded(w.actors[5]) == [1, 4, 5]
 
 
-def test_deadlines_hold_while_the_block_time_swings_and_the_wall_clock_jumps(world, monkeypatch):
+def test_deadlines_follow_the_blocks_however_many_seconds_those_take(world):
     w = world(*THREE, "miner", "miner", rounds=4)
-    monkeypatch.setattr("time.time", lambda: 2e9 + w.random.uniform(-600, 600))
+    moments = []
+    w.watchers.append(lambda _, event: moments.append((event, w.chain.final)))
 
     async def script():
         w.start()
+        await asyncio.sleep(0.01)
+        for actor in w.actors:
+
+            async def slowly(raw, commit=actor.adapters.chain.commit):
+                await w.chain.reached(w.chain.final + 2)
+                await commit(raw)
+
+            actor.adapters.chain.commit = slowly
         await w.finished(5)
 
-    w.play(script(), block_time=lambda: 30.0 if w.chain.final // 37 % 2 else 6.0)
+    # A write takes two blocks, so between one second and 20 minutes.
+    w.play(script(), block_time=lambda: 600.0 if w.chain.final // 37 % 2 else 0.5)
     assert succeeded(w.actors[3]) == succeeded(w.actors[4]) == [1, 2, 3, 4]
+    windows = {Committed: "opens commit", Delivered: "commit deliver", Voted: "deliver tally"}
+    timed = [(event, block) for event, block in moments if type(event) in windows]
+    assert len(timed) == 4 * (2 + 2 + 3)
+    for event, block in timed:
+        first, last = (getattr(w.round(event.round), edge) for edge in windows[type(event)].split())
+        assert first <= block < last, event
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from node.chain.keys import verify
 from node.data.local import LocalCorpus
 from node.devnet.sim import toy
 from node.devnet.sim.adapters import SimTransport
@@ -22,9 +23,10 @@ from node.observe.events import (
     WeightsSet,
 )
 from node.protocol.calls import Method, Reply, unpack
-from node.protocol.errors import Unavailable
+from node.protocol.errors import Refused, Unavailable
 from node.protocol.messages import Manifest, steps_in
 from node.protocol.units import FACTOR_UNIT
+from node.protocol.wire import unseal
 from node.reduce.layout import Layout
 from node.store import history
 from node.store.deny import DenyList
@@ -199,14 +201,20 @@ def test_a_signed_wrong_piece_earns_a_ban_that_expires(world):
 
 
 def test_nobody_can_fetch_an_update_to_copy_before_the_deadline(world):
-    w = world("validator", "miner", rounds=1)
+    w = world("validator", "miner", "idle", rounds=1)
+    _, miner, copier = w.actors
 
     async def script():
         w.start()
-        name = (await when(w, w.actors[1], Committed)).manifest
-        assert not w.actors[1].adapters.database.document(Manifest, name)
-        await w.chain.reached(w.round(1).deliver)
-        assert w.actors[1].adapters.database.document(Manifest, name)
+        digest = (await when(w, miner, Committed)).manifest
+        peers = copier.participant.peers
+        await w.chain.reached(w.round(1).commit - 1)
+        await peers.refresh()
+        with pytest.raises(Refused, match="not held here"):
+            await peers.call(miner.key.hotkey, Method.DOCUMENT, digest)
+        await w.chain.reached(w.round(1).commit + 1)
+        _, raw = await peers.call(miner.key.hotkey, Method.DOCUMENT, digest)
+        assert unseal(Manifest, raw, verify).digest == digest
 
     w.play(script())
 
