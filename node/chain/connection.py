@@ -20,7 +20,10 @@ T = TypeVar("T")
 
 
 class Connection:
-    """Connects when first used. After a failure, the next call goes to the next endpoint."""
+    """The SDK's client, connected when it is first used.
+
+    After a failure, the next call goes to the next endpoint.
+    """
 
     def __init__(self, endpoints: Sequence[str], timeout: float = 60) -> None:
         self._endpoints = list(endpoints)
@@ -115,7 +118,7 @@ class Connection:
 
     @contextmanager
     def paced(self) -> Iterator[None]:
-        """Within this, the caller sets the pace: waits in the background ask for no block."""
+        """While this is open, only the round loop asks for blocks: background waits just watch."""
         self._not_paced.clear()
         try:
             yield

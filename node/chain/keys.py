@@ -12,6 +12,8 @@ from node.protocol.wire import digest_of
 
 
 class Key:
+    """A hotkey whose secret this node holds, for signing documents and chain writes."""
+
     def __init__(self, pair: Any) -> None:
         self.pair = pair
         self.hotkey = str(pair.ss58_address)

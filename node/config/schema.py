@@ -42,6 +42,8 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Section(BaseModel):
+    """The base of a config's tables. `docs/configuration.md` describes every key."""
+
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
 
@@ -130,6 +132,8 @@ class MqttConfig(Section):
 
 
 class NodeConfig(Section):
+    """A node's whole config, with one field for each table or top-level key of the file."""
+
     network: Network
     folder: Path = Path()
     data: Path | None = None

@@ -1,1 +1,1 @@
-"""Puts real adapters under a role, and runs it as a process."""
+"""Runs a miner or a validator as a process, on the real chain, Hub, network and disk."""

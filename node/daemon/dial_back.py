@@ -21,7 +21,7 @@ _ASKED = 3
 
 
 async def serve(peers: Peers, request: Request, payload: bytes) -> Answer:
-    """Only the caller's address on chain is tried, so that it cannot scan other hosts."""
+    """Try to dial the caller. Only its address on chain is tried, so it cannot scan other hosts."""
     caller = (await peers.refresh()).by_hotkey.get(request.sender)
     if not (address := caller and peers.dialable(caller)):
         raise Refused("the chain shows no address of yours that may be dialled")

@@ -86,7 +86,10 @@ def equip(
 
 
 def assist(config: NodeConfig) -> None:
-    """The life of a rank other than 0, which has put the run in the folder by the time it joins."""
+    """Run a rank other than 0.
+
+    By the time all have joined, rank 0 has put the run in the folder.
+    """
     from node.training.ranks import ShardedTrainer
 
     device = _device(config)

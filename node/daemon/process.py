@@ -74,7 +74,7 @@ async def _live(
     async with AsyncExitStack() as stack:
         endpoints = [config.network, *config.chain.fallbacks]
         connection = await stack.enter_async_context(Connection(endpoints, config.chain.timeout))
-        # Beside the download: both outages then show, and an on-demand devnet waits for us.
+        # Connect during the download, so that both outages show and an on-demand devnet waits.
         reached = asyncio.ensure_future(patiently(emit, "reaching the chain", connection.head))
         stack.callback(reached.cancel)
         run, genesis = await startup.load_genesis(config, folder, hub, emit)

@@ -31,7 +31,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def check_settings(config: NodeConfig, validator: bool) -> None:
-    """All that can be known to be wrong without a network."""
+    """Refuse every mistake that can be found without a network."""
     check_ranks(config, validator)
     if validator or config.trains(validator):
         check_data(config)
@@ -40,7 +40,10 @@ def check_settings(config: NodeConfig, validator: bool) -> None:
 
 
 def check_data(config: NodeConfig) -> None:
-    """Whether data is needed, and which files and columns count, only the run spec says."""
+    """Refuse a data path that is missing or empty.
+
+    The rest can be checked only against the run spec.
+    """
     data = config.data
     if data and not (data.is_dir() or (data.is_file() and data.stat().st_size)):
         require_text(data)
@@ -58,7 +61,7 @@ def load_key(config: NodeConfig) -> Key:
 
 
 def raise_descriptor_limit() -> int:
-    """A validator holds a stream or two for every peer."""
+    """Allow more open files, since a validator holds a stream or two for every peer."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(DESCRIPTORS, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
@@ -66,7 +69,7 @@ def raise_descriptor_limit() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Or glibc hands each step's temporaries back to the kernel, and faults them in again."""
+    """Stop glibc from freeing each step's temporaries, which it would only fault in again."""
     if tune := getattr(ctypes.CDLL(None), "mallopt", None):
         tune(_M_MMAP_THRESHOLD, 32 << 20)
         tune(_M_TRIM_THRESHOLD, 64 << 20)

@@ -13,7 +13,7 @@ _CHECKS = 10
 
 
 class Watchdog:
-    """Stands in for an event sink. A working node has something to report in every round."""
+    """Passes events on, and takes them as signs of life: a working node emits some every round."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
@@ -25,18 +25,24 @@ class Watchdog:
         self._emit(event)
 
     def healthy(self) -> bool:
-        """No rounds pass while the chain is out of reach, which a restart would not mend."""
+        """False after several silent rounds.
+
+        None pass during an outage of the chain, which a restart would not mend.
+        """
         return self._silent_rounds < UNHEALTHY_ROUNDS
 
     async def watch_rounds(self, next_round: Callable[[], Awaitable[None]]) -> None:
-        """For a main loop that waits on something which never ends, such as a hung device."""
+        """Exit if the main loop waits on something that never ends, such as a hung device."""
         while self._silent_rounds < SILENT_ROUNDS:
             await next_round()
             self._silent_rounds += 1
         self._exit(f"no progress for {SILENT_ROUNDS} rounds")
 
     async def watch_loop(self, seconds: float) -> None:
-        """For a blocked event loop. Checks are counted, so that being suspended is not a stall."""
+        """Exit if the event loop is blocked.
+
+        Missed checks are counted instead of time, so that being suspended is not a stall.
+        """
         done = threading.Event()
 
         def check() -> None:
@@ -54,6 +60,6 @@ class Watchdog:
             done.set()
 
     def _exit(self, cause: str) -> None:
-        # Without cleaning up, which might hang on the very thing that is stuck.
+        # Nothing is cleaned up, since that might hang on the very thing that is stuck.
         self._emit(Stopped(f"stalled: {cause}"))
         os._exit(1)

@@ -33,6 +33,8 @@ Claimed = Sequence[tuple[Stream, int]]
 
 
 class Corpus(Protocol):
+    """A run's data, local or on the Hub. Miners train on it, and validators probe with it."""
+
     digest: str
     held_out: Batch
     remote: bool
@@ -41,7 +43,7 @@ class Corpus(Protocol):
     def assigned(self, stream: Stream, counters: range) -> Batch: ...
 
     def evidence(self, claimed: Claimed, samples: int, seed: str) -> tuple[Batch, Batch]:
-        """A sample of the claimed sequences, and decoys that only training tells from them."""
+        """A sample of the claimed sequences, and decoys: others from the same data."""
 
 
 def spread(claimed: Claimed, size: int, seed: str) -> Iterator[tuple[Stream, int, int]]:

@@ -16,6 +16,8 @@ _FOOTERS = 16
 
 @dataclass(frozen=True, order=True)
 class File:
+    """One file of a data set, as the Hub lists it."""
+
     name: str
     size: int
     hash: str
@@ -55,7 +57,10 @@ class _Ranges(io.RawIOBase):
 
 
 class Groups:
-    """A fault in a file is Malformed, and a failed download is Unavailable."""
+    """Reads a remote file's texts, one group at a time.
+
+    A fault in the file raises Malformed, and a failed download raises Unavailable.
+    """
 
     def __init__(self, source: Source, column: str) -> None:
         self._source, self._column = source, column
@@ -88,7 +93,7 @@ class Groups:
             raise Malformed(printable(f"{file.name}, group {group}: {error}")) from None
 
     def _lines(self, stream: _Ranges, file: File, group: int) -> Iterator[str]:
-        """Those that begin in the group's bytes."""
+        """The lines that begin within the group's bytes."""
         start, end = (file.size * edge // self.count(file) for edge in (group, group + 1))
         length = end - stream.seek(max(0, start - 1))
         data = stream.read(length + _OVERHANG)

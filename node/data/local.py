@@ -20,6 +20,8 @@ MIN_TRAINING_SEQUENCES = 64
 
 
 class LocalCorpus:
+    """The `Corpus` of a run whose nodes each hold a copy of the data."""
+
     remote = False
 
     def __init__(self, tokens: Tokens, spec: DataSpec, source: str = "the data set") -> None:

@@ -22,7 +22,7 @@ class DataAccess:
 
     path: Path | None
     hub: Callable[[str, str], Source]
-    """From a repo and a revision."""
+    """Opens a data set on the Hub, given its repo and revision."""
     token_cache: Path | None = None
     cache_mb: int = CACHE_MB
 

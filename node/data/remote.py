@@ -36,6 +36,8 @@ Place = tuple[File, int]
 
 @dataclass(frozen=True)
 class _Visit:
+    """A group as one stream uses it: its tokens, and its sequences split into two halves."""
+
     tokens: Tokens
     assigned: list[int]
     decoys: list[int]
@@ -48,6 +50,8 @@ def _matches(name: str, spec: DataSpec) -> bool:
 
 
 class RemoteCorpus:
+    """The `Corpus` of a run whose data stays on the Hub. It downloads and caches groups."""
+
     remote = True
 
     def __init__(
@@ -79,7 +83,7 @@ class RemoteCorpus:
             return 0
 
     def _place(self, *labels: Label) -> Place:
-        """Files are drawn by their size."""
+        """Draw a group. A file's odds are in proportion to its size."""
         file = self._files[bisect_right(self._ends, draw(self._ends[-1], "file", *labels))]
         return file, draw(max(1, self._count(file)), "group", *labels)
 
@@ -105,7 +109,10 @@ class RemoteCorpus:
         return int(self._cache.currsize)
 
     def _hold_out(self, spec: DataSpec, listing: str) -> tuple[dict[Place, int], Batch]:
-        """Whole groups, so that no document has a part in training. At most a third of them."""
+        """Hold out whole groups, so that no held-out document is partly trained on.
+
+        At most a third of the groups are taken.
+        """
         few = len(self._files) < 3 * HELD_OUT_GROUPS
         groups = sum(map(self._count, self._files)) if few else len(self._files)
         share = -(-spec.held_out // max(1, min(HELD_OUT_GROUPS, groups // 3)))
@@ -157,7 +164,7 @@ class RemoteCorpus:
         return np.concatenate(parts)
 
     def evidence(self, claimed: Claimed, samples: int, seed: str) -> tuple[Batch, Batch]:
-        """From a few groups, with as many decoys as samples from each."""
+        """Sample a few of the claimed groups, and take as many decoys as samples from each."""
         size, drawn = self.group_sequences, list(spread(claimed, PROBED_GROUPS, seed))
         wanted: dict[tuple[Stream, int, int], int] = {}
         for index, (stream, counter, count) in enumerate(drawn):

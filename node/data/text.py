@@ -7,7 +7,7 @@ from node.protocol.errors import ConfigError
 
 
 def decode_text(raw: bytes, path: Path, errors: str = "strict") -> str:
-    """UTF-8, or UTF-16 with a byte order mark, with any line ending."""
+    """Decode UTF-8, or UTF-16 with a byte order mark, and make all line endings alike."""
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if utf16 else "utf-8-sig", errors)

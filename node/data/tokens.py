@@ -18,13 +18,18 @@ _PASSAGES_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """Turns passages of text into token ids."""
+
     encode: Callable[[list[str]], list[Tokens]]
     separator: int | None = None
     """The token after each document."""
 
     @classmethod
     def of(cls, folder: Path | None, separator: int | None = None) -> "Tokenizer":
-        """A checkpoint's, or bytes. tokenizer.json is data, and runs no code."""
+        """The tokenizer in a checkpoint's folder or, with no folder, bytes as tokens.
+
+        Only tokenizer.json is read, which is data and runs no code.
+        """
         if folder is None:
             return cls(
                 lambda texts: [np.frombuffer(t.encode(), np.uint8).astype("<u4") for t in texts]

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 
 class HubClient:
+    """The `Hub` port, over huggingface_hub. Every failure becomes one of muster's errors."""
+
     def __init__(self, endpoint: str | None, token: str | None, timeout: float = 60) -> None:
         """With an endpoint of its own, the token of `hf auth login` is never sent."""
         self.api = HfApi(endpoint, token or (False if endpoint else None))
@@ -64,7 +66,7 @@ class HubClient:
     async def push(
         self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None
     ) -> None:
-        """One commit, then its tag."""
+        """Push the files as one commit, and then tag it."""
 
         def push() -> None:
             if repo not in self._created:
@@ -78,7 +80,7 @@ class HubClient:
         await self._run(repo, push)
 
     async def tags(self, repo: str) -> list[str]:
-        """Empty if the repo does not exist."""
+        """A repo's tags, or none if it does not exist."""
         try:
             refs = await self._run(repo, lambda: self.api.list_repo_refs(repo))
         except Refused:
@@ -86,7 +88,10 @@ class HubClient:
         return [tag.name for tag in refs.tags]
 
     async def may_write(self, repo: str) -> bool | None:
-        """None if only creating the repo would tell. Raises Refused for a bad token."""
+        """Whether the token may push there, or None if only creating the repo would tell.
+
+        Raises Refused for a bad token.
+        """
         if not (self.api.token or (self.api.token is None and get_token())):
             raise Refused("no Hub token is set")
         account = await self._run(repo, self.api.whoami)
@@ -123,7 +128,7 @@ class HubClient:
                 found = self.api.get_hf_file_metadata(url=url, timeout=self._timeout)
                 if found.size is None or found.size > max_bytes or not found.commit_hash:
                     raise Malformed(f"{name} in {repo} is larger than it can be")
-                # By commit: asked for a branch, the client falls back to stale files on an error.
+                # Ask for the commit. Given a branch, the client returns stale files on an error.
                 commit = found.commit_hash
                 self.api.hf_hub_download(
                     repo, name, revision=commit, local_dir=folder, etag_timeout=self._timeout

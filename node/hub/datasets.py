@@ -18,6 +18,8 @@ _again_after_an_outage = tenacity.retry(
 
 
 class DataSet:
+    """The `Source` that a `RemoteCorpus` reads: one data set on the Hub, at one revision."""
+
     def __init__(self, hub: HubClient, repo: str, revision: str) -> None:
         self._hub, self._repo, self._revision = hub, repo, revision
         self._api: HfApi = hub.api

@@ -20,6 +20,8 @@ LOSS_POINTS = 2000
 
 
 class Board:
+    """An event sink that keeps the node's current status and its recent history."""
+
     def __init__(
         self, role: str, hotkey: str, healthy: Callable[[], bool], paused: Callable[[], bool]
     ) -> None:
@@ -29,7 +31,7 @@ class Board:
         self.record: Record | None = None
         self.counts: Counter[type[Event]] = Counter()
         self.verdicts: Counter[Status] = Counter()
-        # From zero, or an alert on its increase would miss the first failures.
+        # This count starts at zero, since an alert on its increase would miss the first failures.
         self.trouble_counts = Counter({"pushing to the Hub": 0})
         self.training_seconds = 0.0
         self.traffic = {"sent": 0, "received": 0}
@@ -124,7 +126,10 @@ class Board:
         }
 
     def history(self) -> dict[str, Any]:
-        """A UID's earlier holders are left out: their verdicts are not this hotkey's."""
+        """The data behind the status page.
+
+        A UID's earlier holders are left out, since their verdicts are not this hotkey's.
+        """
         shares = weights(self.record) if self.record else {}
 
         def row(uid: int, hotkey: str) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from node.protocol.record import Record
 
 
 class Phase(StrEnum):
+    """The part of the round that a node is in."""
+
     STARTING = "starting"
     SYNCING = "syncing"
     """Reading the tally, the all-reduce, and applying the aggregate."""
@@ -24,6 +26,8 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True)
 class Event:
+    """Something that happened. Its class name and fields are the JSON log's, and stay stable."""
+
     level: ClassVar[str] = "info"
     template: ClassVar[str]
 
@@ -40,7 +44,7 @@ Emit = Callable[[Event], None]
 
 @dataclass(frozen=True)
 class Detail(Event):
-    """For the status and the metrics. Too frequent or too large for a log."""
+    """An event for the status and the metrics, which is too frequent or too large for a log."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ logging.getLogger("mqtt").setLevel(logging.CRITICAL)
 
 @dataclass(frozen=True)
 class Broker:
+    """Where an MQTT broker is, and how to log in to it."""
+
     host: str
     port: int
     username: str | None = None
@@ -59,6 +61,8 @@ class Broker:
 
 
 class Mqtt:
+    """An event sink that publishes to a broker, and reconnects after any outage."""
+
     def __init__(self, broker: Broker, topic: str, board: Board, emit: Emit) -> None:
         self._broker, self._topic, self._board, self._emit = broker, topic, board, emit
         self._context = broker.context()

@@ -1,4 +1,4 @@
-"""The sd_notify protocol: datagrams to the socket that systemd names. Without one, nothing."""
+"""The sd_notify protocol: datagrams to the socket that systemd names, if it names one."""
 
 import asyncio
 import os
@@ -10,6 +10,8 @@ from node.observe.events import Entered, Event, Serving, Stopped, Trouble
 
 
 class Notifier:
+    """An event sink that tells systemd when the node is ready, what it does, and that it lives."""
+
     def __init__(self, board: Board) -> None:
         self._board = board
         name = os.environ.get("NOTIFY_SOCKET", "")
@@ -27,7 +29,7 @@ class Notifier:
                 self._send("STOPPING=1")
 
     async def keep_alive(self) -> None:
-        """From the event loop, and only while the main loop makes progress."""
+        """Feed systemd's watchdog from the event loop, while the main loop makes progress."""
         limit, pid = os.environ.get("WATCHDOG_USEC", ""), str(os.getpid())
         while limit.isdecimal() and int(limit) and os.environ.get("WATCHDOG_PID", pid) == pid:
             if self._board.healthy():

@@ -20,6 +20,8 @@ class _Use:
 
 
 class Limits:
+    """Refuses incoming calls beyond the limits on open streams and on calls a second."""
+
     def __init__(self) -> None:
         self._peers: dict[str, _Use] = {}
         self._streams = 0

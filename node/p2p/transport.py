@@ -38,6 +38,8 @@ logging.getLogger("hivemind").setLevel(logging.CRITICAL)
 
 
 class Libp2pTransport:
+    """The `Transport` port, over p2pd: the libp2p daemon that hivemind starts as a child."""
+
     def __init__(self, identity: Path, listen: Address, max_bytes: int, timeout: float) -> None:
         self.sent = self.received = 0
         self.listen = listen
@@ -51,7 +53,7 @@ class Libp2pTransport:
 
     async def start(self, admit: Admit, handle: Handle) -> None:
         self._admit, self._handle = admit, handle
-        os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # Or two nodes share a port unawares.
+        os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # Keeps two nodes off one port.
         try:
             # The defaults would probe the router, relay for strangers and drop connections.
             self._p2p = p2p = await P2P.create(
@@ -163,7 +165,7 @@ class Libp2pTransport:
             _close(writer)
 
     async def _serve(self, peer: str, reader: StreamReader, writer: StreamWriter) -> bool:
-        """One call. True if another follows."""
+        """Answer one call. Returns True if the caller has another for this stream."""
         now = asyncio.get_running_loop().time
         async with asyncio.timeout(self._timeout) as deadline:
             if not await self._admit(peer):

@@ -16,18 +16,18 @@ class RoundInputs:
 
     parent: Head
     state: State
-    """The parent's, which the updates were trained on."""
+    """The parent record's state, which the updates were trained on."""
     round: int
     block_hash: str
-    """Of the commit block. It seeds the round's draws, and nobody knew it when they committed."""
+    """The commit block's hash. It seeds the round's draws, and no miner knew it in time."""
     arrivals: Sequence[Finding]
     """Per UID: who it is, its heartbeat, its commitment, and any reason its update is missing."""
     manifests: Mapping[str, Manifest]
-    """By digest, those of the updates that are held in full."""
+    """The manifests of the updates that this node holds in full, by digest."""
     read: Callable[[str], bytes]
     """Gives a piece by its digest."""
     block_hashes: Mapping[int, str]
-    """Of the blocks that the updates claim."""
+    """The hash of each block that the updates claim."""
     accusations: tuple[str, ...] = ()
 
     @property

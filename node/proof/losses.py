@@ -26,5 +26,5 @@ def bounded_losses(meter: LossMeter, weights: Ranged, batch: Batch) -> NDArray[n
 
 
 def held_out_loss(meter: LossMeter, corpus: Corpus, weights: Ranged) -> int:
-    """In millionths of a nat."""
+    """The mean loss on the sequences that nobody trains on, in millionths of a nat."""
     return round(float(bounded_losses(meter, weights, corpus.held_out).mean()) * MICRO)

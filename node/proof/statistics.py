@@ -1,4 +1,4 @@
-"""The rank test."""
+"""The rank test: whether a step helps the assigned sequences more than it helps the decoys."""
 
 from math import sqrt
 

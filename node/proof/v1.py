@@ -29,7 +29,7 @@ from node.reduce.vectors import Computed, Ranged, parts
 STEP = 0.25
 """The probing step, as a share of a typical update."""
 BANDS = 4
-"""One in this many layers is stepped along."""
+"""The test of work steps along a band of neighbouring layers, one in this many of them all."""
 RESOLUTION = 1e-4
 """Smaller gains are ties. Otherwise rounding noise would rank them, differently on each machine."""
 
@@ -46,7 +46,10 @@ class RoundBasis:
 
 
 class Prober:
-    """Costs five forward passes over `scoring.samples` sequences per update, whatever it claims."""
+    """Probes updates for the judge.
+
+    Each costs five forward passes over `scoring.samples` sequences, whatever it claims.
+    """
 
     def __init__(self, run: Run, corpus: Corpus, meter: LossMeter) -> None:
         self._run = run

@@ -22,6 +22,8 @@ MAX_HEADER_BYTES = 2048
 
 
 class Method(StrEnum):
+    """What a call asks for."""
+
     HEARTBEAT = "heartbeat"
     DOCUMENT = "document"
     PIECE = "piece"
@@ -35,6 +37,8 @@ class Method(StrEnum):
 
 
 class Request(Model):
+    """The header of a call."""
+
     format: int = 1
     method: Method
     sender: Hotkey
@@ -43,6 +47,8 @@ class Request(Model):
 
 
 class Reply(Model):
+    """The header of an answer."""
+
     format: int = 1
     error: Annotated[str, Field(max_length=400)] | None = None
     busy: bool = False

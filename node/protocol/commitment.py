@@ -31,6 +31,8 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Address:
+    """Where other nodes can dial a node."""
+
     ip: IPv4Address | IPv6Address
     port: int
 
@@ -67,8 +69,8 @@ class Commitment:
         stream = BytesIO(raw)
 
         def pointer() -> Pointer:
-            number, name = _POINTER.unpack(stream.read(_POINTER.size))
-            return Pointer(number, name.hex())
+            number, digest = _POINTER.unpack(stream.read(_POINTER.size))
+            return Pointer(number, digest.hex())
 
         try:
             magic, version, run, peer, flags = _HEAD.unpack(stream.read(_HEAD.size))

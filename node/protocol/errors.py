@@ -39,7 +39,7 @@ def printable(text: object, limit: int = 300) -> str:
 
 
 def redacted(text: str, secrets: Iterable[str] = ()) -> str:
-    """Without these secrets, and without the parts of a URL that can carry a key."""
+    """The text without these secrets, and without the parts of a URL that can carry a key."""
     for value in secrets:
         text = text.replace(value, "***")
     text = re.sub(r"(?<=://)[^\s/]*@", "***@", text)

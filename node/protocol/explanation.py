@@ -12,6 +12,8 @@ from node.protocol.v1.evidence import PROVEN
 
 @dataclass(frozen=True)
 class Explanation:
+    """A UID's entry in a record, with what it means and what the operator can do about it."""
+
     round: int
     uid: int
     hotkey: str

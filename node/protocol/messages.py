@@ -18,6 +18,7 @@ class Stretch(Model):
 MAX_STRETCHES = 64
 """Every claim goes into the record, whose size is bounded."""
 Claim = Annotated[tuple[Stretch, ...], Field(max_length=MAX_STRETCHES, fail_fast=True)]
+"""The work behind an update, as its miner states it: which blocks' data, and how many steps."""
 
 
 def steps_in(claim: tuple[Stretch, ...]) -> int:
@@ -25,6 +26,11 @@ def steps_in(claim: tuple[Stretch, ...]) -> int:
 
 
 class Manifest(Document):
+    """A miner's description of its update: the record it builds on, its claim, and its pieces.
+
+    The miner commits this document's digest on chain, which fixes every byte of the update.
+    """
+
     kind = "manifest"
     parent: Digest
     claim: Claim
@@ -36,13 +42,15 @@ def max_manifest_bytes(pieces: int) -> int:
 
 
 class Receipt(Document):
-    """A validator holds the whole of an update."""
+    """A validator's statement that it holds the whole of an update."""
 
     kind = "receipt"
     manifest: Digest
 
 
 class Presence(StrEnum):
+    """What a node says that it is doing. It explains a round in which the node has no update."""
+
     TRAINING = "training"
     PAUSED = "paused"
     SYNCING = "syncing"
@@ -50,7 +58,10 @@ class Presence(StrEnum):
 
 
 class Attestation(Document):
-    """An owner's word on the piece that it served. If the record says otherwise, it is evidence."""
+    """A miner's signature on a piece of the aggregate that it served in the all-reduce.
+
+    If the record names another digest for that piece, this is the evidence that bans the miner.
+    """
 
     kind = "attestation"
     record: Digest
@@ -67,6 +78,8 @@ Accusations = Annotated[
 
 
 class Heartbeat(Document):
+    """Tells the validators, once a round, that a node is alive and what it is doing."""
+
     kind = "heartbeat"
     max_bytes = 16 << 10
     presence: Presence

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Status(StrEnum):
+    """The coarse result that every UID gets in every round."""
+
     SUCCESS = "SUCCESS"
     FAIL = "FAIL"
     NON_PARTICIPATING = "NON_PARTICIPATING"
@@ -12,6 +14,8 @@ class Status(StrEnum):
 
 
 class Reason(StrEnum):
+    """Why a UID got its status. `MEANINGS` puts each into words."""
+
     ACCEPTED = "accepted"
     CLIPPED = "clipped"
     GRACE = "grace"

@@ -32,7 +32,7 @@ class Finding(Model):
     probe: Probe | None = None
 
     def on_arrival(self) -> "Finding":
-        """As it stood before the update was opened."""
+        """This finding as it stood before the update was opened."""
         missing = self.obstacle if self.obstacle in MISSING else None
         return self.model_copy(update={"obstacle": missing, "claim": (), "norm": 0, "probe": None})
 
@@ -44,6 +44,8 @@ class Finding(Model):
 
 
 class Verdict(Model):
+    """What a round's rules make of one UID's finding: its status, its pay and its weight."""
+
     status: Status
     reason: Reason
     estimate: Integer = 0
@@ -51,14 +53,16 @@ class Verdict(Model):
     confidence: Integer = 0
     """The evidence of work so far, in standard deviations."""
     credit: Count = 0
-    """The tokens credited this round, arrears included."""
+    """The tokens credited this round, with any that were still owed for earlier rounds."""
     factor: Count = 0
     """What the update is multiplied by in the aggregate."""
     share: Count = 0
-    """Its factor before clipping. The accepted updates' shares add up to one."""
+    """The update's factor before clipping. The accepted updates' shares add up to one."""
 
 
 class Entry(Model):
+    """One UID's line in a record."""
+
     finding: Finding
     verdict: Verdict
 
@@ -80,12 +84,19 @@ class Standing(Model):
 
 
 class Outcome(StrEnum):
+    """What became of the aggregate: applied, thrown away as harmful, or never made."""
+
     APPLIED = "applied"
     ROLLED_BACK = "rolled_back"
     EMPTY = "empty"
 
 
 class Record(Document):
+    """A round's outcome, as one validator proposes it and the others vote on it.
+
+    Each names the last decided record as its parent, so the decided records form a chain.
+    """
+
     kind = "record"
     form = formats.RECORD
     parent: Digest
@@ -165,7 +176,7 @@ class Head:
         return Standing(registered=registered, banned_until=known.banned_until if known else 0)
 
     def metadata(self, claim: Claim | None = None) -> dict[str, Any]:
-        """The keys of a checkpoint's config.json: of the agreed state, or of a miner's `claim`."""
+        """The keys that muster adds to config.json, for the agreed state or a miner's `claim`."""
         entries = self.record.body.entries if self.record else ()
         accepted = self.record.body.accepted if self.record else []
         claims = [e.finding.claim for e in accepted] if claim is None else [claim]

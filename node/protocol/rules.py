@@ -56,7 +56,7 @@ class Rules(ABC):
 
     @abstractmethod
     def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:
-        """`convicts` are the hotkeys that are proven to have signed a wrong piece."""
+        """Decide on every UID. `convicts` are proven to have signed a wrong piece."""
 
     @abstractmethod
     def rolls_back(self, parent: Head, trial_loss: int) -> bool:
@@ -68,7 +68,7 @@ class Rules(ABC):
 
     @abstractmethod
     def check_loss(self, theirs: int, ours: int) -> None:
-        """The same for a held-out loss."""
+        """Raises Malformed if a proposer's held-out loss is too far from ours."""
 
 
 def check_record(theirs: Record, ours: Record) -> None:

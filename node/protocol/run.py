@@ -22,7 +22,7 @@ class Run:
     """A published run spec. Its id hashes the published bytes, so new defaults cannot rename it."""
 
     spec: RunSpec
-    """As published. Running nodes read only what is fixed for the whole run from it, such as the
+    """The spec as published. Nodes read from it only what is fixed for the whole run, such as the
     model and the subnet. For all else they ask `rules` and `round` each time."""
     id: str
     raw: bytes

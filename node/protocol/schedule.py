@@ -19,13 +19,16 @@ WRITES_PER_ROUND = 3  # A validator that trains: its manifest, its vote and one 
 
 @dataclass(frozen=True)
 class Round:
+    """The blocks at which one round's phases end."""
+
     number: int
     opens: int
     commit: int
     """The manifest digests that stand on chain at this block are the submissions."""
     deliver: int
+    """The updates must have reached a validator by this block."""
     slots: tuple[int, ...]
-    """The block at which each rank's proposal is read."""
+    """The block at which each validator's proposal is read, in the order of their ranks."""
     tally: int
     """The votes that stand on chain at this block decide the round, and the next one opens."""
 
@@ -36,6 +39,8 @@ class Round:
 
 
 class Schedule(Model):
+    """The length of each phase in blocks, from which every round's deadlines follow."""
+
     start_block: int | None = Field(None, ge=0)
     train_blocks: int = Field(60, ge=2)
     deliver_blocks: int = Field(12, ge=2)

@@ -20,6 +20,8 @@ NEWEST_PROTOCOL = 1
 
 
 class ModelSpec(Model):
+    """The starting model: a config for fresh weights, or a pretrained one."""
+
     config: dict[str, Any] | str | None = None
     pretrained: str | None = None
     revision: str | None = None
@@ -33,6 +35,8 @@ class ModelSpec(Model):
 
 
 class DataSpec(Model):
+    """Where the text comes from, and how it is cut into sequences."""
+
     path: str | None = None
     repo: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*$")
     revision: str | None = None
@@ -50,13 +54,17 @@ class DataSpec(Model):
 
 
 class LoraSpec(Model):
+    """The adapters that are trained in place of the whole model."""
+
     rank: int = Field(16, ge=1, le=4096)
     alpha: int = Field(32, ge=1)
     modules: tuple[str, ...] = ()
-    """None named means peft's choice for the architecture: the query and value projections."""
+    """If this is empty, peft chooses for the architecture: the query and value projections."""
 
 
 class TrainingSpec(Model):
+    """How a miner trains within a round."""
+
     inner_steps: int = Field(15, ge=1, le=100_000)
     batch_size: int = Field(4, ge=1, le=100_000)
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -88,6 +96,8 @@ class TrainingSpec(Model):
 
 
 class ExchangeSpec(Model):
+    """How updates are encoded, and how their aggregate moves the agreed weights."""
+
     codec: Literal["2bit", "thin", "fp32"] = "2bit"
     piece_size: int = Field(1 << 20, ge=256, le=1 << 22, multiple_of=256)
     error_decay: float = Field(0.7, ge=0, le=1)
@@ -103,6 +113,8 @@ class ExchangeSpec(Model):
 
 
 class ScoringSpec(Model):
+    """How updates are judged, paid and punished."""
+
     max_updates: int = Field(256, ge=1)
     samples: int = Field(48, ge=8, le=4096)
     grace_rounds: int = Field(5, ge=0)
@@ -115,6 +127,8 @@ class ScoringSpec(Model):
 
 
 class ValidatorSpec(Model):
+    """Who may validate, and how much stake it takes to decide a round."""
+
     first: tuple[Hotkey, ...] = Field(min_length=1)
     allowed: tuple[Hotkey, ...] = ()
     min_stake: float = Field(0, ge=0)
@@ -162,17 +176,17 @@ class Recipe(Model):
 
 
 class Genesis(Model):
-    """What `muster genesis` pins."""
+    """The starting checkpoint and the data, which `muster genesis` pins by their digests."""
 
     repo: str = Field(pattern=REPO_PATTERN)
     state: Digest
     loss: Count
     parameters: Count
-    """Those that are trained. `frozen` counts those of a LoRA run's base."""
+    """The number of trained parameters. `frozen` counts those of a LoRA run's base model."""
     frozen: Count = 0
     weights: tuple[FileName, ...] = ("model.safetensors",)
     base: dict[FileName, Digest] = Field(default_factory=dict)
-    """The files of that base, which only the starting checkpoint holds, in `base/`."""
+    """The base model's files, which only the starting checkpoint holds, in `base/`."""
     buffers: tuple[str, ...]
     """Tensors of the weights file that are not trained."""
     buffers_digest: Digest

@@ -18,7 +18,7 @@ class Neuron:
     registered: int
     """The block at which this hotkey got the UID."""
     stake: int
-    """In rao."""
+    """The stake in rao, of which a billion make one TAO."""
     permit: bool
     weights_block: int = 0
     commitment: Commitment | None = None
@@ -67,6 +67,8 @@ def commitment_for(run_id: str, raw: bytes) -> Commitment | None:
 
 @dataclass(frozen=True)
 class WeightRules:
+    """The subnet's own rules on setting weights."""
+
     rate_limit: int
     """The blocks that must pass between two of a validator's settings."""
     commit_reveal: bool

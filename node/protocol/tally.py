@@ -75,9 +75,9 @@ def _decides(rules: Rules, stake: int, voters: list[Neuron]) -> bool:
 
 def tally(run: Run, subnet: Subnet, round_number: int) -> Pointer | None:
     """The record that these votes decide, or None if no record has a majority."""
-    for name, stake in support(run, subnet, round_number).most_common(1):
+    for digest, stake in support(run, subnet, round_number).most_common(1):
         if _decides(run.rules(round_number), stake, active(run, subnet, round_number)):
-            return Pointer(round_number, name)
+            return Pointer(round_number, digest)
     return None
 
 

@@ -15,6 +15,8 @@ from node.reduce.layout import Vector
 
 
 class Extent(NamedTuple):
+    """How large a piece's values are, for an update's norm and the check for absurd values."""
+
     top: float
     """The largest magnitude, which may be NaN."""
     square: float
@@ -22,7 +24,10 @@ class Extent(NamedTuple):
 
 
 class Codec(Protocol):
-    """Reading raises Malformed if `data` has the wrong form. Values may still be NaN."""
+    """Writes a piece's values as bytes, and reads them back.
+
+    Reading raises Malformed if `data` has the wrong form. The values may still be NaN.
+    """
 
     def size(self, count: int) -> int:
         """The bytes that `count` values take."""
@@ -91,7 +96,7 @@ class TwoBit:
         kernels.decode(means * factor, signs, classes, True, total)
 
     def extent(self, data: bytes, count: int) -> Extent:
-        """From the means and the size of each class, without decoding."""
+        """Computed from the means and the size of each class, without decoding."""
         means, _, classes = self._read(data, count)
         high = np.bitwise_count(classes.view(np.uint64)).reshape(-1, 4) @ np.ones(4, np.int64)
         low, last = GROUP - high, (count - 1) % GROUP + 1

@@ -52,6 +52,11 @@ class Encoder(Protocol):
 
 
 class Exchange:
+    """A run's arithmetic: encodes updates, reduces them to an aggregate, and applies that.
+
+    Miners, validators and audits all use it, and get it from `exchange_for`.
+    """
+
     def __init__(self, spec: ExchangeSpec, parameters: int) -> None:
         self._spec = spec
         self._codec = CODECS[spec.codec]
@@ -63,7 +68,7 @@ class Exchange:
         """The most bytes that a piece of an aggregate can have. `sizes` are an update's."""
 
     def aggregate_bytes(self, updates: int) -> int:
-        """An estimate, for planning."""
+        """An estimate of the size of an aggregate of this many updates, for planning."""
         if not self._sparse:
             return sum(self.sizes)
         counts, width = map(self._count, range(len(self.ranges))), self._spec.thin_width
@@ -141,17 +146,17 @@ class Exchange:
 
         return Computed(len(submitted), compute) if self._sparse else after.weights
 
-    def needed(self, names: tuple[str, ...]) -> tuple[str, ...]:
+    def needed(self, digests: tuple[str, ...]) -> tuple[str, ...]:
         """The pieces that it takes to judge an update: none, if even their number is wrong."""
-        return names if len(names) == len(self.ranges) else ()
+        return digests if len(digests) == len(self.ranges) else ()
 
-    def inspect(self, names: Sequence[str], read: Callable[[str], bytes]) -> int | Reason:
+    def inspect(self, digests: Sequence[str], read: Callable[[str], bytes]) -> int | Reason:
         """The norm of a stranger's update, or what is wrong with its form."""
-        if len(names) != len(self.ranges):
+        if len(digests) != len(self.ranges):
             return Reason.MALFORMED
 
         def measure(index: int) -> float | Reason:
-            if len(data := read(names[index])) != self.sizes[index]:
+            if len(data := read(digests[index])) != self.sizes[index]:
                 return Reason.MALFORMED
             try:
                 extent = self._codec.extent(data, self._count(index))
@@ -167,7 +172,7 @@ class Exchange:
         return int(sqrt(square) * NORM_UNIT) or Reason.MALFORMED
 
     def reduce(self, index: int, parts: Iterable[Part]) -> bytes:
-        """One piece of the aggregate, from the updates' in the record's order."""
+        """Compute one piece of the aggregate. `parts` must come in the record's order."""
         total = np.zeros(self._count(index), np.float32)
         if self._sparse:
             return _reduce_sparse(self._sparse, total, parts, self._spec.thin_width)

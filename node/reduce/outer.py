@@ -1,4 +1,7 @@
-"""The outer step: Nesterov momentum, with the aggregate as the gradient."""
+"""The outer step, which moves the agreed weights once a round.
+
+It is Nesterov momentum, with the aggregate as the gradient.
+"""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -27,12 +30,12 @@ class OuterStep:
         self._lock = threading.Lock()  # A cancelled task leaves its thread running.
         self._piece_size, self.done = spec.piece_size, 0
 
-    def advance(self, names: Sequence[T], read: Callable[[T], bytes | None]) -> None:
-        """Go on until the first piece that is not there."""
-        if len(names) != len(self._ranges):
+    def advance(self, digests: Sequence[T], read: Callable[[T], bytes | None]) -> None:
+        """Step along the pieces in order, and stop at the first that `read` does not have yet."""
+        if len(digests) != len(self._ranges):
             raise Malformed("the aggregate has the wrong number of pieces")
         with self._lock:
-            while pieces := _there(map(read, names[self.done : self.done + 4 * THREADS])):
+            while pieces := _there(map(read, digests[self.done : self.done + 4 * THREADS])):
                 spread(self._step, list(enumerate(pieces, self.done)), self._piece_size)
                 self._new.hash_until(self._ranges[self.done + len(pieces) - 1].stop)
                 self.done += len(pieces)
@@ -49,13 +52,16 @@ class OuterStep:
             new.momentum[where],
         )
 
-    def finish(self, names: Sequence[T], read: Callable[[T], bytes]) -> State:
-        self.advance(names, read)
+    def finish(self, digests: Sequence[T], read: Callable[[T], bytes]) -> State:
+        self.advance(digests, read)
         return self._new
 
 
 def _require_subnormals() -> None:
-    """Idle momentum decays into them. Flushing them is a setting of each thread's own."""
+    """Refuse to run on a thread that flushes subnormal floats to zero.
+
+    Momentum that gets no gradient decays into them, so such a thread would compute other bits.
+    """
     if not np.float32(2.0**-126) * np.float32(0.5):
         raise ConfigError(
             "this process rounds the smallest floats to zero, so its weights would differ from "
@@ -64,7 +70,7 @@ def _require_subnormals() -> None:
 
 
 def _there(found: Iterable[bytes | None]) -> list[bytes]:
-    """Up to the first that is missing."""
+    """The pieces before the first one that is missing."""
     pieces = []
     for data in found:
         if data is None:

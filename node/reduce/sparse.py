@@ -12,7 +12,7 @@ from node.reduce.layout import Vector
 
 BLOCK = 4096
 KEPT = 124
-"""Of each block. With their places, that makes an update 115 times smaller than fp32."""
+"""Values sent from each block. With their places, an update is 115 times smaller than fp32."""
 
 Places = NDArray[np.intp]
 Select = Callable[[Vector, int, int], Places]
@@ -34,11 +34,11 @@ class Sparse:
     """
 
     def size(self, count: int) -> int:
-        """Of an update. An aggregate may be larger."""
+        """The bytes of an update's piece of `count` values. An aggregate's may be larger."""
         return _size(count, sum(_kept(length) * blocks for blocks, length in _blocks(count)))
 
     def merged(self, count: int, updates: int, width: int) -> int:
-        """Of an aggregate, if the updates pick their places independently."""
+        """The expected bytes of an aggregate's piece, if updates pick places independently."""
         return _size(
             count, round(count * min(1 - (1 - KEPT / BLOCK) ** updates, width * KEPT / BLOCK))
         )
@@ -64,7 +64,7 @@ class Sparse:
         return places, _VALUES.decode(rest, len(places))
 
     def _places(self, data: bytes, count: int) -> tuple[Places, bytes]:
-        """And the bytes of the values."""
+        """The places that a piece holds, and the bytes of their values."""
         if (held := int.from_bytes(data[:4], "little")) > count:
             raise Malformed("a piece has more values than places")
         require_size(data, _size(count, held))

@@ -25,21 +25,25 @@ class Index(Model):
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """Never changed in place: a round makes a new one, so it is applied whole or not at all."""
+    """The weights and outer momentum that all nodes hold after a round.
+
+    A state is never changed in place. A round makes a new one, and so is applied whole or not at
+    all.
+    """
 
     layout: Layout
     weights: Vector
     momentum: Vector
     allocator: Allocator = DEFAULT_ALLOCATOR
     """Makes the vectors of the states and updates that come from this one."""
-    _names: dict[int, str] = field(default_factory=dict, init=False, repr=False)
+    _digests: dict[int, str] = field(default_factory=dict, init=False, repr=False)
     """The chunks' digests, by their start."""
 
     @classmethod
     def at_rest(
         cls, layout: Layout, weights: Vector, allocator: Allocator = DEFAULT_ALLOCATOR
     ) -> "State":
-        """With no momentum."""
+        """A state with these weights and no momentum."""
         return cls(layout, weights, np.zeros(layout.size, np.float32), allocator)
 
     @classmethod
@@ -47,7 +51,7 @@ class State:
         return cls(layout, allocator.blank(layout.size), allocator.blank(layout.size), allocator)
 
     def fill(self, number: int, chunk: bytes) -> None:
-        """Only for an `unfilled` state, before its digest is asked for."""
+        """Write one chunk of an `unfilled` state. Its digest must not have been asked for yet."""
         where = slice(number * CHUNK, (number + 1) * CHUNK)
         self.weights[where], self.momentum[where] = np.frombuffer(chunk, "<f4").reshape(2, -1)
 
@@ -57,14 +61,14 @@ class State:
     def hash_until(self, stop: int) -> None:
         """Hash the chunks that are complete, once an `unfilled` state is written up to `stop`."""
         end = stop if stop == self.layout.size else stop // CHUNK * CHUNK
-        starts = range(len(self._names) * CHUNK, end, CHUNK)
-        names = spread(lambda at: digest_of(*self._halves(slice(at, at + CHUNK))), starts, CHUNK)
-        self._names.update(zip(starts, names, strict=True))
+        starts = range(len(self._digests) * CHUNK, end, CHUNK)
+        found = spread(lambda at: digest_of(*self._halves(slice(at, at + CHUNK))), starts, CHUNK)
+        self._digests.update(zip(starts, found, strict=True))
 
     @cached_property
     def _chunks(self) -> list[tuple[str, slice]]:
         self.hash_until(self.layout.size)
-        return [(self._names[w.start], w) for w in piece_ranges(self.layout.size, CHUNK)]
+        return [(self._digests[w.start], w) for w in piece_ranges(self.layout.size, CHUNK)]
 
     @cached_property
     def _index(self) -> bytes:
@@ -74,11 +78,11 @@ class State:
     def digest(self) -> str:
         return digest_of(self._index)
 
-    def part(self, name: str) -> bytes | None:
+    def part(self, digest: str) -> bytes | None:
         """The index or the chunk with this digest."""
-        if name == self.digest:
+        if digest == self.digest:
             return self._index
-        where = next((where for known, where in self._chunks if known == name), None)
+        where = next((where for known, where in self._chunks if known == digest), None)
         return where and b"".join(self._halves(where))
 
 

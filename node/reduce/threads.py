@@ -10,14 +10,14 @@ R = TypeVar("R")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 THREADS = min(8, _CORES or 1)
-"""More would only wait for memory."""
+"""Further threads would only wait for memory."""
 WORTHWHILE = 1 << 18
-"""Parameters a task. Below this, handing it over costs more than it saves."""
+"""The fewest parameters for which handing a task to a thread saves more than it costs."""
 _pool = ThreadPoolExecutor(THREADS, "reduce")
 
 
 def spread(work: Callable[[T], R], items: Sequence[T], size: int) -> list[R]:
-    """`work` on each item, which has about `size` parameters. It must not call this in turn."""
+    """Run `work` on each item, of about `size` parameters. `work` must not call `spread`."""
     if size < WORTHWHILE or min(THREADS, len(items)) < 2:
         return list(map(work, items))
     tasks = [_pool.submit(work, item) for item in items]

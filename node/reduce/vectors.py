@@ -28,7 +28,10 @@ _STRIDE = 1 << 18
 
 _files: "weakref.WeakKeyDictionary[mmap.mmap, Path]" = weakref.WeakKeyDictionary()
 _spare: deque[mmap.mmap] = deque(maxlen=8)
-"""Memory that a dropped vector has left. In a virtual machine, new pages can cost 20 times more."""
+"""The memory of dropped vectors, for reuse.
+
+In a virtual machine, new pages can cost 20 times more.
+"""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Allocator:
 
 
 DEFAULT_ALLOCATOR = Allocator()
-"""For tools that have no node's folder."""
+"""The allocator for tools that have no node's folder."""
 
 
 def _in_memory(size: int) -> Vector:
@@ -101,7 +104,7 @@ def _remove(name: str) -> None:
 
 
 def image_of(vector: Vector) -> mmap.mmap | None:
-    """For a whole long vector from `blank`: its file's bytes, padded to whole pages."""
+    """The memory of a whole long vector from `blank`, as a file padded to whole pages."""
     memory = getattr(vector.base, "obj", None)
     ours = isinstance(memory, mmap.mmap) and memory[:_PAGE] == _header(len(vector))
     return memory if ours else None
@@ -131,6 +134,8 @@ class Ranged(Protocol):
 
 @dataclass(frozen=True)
 class Computed:
+    """A vector whose ranges are computed when asked for, so that it is never all in memory."""
+
     size: int
     compute: Callable[[slice], Vector]
 

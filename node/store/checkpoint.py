@@ -33,7 +33,7 @@ METADATA_KEYS = ("all_reduce_scores", "last_allreduce_block", "inner_step", "blo
 
 
 class Contents(Document):
-    """The publisher's word on every file of a checkpoint."""
+    """The digest of every file of a checkpoint, signed by its publisher."""
 
     kind = "contents"
     claim: Claim | None

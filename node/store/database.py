@@ -32,11 +32,11 @@ PRAGMA user_version = {formats.DATABASE.newest};
 
 
 class Database:
-    """Safe to use from any thread."""
+    """A node's store of recent documents and pieces, which any thread may use."""
 
     def __init__(self, path: Path, read_only: bool = False) -> None:
         self._lock = threading.Lock()
-        # A lock of its own, so that a query from the event loop never waits for a large file.
+        # The spool has its own lock, so that the event loop's queries never wait for a large file.
         self._spool, self._spooling = Spool(path.with_suffix(".pieces")), threading.RLock()
         self._path = path
         target = path.resolve().as_uri() + "?mode=ro" if read_only else path
@@ -63,7 +63,7 @@ class Database:
             ]
 
     def _forget_unwritten(self) -> None:
-        """A power cut can keep a piece's row and lose its bytes."""
+        """Drop the rows of pieces whose bytes were lost in a power cut."""
         query = "DELETE FROM pieces WHERE round = ? AND aggregate = ? AND start + size > ?"
         for shelf in self._shelves():
             self._one(query, *shelf, self._spool.length(shelf))
@@ -89,13 +89,13 @@ class Database:
         row = signed.digest, round_number, signed.raw
         self._one("INSERT OR REPLACE INTO documents VALUES (?, ?, ?)", *row)
 
-    def raw_document(self, name: str) -> bytes | None:
-        raw: bytes | None = self._one("SELECT raw FROM documents WHERE digest = ?", name)
+    def raw_document(self, digest: str) -> bytes | None:
+        raw: bytes | None = self._one("SELECT raw FROM documents WHERE digest = ?", digest)
         return raw
 
-    def document(self, model: type[D], name: str) -> Signed[D] | None:
+    def document(self, model: type[D], digest: str) -> Signed[D] | None:
         try:
-            return unseal(model, self.raw_document(name) or b"", None, name)
+            return unseal(model, self.raw_document(digest) or b"", None, digest)
         except Malformed:
             return None
 
@@ -115,12 +115,12 @@ class Database:
         self, pieces: Iterable[bytes], round_number: int, aggregate: bool = False
     ) -> None:
         for data in pieces:
-            name, shelf = digest_of(data), Shelf(round_number, aggregate)
+            digest, shelf = digest_of(data), Shelf(round_number, aggregate)
             with self._spooling:
-                if held := self._place(name):  # It is kept for the longer of its two uses.
+                if held := self._place(digest):  # It is kept for the longer of its two uses.
                     shelf = Shelf(max(held[0].round, round_number), held[0].aggregate or aggregate)
                 if not held or shelf != held[0] or self._spool.read(*held) != data:
-                    row = name, *shelf, self._spool.append(shelf, data), len(data)
+                    row = digest, *shelf, self._spool.append(shelf, data), len(data)
                     self._one("INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?, ?)", *row)
 
     def flush(self, round_number: int) -> None:
@@ -128,31 +128,31 @@ class Database:
         self._spool.flush(Shelf(round_number, False))
         self._one("PRAGMA wal_checkpoint")
 
-    def _place(self, name: str) -> tuple[Shelf, int, int] | None:
+    def _place(self, digest: str) -> tuple[Shelf, int, int] | None:
         query = "SELECT round, aggregate, start, size FROM pieces WHERE digest = ?"
         with self._transaction() as db:
-            row = db.execute(query, (name,)).fetchone()
+            row = db.execute(query, (digest,)).fetchone()
         return (Shelf(row[0], row[1]), row[2], row[3]) if row else None
 
-    def has_piece(self, name: str) -> bool:
-        return bool(self._one("SELECT 1 FROM pieces WHERE digest = ?", name))
+    def has_piece(self, digest: str) -> bool:
+        return bool(self._one("SELECT 1 FROM pieces WHERE digest = ?", digest))
 
-    def piece_size(self, name: str) -> int | None:
-        size: int | None = self._one("SELECT size FROM pieces WHERE digest = ?", name)
+    def piece_size(self, digest: str) -> int | None:
+        size: int | None = self._one("SELECT size FROM pieces WHERE digest = ?", digest)
         return size
 
-    def find_piece(self, name: str) -> bytes | None:
-        while place := self._place(name):
-            if digest_of(data := self._spool.read(*place)) == name:
+    def find_piece(self, digest: str) -> bytes | None:
+        while place := self._place(digest):
+            if digest_of(data := self._spool.read(*place)) == digest:
                 return data
-            # Rotted on disk: have it fetched again. Or it has just moved, and is found there.
+            # Forget this place. A damaged piece is then fetched again, and a moved one is found.
             query = "DELETE FROM pieces WHERE (digest, round, aggregate, start) = (?, ?, ?, ?)"
-            self._one(query, name, *place[0], place[1])
+            self._one(query, digest, *place[0], place[1])
         return None
 
-    def piece(self, name: str) -> bytes:
-        if (data := self.find_piece(name)) is None:
-            raise Unavailable(f"piece {name[:12]} is not on disk")
+    def piece(self, digest: str) -> bytes:
+        if (data := self.find_piece(digest)) is None:
+            raise Unavailable(f"piece {digest[:12]} is not on disk")
         return data
 
     def number(self, name: str) -> int:
@@ -183,7 +183,7 @@ class Database:
             db.executescript("PRAGMA incremental_vacuum")
 
     def drop_void(self, after: int, before: int) -> None:
-        """What was stored for the rounds between these two, which decided nothing."""
+        """Drop what was stored for the void rounds between these two."""
         with self._transaction() as db:
             for table in ("pieces", "documents"):
                 db.execute(f"DELETE FROM {table} WHERE round > ? AND round < ?", (after, before))

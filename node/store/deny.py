@@ -7,13 +7,15 @@ from node.store.files import write_bytes
 
 
 class DenyList:
+    """The keys that a node refuses to talk to, as `muster deny` keeps them in a file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._version: object = None
         self._keys: frozenset[str] = frozenset()
 
     def keys(self) -> frozenset[str]:
-        """Read again whenever the file has changed, so that no restart is needed."""
+        """The denied keys. The file is read again when it changes, so no restart is needed."""
         try:
             found = self._path.stat()
         except FileNotFoundError:

@@ -80,7 +80,7 @@ def write_blobs(path: Path, sizes: Mapping[str, int], read: Callable[[str], byte
 
 
 def write_vector(path: Path, vector: Vector) -> None:
-    """In the cheapest way that the vector and the file system allow."""
+    """Save a vector in the cheapest way that its memory and the file system allow."""
     with replacing(path) as partial:
         try:
             if file := vectors.file_of(vector):
@@ -93,7 +93,7 @@ def write_vector(path: Path, vector: Vector) -> None:
 
 
 def _write_directly(path: Path, image: mmap.mmap, size: int) -> None:
-    """Past the page cache, which takes no copy and almost no processor time."""
+    """Write past the page cache, which takes no copy and almost no processor time."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o644)
     with open(descriptor, "wb", buffering=0) as file, memoryview(image) as pages:
         while file.tell() < len(pages):
@@ -130,7 +130,7 @@ def read_tensors(
 
 
 def _mapped(path: Path, names: list[str]) -> Tensors:
-    """safetensors has checked the header by now, but can only copy."""
+    """Map a file's tensors. safetensors has checked the header by now, but can only copy."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))[file.tell() :]

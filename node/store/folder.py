@@ -1,4 +1,4 @@
-"""A node's folder."""
+"""A node's folder, which holds all that it needs to resume after a restart."""
 
 import fcntl
 import os
@@ -20,6 +20,8 @@ from node.store.snapshot import Snapshot
 
 
 class Folder:
+    """Names every file in the folder, locks it, and saves the state and a miner's work."""
+
     def __init__(self, path: Path, vector_bytes: int = DEFAULT_ALLOCATOR.above_bytes) -> None:
         """Vectors above `vector_bytes` are kept in files here, and not in memory."""
         self.path = path

@@ -14,7 +14,10 @@ UPDATES = "updates.safetensors"
 
 
 def path(run_id: str, round_number: int, part: str) -> str:
-    """In folders of a thousand rounds, as the Hub limits the entries of a folder."""
+    """Where a round's file lies.
+
+    A folder holds a thousand rounds, as the Hub limits its entries.
+    """
     return f"rounds/{run_id[:12]}/{round_number // 1000}/{round_number}.{part}"
 
 
@@ -38,8 +41,8 @@ class Bundle(Mapping[str, bytes]):
         self._tensors, notes = read_tensors(file)
         formats.BUNDLE.require(format_in(notes), file.name)
 
-    def __getitem__(self, name: str) -> bytes:
-        return self._tensors[name].tobytes()
+    def __getitem__(self, digest: str) -> bytes:
+        return self._tensors[digest].tobytes()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)

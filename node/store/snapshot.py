@@ -34,6 +34,8 @@ from node.store.files import (
 
 @dataclass
 class _Known:
+    """What an earlier save found out about a vector that is still alive."""
+
     vector: "weakref.ref[NDArray[Any]]"
     digest: str = ""
     place: str | int | None = None
@@ -41,6 +43,8 @@ class _Known:
 
 
 class Snapshot:
+    """Saves and loads one set of tensors, such as the state or a miner's work."""
+
     def __init__(self, path: Path, allocator: Allocator) -> None:
         self._path, self._allocator = path, allocator
         self._known: list[_Known] = []
@@ -56,11 +60,11 @@ class Snapshot:
             return found
 
     def digest(self, tensors: Tensors) -> str:
-        names = {}
+        digests = {}
         for name, tensor in tensors.items():
             known = self._about(tensor)
-            names[name] = known.digest = known.digest or digest_tensors({"": tensor})
-        return digest_of(canonical(names))
+            digests[name] = known.digest = known.digest or digest_tensors({"": tensor})
+        return digest_of(canonical(digests))
 
     def save(self, tensors: Tensors, notes: dict[str, str]) -> None:
         with self._lock:
@@ -78,7 +82,7 @@ class Snapshot:
                 self._keep_only(kept)
 
     def sweep(self) -> None:
-        """Remove the vectors that a killed save left, or they could fill the disk for good."""
+        """Remove the vectors that a killed save left, which could otherwise fill the disk."""
         with suppress(Malformed, ValueError, KeyError, AttributeError):
             named = json.loads(read_notes(self._path)["vectors"]) if self._path.exists() else {}
             self._keep_only(set(map(str, named.values())))

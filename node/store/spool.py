@@ -13,6 +13,8 @@ from node.store.files import flush
 
 
 class Shelf(NamedTuple):
+    """One file of the spool: a round's updates, or its aggregate."""
+
     round: int
     aggregate: bool
 
@@ -22,7 +24,7 @@ class Shelf(NamedTuple):
 
 
 class Spool:
-    """One thread at a time may append or drop."""
+    """The files that hold the `Database`'s pieces. One thread at a time may append or drop."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -40,7 +42,7 @@ class Spool:
             flush(path)
 
     def read(self, shelf: Shelf, start: int, size: int) -> bytes:
-        """Short if the file is."""
+        """Returns fewer than `size` bytes if the file is cut short or missing."""
         try:
             with (self._folder / shelf.name).open("rb", buffering=0) as file:
                 return os.pread(file.fileno(), size, start)

@@ -29,7 +29,7 @@ def plan_shards(tensors: Tensors, max_bytes: int) -> dict[str, str]:
 
 
 def write_weights(folder: Path, tensors: Tensors, shards: Shards) -> tuple[str, ...]:
-    """Straight from the tensors' memory, which for a large model is a mapped file."""
+    """Write straight from the tensors' memory, which for a large model is a mapped file."""
     files = sorted(set(shards.values()))
     for file in files:
         part = {name: tensor for name, tensor in tensors.items() if shards[name] == file}

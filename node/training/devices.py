@@ -35,14 +35,14 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 
 
 def free_memory(device: torch.device, ranks: int = 1) -> int:
-    """Ranks have a GPU each, but share the host's memory."""
+    """The bytes that one rank can use. Ranks have a GPU each, but share the host's memory."""
     return (
         torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory()[1] // ranks
     )
 
 
 def device_summary(module: Any) -> dict[str, Any]:
-    """Where a model's parameters are. Of a sharded one, it counts this rank's share."""
+    """Where a model's parameters are. For a sharded model, only this rank's share is counted."""
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     for parameter in module.parameters():

@@ -9,6 +9,8 @@ from node.reduce.sparse import BLOCK, Places
 
 
 class DeviceEncoder:
+    """The `Encoder` for `training.encode_on_device`, which spares a slow host that work."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._bit_values = torch.tensor([128 >> bit for bit in range(8)], device=device).byte()

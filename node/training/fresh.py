@@ -79,7 +79,7 @@ def config_json(model: LanguageModel) -> dict[str, Any]:
 
 
 def adapter_config(module: Any, spec: ModelSpec) -> dict[str, Any]:
-    """What stock peft reads. It names the base as the run spec does."""
+    """The adapters' config for stock peft, with the base model named as in the run spec."""
     config = module.peft_config["default"].to_dict()
     named = {"base_model_name_or_path": spec.pretrained, "revision": spec.revision}
     return {

@@ -14,6 +14,8 @@ def _losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 class Scorer(torch.nn.Module):
+    """Wraps a model, so that a forward pass gives each token's loss in bounded memory."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -34,7 +36,7 @@ class Scorer(torch.nn.Module):
         return torch.cat(parts).view(len(tokens), -1)
 
     def _hidden(self, inputs: torch.Tensor, head: torch.nn.Module) -> torch.Tensor | None:
-        """What the head is given. None if the model goes on to cap or scale the head's output."""
+        """The output layer's input. None if the model goes on to cap or scale the logits."""
         seen: list[torch.Tensor] = []
 
         def shorten(_: torch.nn.Module, arguments: tuple[torch.Tensor]) -> tuple[torch.Tensor]:

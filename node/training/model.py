@@ -57,11 +57,13 @@ def load_module(folder: Path, lora: LoraSpec | None, device_map: DeviceMap | Non
 
 
 class LanguageModel:
+    """The model that a `Trainer` trains and a judge measures, with its weights as one vector."""
+
     def __init__(self, module: Any, scorer: Scorer | None = None, leads: bool = True) -> None:
-        """Of the ranks that share a sharded model, only the one that `leads` handles vectors."""
+        """When ranks share a sharded model, only the one that `leads` handles whole vectors."""
         self.module, self.scorer, self.leads = module, scorer or Scorer(module), leads
         self.device = module.get_input_embeddings().weight.device
-        # Under the names that peft saves them with.
+        # Adapters go by the names that peft saves them under.
         self.parameters: dict[str, torch.nn.Parameter] = {
             name.replace(".default", ""): parameter
             for name, parameter in module.named_parameters()
@@ -81,7 +83,7 @@ class LanguageModel:
         return cls(module if device_map else module.to(device))
 
     def compile(self) -> None:
-        """Layer by layer, which compiles one and reuses it."""
+        """Compile layer by layer, so that one layer's code is reused for all the others."""
         for layer in layers_of(self.module):
             layer.compile()
 

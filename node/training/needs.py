@@ -16,7 +16,7 @@ DEVICE_OVERHEAD = 1_500_000_000
 
 
 def activation_bytes(config: Mapping[str, Any], length: int, checkpointing: bool = False) -> int:
-    """Of one sequence in fp32, for a usual transformer. In bf16 it is less."""
+    """The memory for one sequence's activations in fp32, in a usual transformer."""
 
     def size(*names: str) -> int:
         return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
@@ -39,6 +39,8 @@ def host_memory() -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Needs:
+    """What a run asks of one node, in bytes, for `muster doctor` and `muster plan`."""
+
     spec: Recipe
     config: Mapping[str, Any]
     trained: int
@@ -64,14 +66,14 @@ class Needs:
         return self.trained * (5 if self.spec.training.optimizer == "muon" else 8)
 
     def device(self, trains: bool, validates: bool, gpus: int = 1) -> int:
-        """Per device, at a micro-batch of one with activation checkpointing."""
+        """The memory on each device, at a micro-batch of one with activation checkpointing."""
         activations = activation_bytes(self.config, self.spec.data.sequence_length, True)
         # Half as much again for the weights, of which autocast keeps bf16 copies.
         training = self._model * 3 // 2 + 4 * self.trained + self._optimizer
         return (trains * training + validates * self._model) // gpus + activations
 
     def disk(self, trains: bool, validates: bool, updates: int, keep_rounds: int) -> int:
-        """At the peak, when each file stands beside its successor and a checkpoint is written."""
+        """The peak use, when each file stands beside its successor and a checkpoint is written."""
         vector = 4 * self.trained
         state = self._model + 5 * vector
         work = 2 * (2 * vector + self._optimizer) + vector

@@ -23,7 +23,7 @@ from node.training.model import LanguageModel, layers_of, load_module
 from node.training.trainer import OutOfMemory, Trainer
 
 _IDLE = timedelta(days=365)
-"""The other ranks wait through outages and pauses."""
+"""How long the other ranks wait for an order. They must outlast any outage or pause."""
 
 
 class _Order(IntEnum):
@@ -51,7 +51,7 @@ def join(cuda: bool) -> torch.device:
 def load_sharded(
     folder: Path, device: torch.device, lora: LoraSpec | None, bf16: bool
 ) -> LanguageModel:
-    """A layer at a time, so that no device ever holds the whole model."""
+    """Shard a model a layer at a time, so that no device ever holds all of it."""
     scorer = Scorer(module := load_module(folder, lora))
     policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, torch.float32)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
@@ -61,7 +61,10 @@ def load_sharded(
 
 
 class ShardedTrainer(Trainer):
-    """Each method is collective. On rank 0 it first has the other ranks call it too."""
+    """A `Trainer` over several devices.
+
+    Each method is collective. On rank 0, it first orders the other ranks to call it too.
+    """
 
     def room(self, ranks: int = 1) -> int:
         room = torch.tensor(super().room(dist.get_world_size()))
@@ -75,7 +78,7 @@ class ShardedTrainer(Trainer):
             dist.broadcast(torch.tensor([order, *values, 0, 0, 0][:4], dtype=torch.float64), 0)
 
     def obey(self) -> None:
-        """The life of every other rank. It ends when rank 0 dismisses it, or exits."""
+        """Carry out rank 0's orders, until it dismisses this rank or exits."""
         while True:
             try:
                 dist.broadcast(message := torch.zeros(4, dtype=torch.float64), 0)

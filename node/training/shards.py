@@ -15,7 +15,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def like(values: torch.Tensor, model: torch.Tensor, source: int | None = None) -> torch.Tensor:
-    """Sharded as `model` is. Without a `source` rank, all ranks hold the same values."""
+    """The values, sharded as `model` is. With no `source` rank, all ranks must hold them."""
     if not isinstance(model, DTensor):
         return values
     return distribute_tensor(values, model.device_mesh, model.placements, src_data_rank=source)

@@ -22,10 +22,15 @@ from node.training.optimizers import Muon, make_optimizers
 
 
 class OutOfMemory(MusterError):
-    pass
+    """The device cannot hold a step, and no smaller micro-batch can be tried."""
 
 
 class Trainer:
+    """A model and its optimizers.
+
+    It takes steps on the batches it is given, and knows no rounds.
+    """
+
     def __init__(
         self,
         model: LanguageModel,

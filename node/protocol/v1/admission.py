@@ -62,8 +62,8 @@ def exclusions(
 def typical_norm(parent: Head, norms: Iterable[int]) -> int:
     """The length that probing steps are measured against.
 
-    It is the last accepted round's. Strangers can sway that while a run is new, and steps that are
-    far too short or too long show nothing, so it is kept within what the optimizer can produce.
+    This is the parent record's typical norm, kept within what the optimizer can produce. Strangers
+    can sway that norm while a run is new, and steps far too short or too long show nothing.
     """
     spec, training = parent.run.spec, parent.run.spec.training
     rates = [training.rate((parent.round + k) * training.inner_steps, spec.rounds) for k in (0, 1)]

@@ -12,9 +12,12 @@ from node.protocol.units import MICRO
 from node.protocol.v1.figures import Probe
 
 MAX_ERROR = 0.5
-"""Of one figure, in its standard errors."""
+"""How far any one figure may be off, in its standard errors."""
 MAX_BIAS = 0.25
-"""Of the mean over a round's updates, in standard errors. It holds from four updates up."""
+"""How far a round's figures may be off on average, in standard errors.
+
+A round with fewer than four updates is allowed the same total as one with four.
+"""
 MAX_ERROR_RATIO = 1.1
 MAX_LOSS_GAP = MICRO // 500
 

@@ -2,8 +2,9 @@
 
 A probe is noisy, and work is a curved function of it, so converting each probe on its own would
 pay for noise. Credit is therefore linear in the probes, and the curve's slope is read off the
-miner's whole track, which is far steadier. Claims stay open until their probes together give a
-precise figure. Until then each round pays an advance, and a later round corrects it.
+miner's track (the sums over its recent probes), which is far steadier. Claims stay open until
+their probes together give a precise figure. Until then each round pays an advance, and a later
+round corrects it.
 """
 
 from math import sqrt

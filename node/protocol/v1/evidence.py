@@ -44,7 +44,7 @@ class Reading:
 
     @property
     def usually_shows(self) -> float:
-        """Grows with the work really done, whatever is claimed."""
+        """The work that this miner's probes show on average, which overclaiming cannot raise."""
         return sum(self.track.shown) / self.track.trials
 
     def signal(self, doubt: float = 0) -> float:
@@ -82,7 +82,7 @@ def read(spec: RunSpec, claim: Claim, probe: Probe, before: Track) -> Reading:
 def helpfulness(reading: Reading, peers: Sequence[Reading]) -> float:
     """An update's gain on decoys as a share of its median peer's, with the benefit of the doubt.
 
-    Without it, updates that neither help nor harm would water the aggregate down.
+    Without this weighting, updates that neither help nor harm would water the aggregate down.
     """
     gains = sorted(peer.gain - peer.gain_error for peer in peers)
     if not gains or (usual := LEADING * gains[len(gains) // 2]) <= 0:
@@ -107,7 +107,7 @@ def reference_signal(peers: Sequence[Reading], samples: int) -> float:
 
 
 def usual_signal(peers: Sequence[Reading]) -> float:
-    """The median among proven peers, which no outlier can raise. 0 if there are none."""
+    """The median signal among proven peers, which no outlier can raise. 0 if there are none."""
     proven = [peer for peer in peers if peer.confidence >= PROVEN and peer.work >= 0.25]
     return weighted_median([(peer.signal(doubt=1), peer.steps) for peer in proven], 0.0)
 

@@ -36,13 +36,15 @@ class Track(Model):
 
     trials: Count = 0
     evidence: Integer = 0
-    """Of the rank statistic in standard deviations. `variance` is that of this sum by chance."""
+    """The sum of the rank statistics, each in its own standard deviations."""
     variance: Count = 0
+    """The variance that `evidence` would have by chance."""
     shown: Annotated[
         tuple[Integer, ...], Field(min_length=WINDOWS, max_length=WINDOWS, fail_fast=True)
     ] = (0,) * WINDOWS
-    """Per window, of the statistic times the claimed work. `noise` is their mean's variance."""
+    """For each window, the sum of the rank statistic times the claimed work."""
     noise: Count = 0
+    """The variance of the mean of `shown`."""
     expected: Count = 0
     """What `shown` would be if all claimed work had been done."""
     harm: Count = 0

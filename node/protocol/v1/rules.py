@@ -12,6 +12,8 @@ from node.protocol.v1.verdicts import give_verdicts
 
 
 class Protocol1(Rules):
+    """The rules that `Run.rules` gives for every round of a protocol 1 run."""
+
     def oldest_block(self, parent: Head, hotkey: str, registered: int) -> int:
         return admission.oldest_block(parent, hotkey, registered)
 

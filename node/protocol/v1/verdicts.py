@@ -39,6 +39,8 @@ _WITHOUT_UPDATE = {
 
 @dataclass(frozen=True)
 class _Ruling:
+    """The decision on one UID, before its weight is set against the others'."""
+
     reason: Reason
     standing: Standing
     estimate: int = 0
@@ -55,7 +57,7 @@ def give_verdicts(
     readings = {
         f.hotkey: read(spec, f.claim, f.probe, before[f.hotkey].track) for f in findings if f.probe
     }
-    # Submissions per judged update. It scales the pay, so that the cap costs nobody anything.
+    # Pay is scaled by the submissions per judged update, so that the cap costs nobody anything.
     sampling = 1 + sum(f.obstacle is Reason.OVER_CAP for f in findings) / spec.scoring.max_updates
     grace = _in_grace(parent, readings.values())
     rulings = [
