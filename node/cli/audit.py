@@ -1,4 +1,4 @@
-"""`muster audit`."""
+"""`muster audit`, which checks a checkpoint or a whole published run."""
 
 from typing import TYPE_CHECKING
 

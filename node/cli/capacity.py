@@ -1,4 +1,4 @@
-"""`muster bench` and `muster plan`."""
+"""`muster bench` and `muster plan`, which tell whether some hardware keeps up with a run."""
 
 from dataclasses import asdict
 from importlib.metadata import version
@@ -57,7 +57,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _name(config: dict[str, Any], parameters: int) -> str:
-    """With the size in it, by which `plan` scales from one model to another."""
+    """The model's name with its size in it, by which `plan` scales from one model to another."""
     size = f"{parameters / 1e9:.3g}b" if parameters >= 1e9 else f"{parameters / 1e6:.3g}m"
     return f"{config['model_type']}-{size}"
 

@@ -56,7 +56,7 @@ def progress(line: str) -> None:
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    """btcli's options, under its present and its earlier names."""
+    """Add btcli's options, under both their present and their earlier names."""
     option = parser.add_argument
     option("--network", "-n", help="finney, test, a ws:// node or a devnet's address")
     add_wallet(parser)

@@ -1,4 +1,4 @@
-"""`muster init`, and `muster config check` and `show`."""
+"""`muster init`, `muster config check` and `muster config show`, for a node's config file."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""`muster status`, `pause`, `resume` and `doctor`."""
+"""`muster status`, `pause`, `resume` and `doctor`, with which an operator tends one node."""
 
 from collections import Counter
 from dataclasses import asdict

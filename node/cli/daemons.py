@@ -1,4 +1,4 @@
-"""`muster miner` and `muster validator`."""
+"""`muster miner` and `muster validator`, which run a node until its run ends."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""`muster deny`."""
+"""`muster deny`, which edits the list of keys that a node refuses to talk to."""
 
 import json
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""`muster devnet`, and its `register` and `adversary`."""
+"""`muster devnet`, which serves a local chain and Hub, and its `register` and `adversary`."""
 
 import json
 from argparse import SUPPRESS

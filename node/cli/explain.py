@@ -1,4 +1,4 @@
-"""`muster explain`."""
+"""`muster explain`, which says why a UID got its status and pay in each round."""
 
 import json
 from contextlib import closing

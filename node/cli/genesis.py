@@ -1,4 +1,4 @@
-"""`muster genesis`."""
+"""`muster genesis`, which makes a run from a run spec and publishes it."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`muster eval` and `muster inspect`."""
+"""`muster eval`, which measures checkpoints' losses, and `muster inspect`, which sums up files."""
 
 import re
 from pathlib import Path

@@ -17,6 +17,8 @@ MAX_CALLS_IN_FLIGHT = 256
 
 
 class ChainServer:
+    """Answers a `DevnetSubstrate`'s calls from the ledger, and passes demand to the clock."""
+
     def __init__(self, ledger: Ledger, clock: Clock, tokens: Tokens) -> None:
         self._ledger, self._clock, self._tokens = ledger, clock, tokens
         self._sockets: set[web.WebSocketResponse] = set()

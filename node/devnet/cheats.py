@@ -13,8 +13,13 @@ from node.reduce.vectors import Ranged
 
 
 class Cheat(LocalModel):
+    """The base of all cheats.
+
+    It is honest until a subclass replaces `learn`, `batch` or `forge`.
+    """
+
     effort = 1.0
-    """The compute that it needs at the least, as a share of an honest miner's."""
+    """The least compute that this cheat needs, as a share of an honest miner's."""
 
     @cached_property
     def random(self) -> np.random.Generator:
@@ -48,17 +53,23 @@ class Idler(Cheat):
 
 
 class Noise(Idler):
+    """Sends random values of a plausible size."""
+
     def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
         return super().forge(exchange, self.noise(self.plausible_norm))
 
 
 class Malformed(Noise):
+    """Sends pieces that are one byte short."""
+
     def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
         pieces, residual = super().forge(exchange, change)
         return [piece[:-1] for piece in pieces], residual
 
 
 class NotANumber(Noise):
+    """Sends a first piece that is full of NaN."""
+
     def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
         pieces, residual = super().forge(exchange, change)
         return [b"\xff" * len(pieces[0]), *pieces[1:]], residual
@@ -92,16 +103,22 @@ class Replay(Cheat):
 
 
 class Scaled(Cheat):
+    """Trains, and then multiplies the update by 100."""
+
     def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
         return super().forge(exchange, change * np.float32(100))
 
 
 class Flipped(Cheat):
+    """Trains, and then reverses the update's sign."""
+
     def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
         return super().forge(exchange, -change)
 
 
 class WrongData(Cheat):
+    """Trains on data that it was not assigned."""
+
     def batch(self, block_hash: str, step: int, size: int) -> Batch:
         return super().batch(block_hash[::-1], step, size)
 

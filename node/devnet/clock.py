@@ -10,6 +10,8 @@ NOMINAL_BLOCK_TIME = 1.0
 
 
 class Clock:
+    """Makes the ledger's blocks, and wakes the clients that wait for one."""
+
     def __init__(self, ledger: Ledger, block_time: float | None, max_hold: float) -> None:
         """With no `block_time`, a busy client holds the chain for up to `max_hold` seconds."""
         self._ledger, self._block_time, self._max_hold = ledger, block_time, max_hold

@@ -44,7 +44,7 @@ async def bad_requests(request: web.Request, handler: Handler) -> web.StreamResp
 
 
 class HubServer:
-    """Anyone may read. Writing takes the token of the repo's namespace."""
+    """The devnet's Hub. Anyone may read, and writing takes the token of the repo's namespace."""
 
     def __init__(self, repos: Repos, tokens: Tokens) -> None:
         self._repos, self._tokens = repos, tokens
@@ -199,7 +199,7 @@ class HubServer:
     async def _commit(self, request: web.Request) -> web.Response:
         self._open(request, write=True)
         lines = [json.loads(line) for line in (await request.read()).splitlines()]
-        repo, parent, tree = self._open(request)  # Again: another commit may have come meanwhile.
+        repo, parent, tree = self._open(request)  # Another commit may have come since the check.
         for kind, value in ((line["key"], line["value"]) for line in lines):
             if kind == "header":
                 if value.get("parentCommit", parent) != parent:

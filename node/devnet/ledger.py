@@ -25,7 +25,7 @@ _COLUMNS = (
     "last_update",
 )
 _SETTINGS: dict[str, Any] = {
-    "SubtensorModule.CommitRevealWeightsEnabled": False,  # It would need the drand network.
+    "SubtensorModule.CommitRevealWeightsEnabled": False,  # The devnet has no drand network.
     "SubtensorModule.WeightsSetRateLimit": WEIGHTS_RATE_LIMIT,
     "SubtensorModule.WeightsVersionKey": 0,
     "SubtensorModule.MinAllowedWeights": 1,
@@ -71,7 +71,7 @@ class Ledger:
             self._db.execute("DELETE FROM states WHERE block = ?", (block,))
 
     def block_hash(self, block: int | None) -> str:
-        """It begins with the block's number, so that a read by hash needs no index."""
+        """A block's hash, which begins with its number so that a read by hash needs no index."""
         if (block := self.head if block is None else block) > self.head or block < 0:
             raise Refused(f"block {block} does not exist")
         return f"0x{block:08x}{digest_of(canonical([self._seed, block]))[8:]}"
@@ -122,7 +122,10 @@ class Ledger:
         }
 
     def register(self, hotkey: str, coldkey: str, stake: int, replace: int | None = None) -> int:
-        """Stake brings a permit. A known hotkey keeps its UID; `replace` hands one over."""
+        """Give a hotkey a UID, and a permit if it has stake.
+
+        A known hotkey keeps its UID. With `replace`, a new one takes over that UID.
+        """
         state = deepcopy(self._at(self.head + 1))
         neurons = state["neurons"]
         if (uid := _uid(neurons, hotkey)) is None:

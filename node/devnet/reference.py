@@ -37,7 +37,7 @@ def recipe(
 
 
 def amended(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Changes replace top-level values, and add to tables."""
+    """The fields with these changes, which replace top-level values and add to tables."""
     return dict(fields) | {
         key: fields.get(key, {}) | value if isinstance(value, dict) else value
         for key, value in changes.items()

@@ -27,11 +27,15 @@ from node.training.trainer import Trainer
 
 @dataclass(frozen=True)
 class Player:
+    """A miner in a rehearsal, and the steps that it takes each round."""
+
     model: LocalModel
     steps: int
 
 
 class Rehearsal:
+    """Plays rounds of local models against the real judge, for benchmarks and tests."""
+
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         made = create(recipe, "rehearsal/genesis", folder)
         self.run, self.state, self.model = made.run, made.state, made.model

@@ -16,6 +16,8 @@ Tree = dict[str, str]
 
 
 class Repos:
+    """Every repo's commits and tags in SQLite, and their files in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.blobs = folder / "blobs"
         self.blobs.mkdir(parents=True, exist_ok=True)
@@ -43,7 +45,7 @@ class Repos:
         return name
 
     def refs(self, repo: str) -> dict[str, str]:
-        """`main` and the tags. Empty if there is no such repo."""
+        """The commit that `main` and each tag names. Empty if there is no such repo."""
         return dict(self._db.execute("SELECT name, id FROM refs WHERE repo = ?", (repo,)))
 
     def resolve(self, repo: str, revision: str) -> tuple[str, Tree] | None:

@@ -29,6 +29,8 @@ ADDRESS = "address"
 
 @dataclass(frozen=True)
 class Options:
+    """How a devnet listens and makes blocks. With no `block_time`, it makes them on demand."""
+
     host: str = "127.0.0.1"
     port: int = 0
     netuid: int = 1

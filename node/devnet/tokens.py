@@ -1,4 +1,4 @@
-"""Who may write to a devnet. The host's token may do all; a member's, write one Hub namespace."""
+"""Who may write to a devnet. The host's token allows all, and any other one Hub namespace."""
 
 import hmac
 import secrets
@@ -8,6 +8,8 @@ from node.store.files import write_bytes
 
 
 class Tokens:
+    """Derives every other token from the host's, so that only that one is stored."""
+
     def __init__(self, host: str) -> None:
         self.host = host
 

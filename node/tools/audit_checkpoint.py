@@ -78,14 +78,14 @@ def _difference(key: str, found: object, expected: object) -> str:
     return printable(f"{key} is {found}, but the record says {expected}")
 
 
-def require_pieces(blobs: Mapping[str, bytes], names: Iterable[str], what: str) -> None:
-    for index, name in enumerate(names):
-        if name not in blobs or digest_of(blobs[name]) != name:
+def require_pieces(blobs: Mapping[str, bytes], digests: Iterable[str], what: str) -> None:
+    for index, digest in enumerate(digests):
+        if digest not in blobs or digest_of(blobs[digest]) != digest:
             raise Malformed(f"piece {index} of {what} is not the one on record")
 
 
 def _check_history(folder: Path, head: Head) -> None:
-    """A download of a whole repo also holds the earlier rounds."""
+    """Check the earlier rounds' files too, which a download of a whole repo holds."""
     run, child, number = head.run, None, head.round
     while number and (path := folder / history.path(run.id, number, history.RECORD)).exists():
         record = read_record(path.read_bytes(), run, number)

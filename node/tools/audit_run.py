@@ -26,11 +26,11 @@ from node.tools.audit_checkpoint import Say, audit_checkpoint, require_pieces
 from node.tools.published import Published, require_parent
 
 WEIGHT_HISTORY = 32
-"""Chain weights lag, by the rate limit and by commit-reveal. They may be this many records old."""
+"""How many records old the chain's weights may be, given the rate limit and commit-reveal."""
 
 
 class Audit:
-    """Each step raises Malformed with the first thing that does not hold."""
+    """One run's audit. Each step raises Malformed with the first thing that does not hold."""
 
     def __init__(self, published: Published, say: Say) -> None:
         self._published, self._say = published, say
@@ -129,7 +129,7 @@ class Audit:
         hub, folder, count = self._published.hub, self._scratch / "checkpoint", 0
         for repo in self._published.repos:
             for number, step in history.checkpoints(self._run.id, await hub.tags(repo)):
-                if step or not 0 < number <= self.head.round:  # It may be newer than the listing.
+                if step or not 0 < number <= self.head.round:  # A tag may be newer than the audit.
                     continue
                 await archive.download_checkpoint(hub, repo, self._run, (number, 0), folder)
                 try:

@@ -18,7 +18,7 @@ from node.training.trainer import OutOfMemory, Trainer
 
 @contextmanager
 def bounded_memory(gigabytes: float | None, device: torch.device) -> Iterator[None]:
-    """On a CPU, this makes an allocation fail where the kernel would have killed the process."""
+    """Limit memory, so that an allocation fails where the kernel would kill the process."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(
@@ -26,7 +26,7 @@ def bounded_memory(gigabytes: float | None, device: torch.device) -> Iterator[No
         )
         yield
         return
-    torch.ones(256, 256).mm(torch.ones(256, 256))  # Threads must not be the first to go short.
+    torch.ones(256, 256).mm(torch.ones(256, 256))  # Start torch's threads before the limit holds.
     before = resource.getrlimit(resource.RLIMIT_DATA)
     room = round(gigabytes * 1e9) if gigabytes else host_memory()[1] * 9 // 10
     limit = psutil.Process().memory_info().data + room
@@ -39,7 +39,7 @@ def bounded_memory(gigabytes: float | None, device: torch.device) -> Iterator[No
 
 
 class _OnePass(Trainer):
-    """A miner would lower its micro-batch, but then another batch size would be measured."""
+    """A trainer that never lowers its micro-batch, which would measure another batch size."""
 
     def _make_room(self) -> bool:
         return False
@@ -53,7 +53,7 @@ def time_steps(
     bf16: bool,
     checkpointing: bool,
 ) -> float | None:
-    """The seconds for `steps` steps on random tokens after one to warm up. None without memory."""
+    """The seconds for `steps` steps on random tokens, after a warm-up. None if memory runs out."""
     vocabulary = model.module.get_input_embeddings().num_embeddings
     try:
         trainer = _OnePass(model, spec, None, bf16, checkpointing)

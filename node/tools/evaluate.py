@@ -25,12 +25,14 @@ MAX_FILE_BYTES = 100 << 30
 
 
 def every_nth(tags: list[str], step: int) -> list[str]:
-    """From the first, and the last as well."""
+    """Every `step`th tag, counted from the first, and the last as well."""
     ordered = sorted(tags, key=tag_order)
     return list(dict.fromkeys(ordered[::step] + ordered[-1:]))
 
 
 class Evaluator:
+    """Downloads one tag at a time for `muster eval`, and measures its loss."""
+
     def __init__(
         self, hub: HubClient, data: DataAccess, plain: DataSpec, device: str, scratch: Path
     ) -> None:
@@ -49,7 +51,7 @@ class Evaluator:
             shutil.rmtree(folder, ignore_errors=True)
 
     async def _of_run(self, repo: str, tag: str, folder: Path) -> float:
-        """On the run's own held-out sequences, as its validators measure it."""
+        """Measure a muster checkpoint as its validators do, on the run's held-out sequences."""
         run = await archive.download_run(self._hub, repo, None, tag, folder)
         model, corpus = await self._equipment(run)
         await self._hub.download(repo, tag, run.spec.genesis.weights, folder, MAX_FILE_BYTES)

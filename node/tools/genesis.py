@@ -25,11 +25,13 @@ from node.training.devices import pick_device
 from node.training.model import LanguageModel, with_adapters
 
 MAX_PIECES = 16_384
-"""Their digests must fit into a record."""
+"""The most pieces that a model may have, since their digests must fit into a record."""
 
 
 @dataclass(frozen=True)
 class Created:
+    """A new run, with the model and the data that were loaded to make it."""
+
     run: Run
     state: State
     model: LanguageModel
@@ -101,7 +103,7 @@ def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None
 def _open_data(
     spec: DataSpec, tokenizer: Tokenizer, hub: HubClient | None
 ) -> tuple[DataSpec, Corpus]:
-    """The spec comes back with all that was left open pinned."""
+    """Open the data. The spec that is returned pins all that the given one left open."""
     if spec.repo and hub:
         commit = DataSet(hub, spec.repo, spec.revision or "main").commit()
         corpus = RemoteCorpus(DataSet(hub, spec.repo, commit), spec, tokenizer, CACHE_MB * 10**6)
@@ -119,7 +121,7 @@ def _digests(folder: Path, without: tuple[str, ...]) -> dict[str, str]:
 
 
 def _without_paths(recipe: Recipe) -> Recipe:
-    """The spec is published, and the owner's folders are nobody else's business."""
+    """The recipe as it may be published, without the paths of its owner's machine."""
     fields = recipe.model_dump()
     fields["data"]["path"] = None
     for key, value in fields["model"].items():

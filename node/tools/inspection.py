@@ -21,7 +21,7 @@ Summary = dict[str, Any]
 
 
 def inspect(path: Path) -> Summary:
-    """A file is known by its contents. A folder stands for the first known file in it."""
+    """Sum up a file, whose kind is told by its contents, or the first known file in a folder."""
     if path.is_dir():
         if not (found := [path / name for name in KNOWN_FILES if (path / name).is_file()]):
             raise ConfigError(f"{path} holds none of {', '.join(KNOWN_FILES)}")

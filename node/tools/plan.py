@@ -8,11 +8,13 @@ from node.tools.throughput import Row
 from node.training.needs import DEVICE_OVERHEAD, Needs
 
 LINK_SHARE = 0.5
-"""Of a window, the share that a transfer may take. The rest is for finality and retries."""
+"""The share of a phase that a transfer may take. The rest is for finality and retries."""
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """How one kind and number of GPUs would fare in a run."""
+
     gpu_model: str
     number_gpus: int
     dataset_tokens_per_second: float
@@ -58,7 +60,7 @@ def hardware(
 
 
 def links(needs: Needs, block_seconds: float) -> dict[str, float]:
-    """In Mbit/s.
+    """The links that a run needs, in Mbit/s.
 
     The all-reduce moves an update and an aggregate each way, and has half of the training window.
     """

@@ -34,6 +34,8 @@ def read_record(raw: bytes, run: Run, round_number: int | None = None) -> Signed
 
 
 class Published:
+    """Knows which repo holds each round's files, and downloads them on request."""
+
     def __init__(self, hub: Hub, run: Run, scratch: Path) -> None:
         self.hub, self.run, self.scratch = hub, run, scratch
         self.repos: list[str] = []
@@ -42,7 +44,7 @@ class Published:
         }
 
     async def add(self, repos: Sequence[str]) -> None:
-        """Later repos only fill the gaps of earlier ones."""
+        """List these repos' files. Later repos only fill the gaps of earlier ones."""
         for repo in repos:
             files = await self.hub.files(repo)
             self.repos.append(repo)

@@ -1,4 +1,4 @@
-"""results.json: repo -> tag -> a list of losses."""
+"""Reads, writes and plots `muster eval`'s results.json: repo -> tag -> a list of losses."""
 
 import json
 import re
@@ -16,7 +16,7 @@ RESULTS = TypeAdapter(Results)
 
 
 def tag_order(tag: str) -> list[tuple[int, str]]:
-    """By the numbers in a tag, so that 9 comes before 10. A run's id stays text."""
+    """A key that sorts tags by their numbers, so that 9 comes before 10. A run's id stays text."""
     run = re.match(r"[0-9a-f]{12}(?=\.\d+\.\d+$)", tag)
     words = re.findall(r"\d{1,18}|\D+", tag[run.end() if run else 0 :])
     return [(-1, run[0] if run else "")] + [
@@ -56,7 +56,7 @@ def _positions(tags: list[str]) -> tuple[list[int], str]:
 
 
 def plot(results: Results, path: Path) -> None:
-    """One panel a repo, side by side on one scale, with the other repos' curves behind it."""
+    """Draw one panel a repo, side by side on one scale, with the other repos' curves behind it."""
     from matplotlib.figure import Figure
 
     curves = {repo: points for repo, losses in results.items() if (points := curve(losses))}

@@ -27,6 +27,8 @@ _PRIOR = 0.01
 
 @dataclass(frozen=True)
 class Prediction:
+    """A predicted speed. If the table does not cover the question, `notes` say why."""
+
     dataset_tokens_per_second: float
     extrapolated: bool
     notes: tuple[str, ...]
@@ -60,6 +62,8 @@ def _kernel(these: Array, those: Array) -> Array:
 
 
 class _Fit:
+    """The curve for one method, model and GPU, fitted to their rows."""
+
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows, self._shapes = rows, _shapes(rows)
         gpus, _, tokens = self._shapes.T
@@ -98,6 +102,8 @@ def size_in(name: str) -> float | None:
 
 
 class SpeedModel:
+    """Predicts a row's speed from the table's rows of the most similar GPU, model and method."""
+
     def __init__(self, table: Sequence[Row]) -> None:
         self._table, self._fits = table, dict[tuple[str, ...], _Fit]()
         self._groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)

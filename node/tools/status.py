@@ -25,7 +25,7 @@ def ask_daemon(folder: Folder) -> dict[str, Any]:
         raise Unavailable(f"cannot read {error.filename}: run this as the node's user") from None
     except (OSError, ValueError, HTTPException):
         raise absent from None
-    if not isinstance(status, dict) or status.get("pid") != pid:  # Another has taken the port.
+    if not isinstance(status, dict) or status.get("pid") != pid:  # Another node has the port.
         raise absent
     return status | {"page": address}
 

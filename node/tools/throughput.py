@@ -19,13 +19,15 @@ _EMPTY = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "oom"}
 
 @dataclass(frozen=True)
 class Row:
+    """One measurement of training speed, or one question about it."""
+
     method: str
     model_name: str
     gpu_model: str
     number_gpus: float
     tokens_per_sample: float
     batch_size: float
-    """Over all GPUs."""
+    """The sequences in one step, over all GPUs."""
     version: str = ""
     dataset_tokens_per_second: float | None = None
     """None if the step ran out of memory."""
@@ -70,7 +72,7 @@ def read_table(path: Path, measured: bool = True) -> list[Row]:
 
 
 def _lines(path: Path, text: str, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows below the header, whichever line that is on and whatever parts its cells."""
+    """The rows below the header, whichever line that is on and whichever delimiter it uses."""
     nearest = set(needed)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -84,7 +86,7 @@ def _lines(path: Path, text: str, needed: Sequence[str]) -> Iterator[tuple[int, 
                     if len(row) > len(header) and any(map(str.strip, row[len(header) :])):
                         raise ConfigError(f"{path}, line {reader.line_num}: too many cells")
                     filled = sum(bool(cell.strip()) for cell in row)
-                    if row != cells and filled > 1:  # Not the header again, or a note.
+                    if row != cells and filled > 1:  # Skip repeated headers, and notes.
                         yield reader.line_num, dict(zip(header, map(str.strip, row), strict=False))
                 return
         except csv.Error as error:
@@ -93,7 +95,7 @@ def _lines(path: Path, text: str, needed: Sequence[str]) -> Iterator[tuple[int, 
 
 
 def _decimal_mark(cells: Sequence[str]) -> str:
-    """One for the whole table, since 1,024 on its own could be either. Such cells have no say."""
+    """The whole table's decimal mark. A cell such as 1,024 could have either, and has no say."""
     votes = {".": 0, ",": 0}
     for cell in cells:
         if (last := re.search(r"([.,])\d+(e[-+]?\d+)?$", cell.lower())) and not re.fullmatch(

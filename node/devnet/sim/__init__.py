@@ -1,1 +1,1 @@
-"""A seeded simulator: the real roles on virtual time, with faults."""
+"""A seeded simulator: real miners and validators on virtual time, with faults."""

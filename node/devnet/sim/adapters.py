@@ -28,7 +28,7 @@ class Link:
     """Nodes on different sides of a partition cannot reach each other."""
     delay: float = 0.02
     corruption: float = 0.0
-    """The share of its messages in which a byte is flipped."""
+    """The share of the node's messages in which a byte is flipped."""
     inbound: bool = True
     chain_up: bool = True
     hub_up: bool = True
@@ -65,9 +65,9 @@ class SharedChain:
         if block <= self.ledger.head - KEPT_BLOCKS:
             raise Pruned(f"block {block} is pruned")
         if block not in self._subnets:
-            name = self.ledger.block_hash(block)
-            graph = self.ledger.query("SubnetInfoRuntimeApi.get_metagraph", [1], name)
-            written = dict(self.ledger.query("Commitments.CommitmentOf", [1], name))
+            digest = self.ledger.block_hash(block)
+            graph = self.ledger.query("SubnetInfoRuntimeApi.get_metagraph", [1], digest)
+            written = dict(self.ledger.query("Commitments.CommitmentOf", [1], digest))
             columns = (
                 "hotkeys",
                 "coldkeys",
@@ -83,11 +83,13 @@ class SharedChain:
                 fields: list[Any] = [uid, *row, commitment_for(self.run_id, raw), slot["block"]]
                 fields.append(unreadable_format(self.run_id, raw))
                 neurons.append(Neuron(*fields))
-            self._subnets[block] = Subnet(block, name[2:], tuple(neurons))
+            self._subnets[block] = Subnet(block, digest[2:], tuple(neurons))
         return self._subnets[block]
 
 
 class SimChain:
+    """The `Chain` port for one node: the shared chain, as its link lets it through."""
+
     def __init__(self, shared: SharedChain, link: Link, hotkey: str) -> None:
         self._shared, self._ledger, self._link, self._hotkey = shared, shared.ledger, link, hotkey
 
@@ -152,7 +154,7 @@ class SimChain:
 
 
 class SimTransport:
-    """Lives as long as its process."""
+    """The `Transport` port for one node. A crash closes it, and a restart makes a new one."""
 
     admit: Callable[[str], Awaitable[bool]]
     handle: Callable[[str, bytes], Awaitable[bytes]]
@@ -215,6 +217,8 @@ Repos = dict[str, dict[str, dict[str, bytes]]]
 
 
 class SimHub:
+    """The `Hub` port for one node, over repos in memory that all nodes share."""
+
     def __init__(self, repos: Repos, link: Link) -> None:
         self._repos, self._link = repos, link
 

@@ -47,13 +47,15 @@ def build(folder: Path, seed: int, miners: int) -> World:
         rounds=FAULTY_ROUNDS + CALM_ROUNDS,
         training={"overlap_steps": random.choice([0, 1])},
         exchange={"codec": "thin" if seed % 4 == 3 else "2bit"},
-        scoring={"max_updates": max(256, len(actors))},  # Or the cap would keep an honest one out.
+        scoring={"max_updates": max(256, len(actors))},  # The cap must keep no honest miner out.
         # As the docs advise: a floor keeps a minority from deciding after a long outage.
         validators={"min_deciding_stake": 1501},
     )
 
 
 class Story:
+    """Draws a seed's faults, plays them, and checks that every honest miner recovers."""
+
     def __init__(self, world: World, seed: int) -> None:
         self._world, self._random = world, Random(f"faults {seed}")
         self._busy: set[Actor] = set()

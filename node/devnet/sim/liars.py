@@ -11,6 +11,8 @@ from node.protocol.v1.figures import WINDOWS
 
 
 class Liar(Judge):
+    """A judge that approves of any proposal. Its subclasses also draft false ones."""
+
     def check(self, inputs: RoundInputs, proposal: Record) -> Draft:
         return Draft(proposal, [], inputs.state)
 

@@ -9,10 +9,12 @@ from node.protocol.run import Run
 
 
 class BrokenPromise(AssertionError):
-    pass
+    """Something happened that muster promises never does."""
 
 
 class Promises:
+    """Watches the honest nodes' events, and notes each one that breaks a promise."""
+
     def __init__(self, run: Run, block: Callable[[], int]) -> None:
         self._schedule, self._block = run.spec.schedule, block
         self._honest: set[str] = set()
@@ -29,7 +31,7 @@ class Promises:
         self._honest |= {hotkey} if honest else set()
 
     def disturb(self, hotkey: str, first: int, last: int) -> None:
-        """The node was not fully connected between these blocks."""
+        """Note that a node was not fully connected between these blocks."""
         at = self._schedule.round_at
         for number in range(at(first).number, at(last).number + 1):
             self._disturbed[number].add(hotkey)
@@ -69,7 +71,7 @@ class Promises:
                 self.broken(f"validators set different weights for round {event.round}")
 
     def _protected(self, hotkey: str, number: int) -> bool:
-        """The promise holds while most of the stake is honest and connected."""
+        """Whether a miner must not fail: it and most of the stake are honest and connected."""
         sound = self._honest - self._disturbed[number]
         return hotkey in sound and 2 * sum(self._stakes[key] for key in sound) > sum(
             self._stakes.values()

@@ -9,6 +9,8 @@ WORK_SECONDS = 0.05
 
 
 class _Skipping(selectors.SelectSelector):
+    """A selector that advances the virtual clock where a real one would sleep."""
+
     now = 0.0
 
     def select(self, timeout: float | None = None) -> list[Any]:

@@ -47,7 +47,10 @@ _corpus = cache(toy.corpus)
 
 @dataclass(eq=False)
 class Actor:
-    """A hotkey with a disk and a link. Its kind is one of the above, a liar's or a cheat's."""
+    """A simulated hotkey with a disk and a link.
+
+    Its kind is VALIDATOR, MINER, IDLE, or a key of `LIARS` or `ADVERSARIES`.
+    """
 
     name: str
     kind: str
@@ -75,6 +78,8 @@ def cast(*kinds: str) -> list[Actor]:
 
 
 class World:
+    """One simulated run: a chain, a Hub, a network, and actors that a script starts and crashes."""
+
     def __init__(
         self, folder: Path, seed: int, actors: Sequence[Actor], lag: int = 1, **spec: Any
     ) -> None:

@@ -42,6 +42,8 @@ def _given(value: T | None, check: str) -> T:
 
 
 class Doctor:
+    """Makes the checks of `muster doctor`. Later ones use what earlier ones have found."""
+
     def __init__(self, config: NodeConfig, validator: bool, announce: bool, scratch: Path) -> None:
         self._config, self._validator, self._announce = config, validator, announce
         self._scratch = scratch
@@ -189,7 +191,7 @@ class Doctor:
         if not (self._validator or config.trains(False)):
             return passed("a node that does not train needs none")
         startup.check_data(config)
-        # The node's own token cache, if it can be had: a start would otherwise repeat the work.
+        # Fill the node's own token cache if possible, so that its start need not tokenize again.
         usable = os.access(config.folder, os.W_OK) and not Folder(config.folder).in_use()
         cache = Folder(config.folder if usable else self._scratch).tokens
         data_access(config, cache).for_run(_given(self._run, "run"), self._scratch)

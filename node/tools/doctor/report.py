@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Result(StrEnum):
+    """How a check ended. UNKNOWN means that it could not be made, which is no failure."""
+
     PASS = "pass"
     WARN = "warn"
     FAIL = "fail"
@@ -13,6 +15,8 @@ class Result(StrEnum):
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A check's result, what it saw, and what the operator can do about it."""
+
     result: Result
     detail: str
     remedy: str = ""
@@ -27,7 +31,7 @@ def passed(detail: str) -> Diagnosis:
 
 
 def enough(what: str, have: int, need: int, remedy: str) -> Diagnosis:
-    """The needs are estimates, so there is a margin on either side."""
+    """Compare what a machine has with an estimate of its needs, with a margin on either side."""
     detail = f"{what}: {have / 1e9:.1f} GB, and the run needs about {max(0.1, need / 1e9):.1f} GB"
     if have >= 1.1 * need:
         return passed(detail)
