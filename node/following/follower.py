@@ -78,7 +78,7 @@ class Follower:
     async def next_record(self, sources: Sources) -> Signed[Record] | None:
         """The record that was just decided on top of the head.
 
-        None after a void round, and for a node that is further behind and must catch up.
+        None if nothing new was decided, and for a node that is further behind and must catch up.
         """
         await self.read_tallies()
         if self.in_sync:

@@ -47,7 +47,7 @@ class Miner:
     emit: Emit
 
     async def play(self, now: Round, sources: Sources) -> None:
-        """Safe to enter at any block, as after a restart: a phase that is over does nothing."""
+        """May be entered at any block, as after a restart. Deadlines that have passed are missed."""
         # 1. Train on the agreed state, and commit to the update on chain.
         if self.training and self.follower.in_sync:
             with tolerating(self.emit, "training"):
@@ -61,9 +61,10 @@ class Miner:
         # 3. The validators judge the updates, and vote on a record that says what they add up to.
         await self.chain.wait(now.tally)
 
-        # 4. All-reduce the accepted updates, and apply the result. The next round has opened by
-        # now. If no record has a majority, this round is void, and its work carries over.
-        with phase(self.emit, now.number + 1, Phase.SYNCING), tolerating(self.emit, "catching up"):
+        # 4. All-reduce the accepted updates, and apply the result. The validators have computed it
+        # already, but sending it to every miner would swamp their links. The next round has opened
+        # by now. If no record has a majority, this round is void, and its work carries over.
+        with phase(self.emit, now.number + 1, Phase.SYNCING), tolerating(self.emit, "applying"):
             if record := await self.follower.next_record(sources):
                 await self.adopt(record, await self.next_state(record, sources))
 
@@ -98,8 +99,8 @@ class Miner:
         own = registered(subnet, self.peers.hotkey, self.run.spec.netuid).commitment
         if own and not own.address:
             miners = map(subnet.by_hotkey.__getitem__, subnet.submissions(now.number))
-            dialable = [n.hotkey for n in miners if n.commitment and n.commitment.address]
-            greet = self.heartbeats.sender(now.number, self._presence(), dialable)
+            addressed = [n.hotkey for n in miners if n.commitment and n.commitment.address]
+            greet = self.heartbeats.sender(now.number, self._presence(), addressed)
             with suppress(Unavailable):
                 await self.chain.before(now.tally, greet())
 

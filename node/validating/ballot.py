@@ -20,7 +20,7 @@ class Ballot:
     """The validators take turns by rank, one slot of blocks each. To propose is to vote first.
 
     Each votes for the best-ranked record that it has checked, or for its own once its turn has
-    come. If the votes are split after the last slot, each may move once.
+    come, as it has for all in the last slot. If the votes are split after that, each may move once.
     """
 
     run: Run

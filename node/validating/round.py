@@ -54,7 +54,7 @@ class Validator:
     emit: Emit
 
     async def play(self, now: Round, sources: Sources) -> None:
-        """Safe to enter at any block, as after a restart: a phase that is over does nothing."""
+        """May be entered at any block, as after a restart. Deadlines that have passed are missed."""
         # 1. The miners train, and commit to their updates on chain. A validator may do so too.
         if self.training and self.follower.in_sync:
             with tolerating(self.emit, "training"):
@@ -81,12 +81,12 @@ class Validator:
             self.emit(Trouble("voting", "this hotkey lacks a permit or the run's minimum stake"))
         await self.chain.wait(now.tally)
 
-        # 5. Apply the record that most of the stake voted for, publish it, and set weights. The
-        # next round has opened by now. If no record has a majority, this round is void.
-        with phase(self.emit, now.number + 1, Phase.SYNCING), tolerating(self.emit, "catching up"):
+        # 5. Apply the record that most of the stake voted for, publish it, and set chain weights.
+        # The next round has opened by now. If no record has a majority, this round is void.
+        with phase(self.emit, now.number + 1, Phase.SYNCING), tolerating(self.emit, "applying"):
             if record := await self.follower.next_record(sources):
-                judged = proposals.state_of(record.body) if proposals else None
-                await self.adopt(record, judged or await self.next_state(record, sources))
+                known = proposals.state_of(record.body) if proposals else None
+                await self.adopt(record, known or await self.next_state(record, sources))
 
     async def _train_and_commit(self, now: Round, training: Training) -> None:
         """As a miner does, but with no overlap: the device is needed for judging."""
@@ -98,7 +98,7 @@ class Validator:
                 await self.submitter.commit(now, manifest)
 
     async def _report(self, now: Round, subnet: Subnet) -> None:
-        """Send the other validators a heartbeat. They fetch this one's own update themselves."""
+        """Send the other validators a heartbeat, and let them fetch this one's own update."""
         self.submitter.release(now, subnet)
         presence = self._presence()
         self.inbox.note_presence(now, self.peers.hotkey, presence)
@@ -134,7 +134,7 @@ class Validator:
         )
 
     async def next_state(self, record: Signed[Record], sources: Sources) -> State:
-        """For a record that was not judged here: fetch its aggregate, and take the outer step.
+        """If judging has not left us the state: fetch its aggregate, and take the outer step.
 
         Validators take no part in the miners' all-reduce. They serve the pieces that it misses.
         """
@@ -144,7 +144,7 @@ class Validator:
         return await state.finish()
 
     async def adopt(self, record: Signed[Record], state: State) -> None:
-        """Pushing to the Hub and setting weights go on beside the next round."""
+        """Pushing to the Hub and setting chain weights go on beside the next round."""
         await self.follower.adopt(record, state)
         self.publisher.publish_round(self.follower.head, state)
         self.weights.wake()
