@@ -40,7 +40,9 @@ class _Received:
 
     round: int
     presences: dict[str, Presence] = field(default_factory=dict)
-    accusations: dict[str, str] = field(default_factory=dict)
+    accusations: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By the digest of the record that they are about, as some may come before we have applied
+    the newest. One about any record but the parent would make ours invalid."""
     faults: dict[str, Reason] = field(default_factory=dict)
     offered: dict[str, Manifest] = field(default_factory=dict)
 
@@ -84,7 +86,9 @@ class Inbox:
         missing = {
             key: received.faults.get(key, Reason.UNDELIVERED) for key in expected.keys() - held
         }
-        accusations = tuple(sorted(received.accusations.values()))
+        accusations = tuple(
+            sorted(received.accusations.get(self.follower.head.digest, {}).values())
+        )
         return Arrivals(dict(received.presences), missing, accusations, held)
 
     def note_presence(self, now: Round, hotkey: str, presence: Presence) -> None:
@@ -108,7 +112,8 @@ class Inbox:
         if (beat.run, beat.round, beat.signer) != (self.run.id, now.number, request.sender):
             raise Refused(f"that is not your heartbeat for round {now.number}")
         self.note_presence(now, beat.signer, beat.presence)
-        head, known = self.follower.head, self._received(now).accusations
+        head = self.follower.head
+        known = self._received(now).accusations.setdefault(head.digest, {})
         for accusation in beat.accusations:
             with suppress(Malformed):
                 convicted = convict(head, accusation, self.verify)

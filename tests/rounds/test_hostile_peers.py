@@ -11,9 +11,11 @@ from node.devnet.sim.world import cast
 from node.mining.local_model import LocalModel
 from node.observe.events import Applied, Void
 from node.participant.assembly import Conduct
-from node.protocol.calls import Method, Reply
+from node.protocol.calls import Method, Reply, Request
 from node.protocol.commitment import NIL
 from node.protocol.errors import Refused
+from node.protocol.messages import Attestation, Heartbeat, Presence
+from node.protocol.wire import seal
 from node.validating.ballot import Ballot
 from tests.support import applied, play_through, succeeded, troubles, when
 
@@ -154,3 +156,26 @@ def test_a_miner_that_misses_the_commit_deadline_stops_training_earlier(world):
 
     w.play(script())
     assert "missed the deadline" in troubles(miner) and succeeded(miner)[-2:] == [4, 5]
+
+
+def test_an_accusation_that_is_stale_by_the_time_of_judging_voids_nothing(world):
+    w = world("validator", "miner", "miner", rounds=4)
+    validator, _, rogue = w.actors
+
+    async def script():
+        w.start()
+        old = await when(w, validator, Applied, round=1)
+        stamp = {"run": w.run.id, "signer": rogue.key.hotkey}
+        wrong = Attestation(**stamp, round=1, record=old.record, index=0, piece=NIL)
+        accusations = (seal(wrong, rogue.key).raw.decode(),)
+        beat = Heartbeat(**stamp, round=3, presence=Presence.TRAINING, accusations=accusations)
+        await w.chain.reached(w.round(2).tally)
+        assert validator.participant.follower.head.round == 1
+        request = Request(method=Method.HEARTBEAT, sender=rogue.key.hotkey)
+        await validator.participant.service.handlers[request.method](
+            request, seal(beat, rogue.key).raw
+        )
+        await w.finished(6)
+
+    w.play(script())
+    assert applied(validator) == [1, 2, 3, 4]
