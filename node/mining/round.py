@@ -47,7 +47,7 @@ class Miner:
     emit: Emit
 
     async def play(self, now: Round, sources: Sources) -> None:
-        """May be entered at any block, as after a restart. Deadlines that have passed are missed."""
+        """May be entered at any block, as after a restart. It then joins what is left."""
         # 1. Train on the agreed state, and commit to the update on chain.
         if self.training and self.follower.in_sync:
             with tolerating(self.emit, "training"):

@@ -54,7 +54,7 @@ class Validator:
     emit: Emit
 
     async def play(self, now: Round, sources: Sources) -> None:
-        """May be entered at any block, as after a restart. Deadlines that have passed are missed."""
+        """May be entered at any block, as after a restart. It then joins what is left."""
         # 1. The miners train, and commit to their updates on chain. A validator may do so too.
         if self.training and self.follower.in_sync:
             with tolerating(self.emit, "training"):
