@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from node.roles.archive import fetch_checkpoint
-
 from node.devnet.reference import amended
 from node.devnet.swarm import Seat, Swarm
+from node.roles.archive import fetch_checkpoint
 from node.store.history import checkpoints
 from support.release_1 import ROOT
 
