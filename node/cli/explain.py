@@ -2,16 +2,19 @@
 
 import json
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from node.cli.common import Commands, Options, add, at_least, path, run_async
 from node.cli.source import add_source, open_run
 from node.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
+    from node.protocol.explanation import Explanation
     from node.protocol.record import Record
+    from node.protocol.voids import VoidRound
 
 DEMO = Path("muster-demo")
 
@@ -38,37 +41,67 @@ def explain(options: Options) -> None:
 
     if options.dir or (not (options.config or options.repo) and DEMO.is_dir()):
         options.config = (options.dir or DEMO) / "nodes" / "0" / "config.toml"
-    local = _local(options) if options.config and not options.repo else []
-    records = local or run_async(_published(options))
+    records, voids = _local(options) if options.config and not options.repo else ([], [])
+    if not (records or voids):
+        records = run_async(_published(options))
     found = [
         explanation.explain(r, e)
         for r in records
         for e in r.entries
         if e.finding.uid == options.uid
     ]
-    if not found:
+    if records and not found:
         raise ConfigError(
             f"UID {options.uid} is in no record of rounds {records[0].round} to {records[-1].round}"
         )
     if options.json:
-        print(json.dumps([asdict(each) for each in found], indent=2))
-        return
-    hotkey = None
-    for each in found:
-        if each.hotkey != hotkey:
+        blank = dict.fromkeys(field.name for field in fields(explanation.Explanation))
+        rows = [*map(asdict, found), *(blank | _as_row(void, options.uid) for void in voids)]
+        print(json.dumps(sorted(rows, key=itemgetter("round")), indent=2))
+    else:
+        _print(found, _void_paragraphs(records, voids))
+
+
+def _as_row(void: "VoidRound", uid: int) -> dict[str, Any]:
+    """A void round under the keys of a verdict, so that every object of the list has the same."""
+    words = {"status": "VOID", "reason": void.cause, "meaning": void.meaning, "remedy": void.remedy}
+    return {"round": void.round, "uid": uid, "credit": 0} | words
+
+
+def _void_paragraphs(records: "list[Record]", voids: "list[VoidRound]") -> dict[int, str]:
+    """By round. The records show which rounds were void, but only a node that ran knows why."""
+    paragraphs = {
+        void.round: f"round {void.round}: void, as {void.meaning}.\n  To do: {void.remedy}"
+        for void in voids
+    }
+    for record in records:
+        first, last = record.parent_round + 1, record.round - 1
+        if first <= last and last not in paragraphs:
+            span = f"round {first}" if first == last else f"rounds {first} to {last}"
+            paragraphs[last] = f"{span}: void. A node that ran then has the cause: use --config."
+    return paragraphs
+
+
+def _print(found: "list[Explanation]", paragraphs: dict[int, str]) -> None:
+    verdicts, hotkey = {each.round: each for each in found}, None
+    for number in sorted({*verdicts, *paragraphs}):
+        if (each := verdicts.get(number)) and each.hotkey != hotkey:
             print(f"UID {each.uid} is hotkey {(hotkey := each.hotkey)}")
-        print("\n" + "\n  ".join(each.lines()))
+        print("\n" + ("\n  ".join(each.lines()) if each else paragraphs[number]))
 
 
-def _local(options: Options) -> "list[Record]":
+def _local(options: Options) -> "tuple[list[Record], list[VoidRound]]":
+    """The newest records in the node's folder, and the void rounds among and after them."""
     from node.config.sources import load_config
     from node.store.database import Database
     from node.store.folder import Folder
 
     if not (file := Folder(load_config(options.config).folder).database).exists():
-        return []
+        return [], []
     with closing(Database(file, read_only=True)) as database:
-        return [record.body for record in database.decided(0, options.last, newest=True)]
+        records = [record.body for record in database.decided(0, options.last, newest=True)]
+        since = records[0].parent_round if records else 0
+        return records, [void for void in database.voids() if void.round > since][-options.last :]
 
 
 async def _published(options: Options) -> "list[Record]":

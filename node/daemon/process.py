@@ -17,6 +17,7 @@ from node.daemon import dial_back, startup
 from node.daemon.equipment import equip, folder_of
 from node.daemon.monitor import monitoring
 from node.daemon.watchdog import Watchdog
+from node.following import idleness
 from node.hub.client import HubClient
 from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
 from node.participant.assembly import Adapters, Conduct, Equipment, Participant
@@ -137,6 +138,9 @@ async def _live(
             together(_keep_alive(transport, emit), dialling, *guards),
             participant.take_part(identity, while_playing=connection.paced()),
         )
+    if participant.follower.head.state == run.spec.genesis.state:
+        emit(Trouble("learning", f"the run has ended with its model unchanged. {idleness.REMEDY}"))
+        return "the run's rounds are used up, and it has learned nothing"
     return "the run is complete"
 
 

@@ -1,10 +1,11 @@
 """The agreed state that a node holds, and whether it is the newest."""
 
 import asyncio
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, replace
 
 from node.following.applying import NextState
 from node.following.decisions import newest_decision
+from node.following.idleness import IdleRounds
 from node.following.sources import Sources
 from node.observe.events import Applied, Emit, Judged, Recorded, Trouble, Void
 from node.protocol.errors import ConfigError, Malformed, Outdated
@@ -12,9 +13,11 @@ from node.protocol.explanation import explain
 from node.protocol.record import Head, Record
 from node.protocol.run import Run
 from node.protocol.units import MICRO
+from node.protocol.voids import VoidRound
 from node.protocol.wire import Signed, Verify
 from node.reduce.state import State
 from node.runtime.ports import Chain, Transport
+from node.runtime.reports import tolerating
 from node.store.database import Database
 from node.store.folder import Folder
 
@@ -53,6 +56,8 @@ class Follower:
         self._known_through = self._reported_through = self.head.round
         self._unsaved: Record | None = None
         self._saving = asyncio.Lock()
+        self._foreseen: VoidRound | None = None
+        self._idle = IdleRounds(self.run)
 
     @property
     def in_sync(self) -> bool:
@@ -68,12 +73,24 @@ class Follower:
         self.decided = max(self.decided, decision.record or self.decided)
         if decision.upgrade_notice:
             self.emit(Trouble("counting votes", decision.upgrade_notice))
-        if last > max(self._reported_through, self.decided.round) and not decision.unreadable:
-            self.emit(Void(last))
-        self._reported_through = last
+        news, self._reported_through = max(self._reported_through, self.decided.round), last
         if decision.certain:
             self._known_through = max(self._known_through, last)
+        for void in decision.voids:
+            if void.round > news:
+                await self._report_void(void)
         return block
+
+    def foresee(self, void: VoidRound) -> None:
+        """Give a cause that the chain cannot show, in case that round turns out void."""
+        self._foreseen = void
+
+    async def _report_void(self, void: VoidRound) -> None:
+        if (foreseen := self._foreseen) and foreseen.round == void.round:
+            void = replace(foreseen, detail=f"{foreseen.detail}; {void.detail}")
+        with tolerating(self.emit, "noting a void round"):
+            await asyncio.to_thread(self.database.add_void, void)
+        self.emit(Void(void.round, void.cause, void.meaning, void.remedy))
 
     async def next_record(self, sources: Sources) -> Signed[Record] | None:
         """The record that was just decided on top of the head.
@@ -95,7 +112,7 @@ class Follower:
         if await asyncio.to_thread(lambda: state.digest) != head.state:
             raise Malformed(f"this node's state differs from the record of round {head.round}")
         await self.save()
-        self.database.add_decided(record)
+        await asyncio.to_thread(self.database.add_decided, record)
         self.head, self.state, self._unsaved = head, state, record.body
 
     async def save(self) -> None:
@@ -127,3 +144,5 @@ class Follower:
             mine = explain(record, entry)
             words = " ".join(mine.lines())
             self.emit(Judged(mine.round, mine.status, mine.reason, mine.credit, mine.weight, words))
+        if warning := self._idle.after(record):
+            self.emit(Trouble("learning", warning))

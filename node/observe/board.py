@@ -14,6 +14,7 @@ from node.protocol.reasons import MEANINGS, Status
 from node.protocol.record import Record
 from node.protocol.rewards import weights
 from node.protocol.units import MICRO
+from node.protocol.voids import Cause
 
 SHOWN_ROUNDS = 16
 LOSS_POINTS = 2000
@@ -32,7 +33,8 @@ class Board:
         self.counts: Counter[type[Event]] = Counter()
         self.verdicts: Counter[Status] = Counter()
         # This count starts at zero, since an alert on its increase would miss the first failures.
-        self.trouble_counts = Counter({"pushing to the Hub": 0})
+        self.trouble_counts = Counter({"pushing to the Hub": 0, "learning": 0})
+        self.void_causes = Counter(dict.fromkeys(Cause, 0))
         self.training_seconds = 0.0
         self.traffic = {"sent": 0, "received": 0}
         self._last: dict[type[Event], tuple[float, Any]] = {}
@@ -63,6 +65,8 @@ class Board:
                 self.training_seconds += event.seconds
             case events.Judged():
                 self.verdicts[event.status] += 1
+            case events.Void():
+                self.void_causes[event.cause] += 1
             case events.Trouble():
                 self.trouble_counts[event.task] += 1
                 self._troubles[event.task] = {"error": event.error, "time": time.time()}
@@ -93,6 +97,7 @@ class Board:
 
     def status(self) -> dict[str, Any]:
         statuses, judged = self.statuses(), self._last.get(events.Judged)
+        void = self._last.get(events.Void)
         registered = sum(statuses.values())
         return {
             "version": self.version,
@@ -115,6 +120,7 @@ class Board:
             "training_loss": self.last(events.Trained, "loss"),
             "tokens_per_second": self.last(events.Trained, "tokens_per_second"),
             "last_verdict": asdict(judged[1]) if judged else None,
+            "last_void": asdict(void[1]) if void else None,
             "peers": {
                 "registered": registered,
                 "alive": registered - statuses[Status.NOT_ALIVE],

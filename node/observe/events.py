@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Record
+from node.protocol.voids import Cause
 
 
 class Phase(StrEnum):
@@ -146,8 +147,11 @@ class Abstained(Event):
 @dataclass(frozen=True)
 class Void(Event):
     level = "warning"
-    template = "round {round}: void, as no record had a majority; all work carries over"
+    template = "round {round}: void, as {meaning}; all work carries over. {remedy}"
     round: int
+    cause: Cause
+    meaning: str
+    remedy: str
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ class _Metrics(Collector):
             ("verdicts", "This node's verdicts.", verdicts, "status"),
             ("applied_rounds", "Records applied.", board.counts[events.Applied]),
             ("void_rounds", "Rounds that decided nothing.", board.counts[events.Void]),
+            ("void_causes", "Void rounds by their cause.", board.void_causes, "cause"),
             ("checkpoints", "Checkpoints pushed.", board.counts[events.Published]),
             ("weight_settings", "Times that weights were set.", board.counts[events.WeightsSet]),
             ("troubles", "Failures that the node outlived.", board.trouble_counts, "task"),

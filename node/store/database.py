@@ -1,8 +1,9 @@
 """Documents and pieces, by digest. SQLite holds the documents, and says where each piece lies."""
 
+import json
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from node.protocol import formats
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
+from node.protocol.voids import Cause, VoidRound
 from node.protocol.wire import Document, Signed, digest_of, unseal
 from node.store.spool import Shelf, Spool
 
@@ -27,6 +29,7 @@ CREATE TABLE IF NOT EXISTS pieces (
     digest TEXT PRIMARY KEY, round INTEGER, aggregate INTEGER, start INTEGER, size INTEGER);
 CREATE INDEX IF NOT EXISTS pieces_by_round ON pieces (round, aggregate);
 CREATE TABLE IF NOT EXISTS numbers (name TEXT PRIMARY KEY, value INTEGER);
+CREATE TABLE IF NOT EXISTS voids (round INTEGER PRIMARY KEY, cause TEXT, detail TEXT);
 PRAGMA user_version = {formats.DATABASE.newest};
 """
 
@@ -111,6 +114,20 @@ class Database:
             rows = db.execute(query, (after, limit)).fetchall()
         return [unseal(Record, raw, None) for _, raw in sorted(rows)]
 
+    def add_void(self, void: VoidRound) -> None:
+        self._one(
+            "INSERT OR IGNORE INTO voids VALUES (?, ?, ?)", void.round, void.cause, void.detail
+        )
+        self._one("DELETE FROM voids WHERE round <= ?", void.round - KEPT_RECORDS)
+
+    def voids(self) -> list[VoidRound]:
+        """The void rounds that this node has seen, oldest first. Release 1 kept none."""
+        if not self._one("SELECT 1 FROM sqlite_master WHERE name = 'voids'"):
+            return []
+        with self._transaction() as db:
+            rows = db.execute("SELECT round, cause, detail FROM voids ORDER BY round").fetchall()
+        return [VoidRound(number, Cause(cause), detail) for number, cause, detail in rows]
+
     def add_pieces(
         self, pieces: Iterable[bytes], round_number: int, aggregate: bool = False
     ) -> None:
@@ -136,6 +153,21 @@ class Database:
 
     def has_piece(self, digest: str) -> bool:
         return bool(self._one("SELECT 1 FROM pieces WHERE digest = ?", digest))
+
+    def lacking(self, digests: Sequence[str]) -> list[str]:
+        """Those of these pieces that are not held, in order. It takes one query."""
+        query = (
+            "SELECT value FROM json_each(?) "
+            "WHERE NOT EXISTS (SELECT 1 FROM pieces WHERE digest = value) ORDER BY key"
+        )
+        with self._transaction() as db:
+            return [digest for (digest,) in db.execute(query, (json.dumps(digests),))]
+
+    def pieces_of(self, round_number: int, max_bytes: int) -> set[str]:
+        """The digests of the pieces that are kept for this round, up to this size."""
+        query = "SELECT digest FROM pieces WHERE round = ? AND size <= ?"
+        with self._transaction() as db:
+            return {digest for (digest,) in db.execute(query, (round_number, max_bytes))}
 
     def piece_size(self, digest: str) -> int | None:
         size: int | None = self._one("SELECT size FROM pieces WHERE digest = ?", digest)
@@ -167,18 +199,21 @@ class Database:
             return int(pages * self._one("PRAGMA page_size")) + self._spool.size()
 
     def prune(self, newest: int, keep_rounds: int, published: int, max_bytes: int) -> None:
-        """Drop old rounds, but aggregates only once published. Over the budget, drop more.
+        """Drop old rounds, but keep a round's aggregate and record until they are published.
 
-        The newest round is never dropped: peers are fetching it.
+        Over the budget it drops more, oldest first: all that the Hub is not waiting for, and only
+        then unpublished aggregates. The newest round is never dropped, as peers are fetching it.
         """
-        last = newest - keep_rounds
-        self._drop(last, min(last, published), newest - KEPT_RECORDS)
-        while self.size() > max_bytes:
-            oldest = self._one("SELECT min(round) FROM pieces")
-            if oldest is None or oldest >= newest:
-                self._drop(newest - 1, newest - 1, newest - 1)
+        last, older = newest - keep_rounds, newest - 1
+        self._drop(last, min(last, published), min(published, newest - KEPT_RECORDS))
+        oldest = self._one("SELECT min(round) FROM pieces") or newest
+        steps = [(number, min(number, published), 0) for number in range(oldest, newest)]
+        steps.append((older, min(older, published), min(older, published)))
+        steps += [(number, number, 0) for number in range(max(oldest, published + 1), newest)]
+        for step in steps:
+            if self.size() <= max_bytes:
                 break
-            self._drop(oldest, oldest, 0)
+            self._drop(*step)
         with self._transaction() as db:
             db.executescript("PRAGMA incremental_vacuum")
 

@@ -53,6 +53,8 @@ def describe(status: dict[str, Any]) -> list[str]:
         ("Peers", f"{peers['alive']} of {peers['registered']} UIDs alive: {counts}"),
         ("Page", status["page"]),
     ]
+    if void := status.get("last_void"):  # A daemon of release 1 does not report it.
+        rows.append(("Void", f"round {void['round']}, as {void['meaning']}. {void['remedy']}"))
     for task, trouble in status["troubles"].items():
         if (age := time.time() - trouble["time"]) < RECENT_SECONDS:
             rows.append(("Trouble", f"{age:.0f} s ago, {task}: {trouble['error']}"))

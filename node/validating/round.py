@@ -20,6 +20,7 @@ from node.protocol.run import Run
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.tally import eligible
+from node.protocol.voids import Cause, VoidRound
 from node.protocol.wire import Signed
 from node.publishing.publisher import Publisher
 from node.reduce.state import State
@@ -114,12 +115,23 @@ class Validator:
 
     async def _judge(self, now: Round, subnet: Subnet) -> Proposals:
         await self.peers.refresh()
+        began_in_time = await self.chain.head() < now.slots[0]
         proposals = self.new_proposals(now, subnet)
         with tolerating(self.emit, "judging"):
             expected = self.inbox.expected(now, subnet)
             await self.sharing.gather(now, expected, self.peers.other_validators(subnet))
             await proposals.draft(self.inbox.arrivals(now, expected))
+        if began_in_time:
+            await self._warn_if_late(now)
         return proposals
+
+    async def _warn_if_late(self, now: Round) -> None:
+        """A draft that misses the first slot leaves the validators too little time to agree."""
+        if (block := await self.chain.head()) >= now.slots[0]:
+            late = f"it ended here at block {block}, and the first vote was due at {now.slots[0]}"
+            void = VoidRound(now.number, Cause.SLOW_JUDGING, late)
+            self.emit(Trouble("judging", f"{void.meaning}. {void.remedy}"))
+            self.follower.foresee(void)
 
     def _ballot(self, now: Round, subnet: Subnet, proposals: Proposals | None) -> Ballot:
         return Ballot(

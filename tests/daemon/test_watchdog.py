@@ -7,13 +7,14 @@ PROGRAM = """
 import asyncio, threading
 from node.daemon.watchdog import Watchdog
 from node.observe.events import Void
+from node.protocol.voids import Cause
 
 async def main():
     dog, rounds = Watchdog(lambda event: print(event.text(), flush=True)), iter(range(1, 99))
 
     async def next_round():
         if (number := next(rounds)) <= 25:
-            dog(Void(number))
+            dog(Void(number, Cause.SPLIT, "", ""))
 
     async def hung_device():
         stuck = asyncio.to_thread(threading.Event().wait)

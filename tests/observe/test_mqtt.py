@@ -6,6 +6,7 @@ from dataclasses import replace
 from node.observe import events
 from node.observe.board import Board
 from node.observe.mqtt import QUEUED, Broker, Mqtt
+from node.protocol.voids import Cause
 from tests.support import free_port, require_program
 
 TOPIC = "muster/hotkey"
@@ -68,7 +69,7 @@ async def test_events_wait_for_a_broker_and_a_peers_text_never_reaches_a_topic(m
                 mqtt(events.Trouble("delivering", "b/#/+\0"))
                 while (alert := await heard(client, "alert"))["error"][0] != "b":
                     assert alert["error"] == "a/#/+\0"
-        mqtt(events.Void(1))
+        mqtt(events.Void(1, Cause.SPLIT, "", ""))
         await troubles.get()
         with mosquitto(broker.port):  # A new broker has lost what was retained.
             async with broker.client(None) as client:

@@ -131,3 +131,15 @@ def test_a_deny_list_edited_by_hand_keeps_its_comments(tmp_path):
     denied.add("c")
     denied.remove("b")
     assert denied.keys() == {"a", "c"} and "# caf" in path.read_text()
+
+
+def test_over_the_budget_updates_go_before_any_unpublished_aggregate(tmp_path):
+    database = Database(tmp_path / "db")
+    updates, aggregates = ([bytes([n, kind]) * 50_000 for n in range(6)] for kind in (0, 1))
+    for number in range(6):
+        database.add_pieces([updates[number]], number + 1)
+        database.add_pieces([aggregates[number]], number + 1, aggregate=True)
+    database.prune(6, keep_rounds=9, published=0, max_bytes=800_000)
+    assert database.lacking([*map(digest_of, aggregates + updates)]) == [
+        *map(digest_of, updates[:5])
+    ]
