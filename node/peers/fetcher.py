@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from node.peers.calls import Peers
 from node.protocol.calls import Method
-from node.protocol.errors import Malformed, Outdated, Refused, Unavailable
+from node.protocol.errors import Malformed, Refused, Unavailable
 from node.protocol.messages import Manifest, max_manifest_bytes
 from node.protocol.run import Run
-from node.protocol.wire import Document, Signed, Verify, digest_of, unseal
+from node.protocol.wire import Document, Signed, Verify, digest_of, is_document, unseal
 from node.reduce.exchange import exchange_for
 from node.runtime.tasks import each, end
 from node.store.database import Database
@@ -21,8 +21,15 @@ HEDGE_AFTER = 1 / 6
 """The share of a call's timeout after which further holders are asked, beside the slow one."""
 
 
+class _OtherBytes(Malformed):
+    """A peer's answer is not what the digest that it was asked for names."""
+
+
 class Fetcher:
     """Lives for one task, during which a peer that has failed or lied is not asked again.
+
+    Lying is sending bytes that miss their digest. If the bytes match and are of no use, the fault
+    is with whoever named that digest, and the peer that served them is not blamed.
 
     `holders` are the hotkeys that may have a thing, in the order in which to ask them.
     """
@@ -34,9 +41,11 @@ class Fetcher:
 
     async def document(self, model: type[D], digest: str, holders: Sequence[str]) -> Signed[D]:
         def check(raw: bytes) -> Signed[D]:
+            if not is_document(raw, digest):
+                raise _OtherBytes(f"it sent another {model.kind}")
             return read_document(self._run, self._verify, model, raw, digest)
 
-        if held := self._database.document(model, digest):
+        if held := await asyncio.to_thread(self._database.document, model, digest):
             return held
         return (await self._first_answer(Method.DOCUMENT, digest, holders, check))[1]
 
@@ -73,7 +82,7 @@ class Fetcher:
         async def store(_: int, data: bytes) -> None:
             await asyncio.to_thread(database.add_pieces, [data], round_number, aggregate)
 
-        missing = (digest for digest in digests if not database.has_piece(digest))
+        missing = await asyncio.to_thread(database.lacking, list(digests))
         await self.pieces(
             missing, holders, store, exchange.largest if aggregate else max(exchange.sizes)
         )
@@ -82,8 +91,10 @@ class Fetcher:
         self, digest: str, holders: Sequence[str], max_bytes: int | None
     ) -> tuple[str, bytes]:
         def check(data: bytes) -> bytes:
-            if digest_of(data) != digest or len(data) > (max_bytes or len(data)):
-                raise Malformed("it sent other bytes")
+            if digest_of(data) != digest:
+                raise _OtherBytes("it sent other bytes")
+            if len(data) > (max_bytes or len(data)):
+                raise Malformed("it is larger than any piece of this run")
             return data
 
         return await self._first_answer(Method.PIECE, digest, holders, check)
@@ -95,9 +106,10 @@ class Fetcher:
 
         async def ask(hotkey: str) -> T:
             try:
-                return check((await self._peers.call(hotkey, method, digest))[1])
-            except (Unavailable, Malformed) as error:
-                if not isinstance(error, Refused | Outdated):
+                _, body = await self._peers.call(hotkey, method, digest)
+                return await asyncio.to_thread(check, body)
+            except (Unavailable, _OtherBytes) as error:
+                if not isinstance(error, Refused):
                     self.failed.add(hotkey)
                 raise
 

@@ -46,7 +46,7 @@ class Service:
         return Reply(), b""
 
     async def _document(self, request: Request, payload: bytes) -> Answer:
-        return _found(self._database.raw_document(request.digest or ""))
+        return _found(await asyncio.to_thread(self._database.raw_document, request.digest or ""))
 
     async def _piece(self, request: Request, payload: bytes) -> Answer:
         digest, state = request.digest or "", self._state()

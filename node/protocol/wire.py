@@ -114,6 +114,11 @@ def _message(kind: str, body_digest: str) -> bytes:
     return f"muster/{kind}/{body_digest}".encode()
 
 
+def is_document(raw: bytes, digest: str) -> bool:
+    """Whether these bytes are a signed document with this digest, of any kind and by anyone."""
+    return bool((envelope := _ENVELOPE.fullmatch(raw)) and digest_of(envelope[1]) == digest)
+
+
 def seal(body: D, signer: Signer) -> Signed[D]:
     digest = digest_of(canonical(body))
     signature = signer.sign(_message(body.kind, digest)).hex()

@@ -5,7 +5,7 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
-WORK_SECONDS = 0.05
+WORK_SECONDS = 0.02
 
 
 class _Skipping(selectors.SelectSelector):
