@@ -170,9 +170,10 @@ class Libp2pTransport:
         async with asyncio.timeout(self._timeout) as deadline:
             if not await self._admit(peer):
                 return False
-            with self._limits.stream(peer, now()):
+            async with self._limits.turn(peer):
                 await self._write(writer, await self._handle(peer, await self._read(reader)))
-                deadline.reschedule(now() + self._timeout + IDLE_SECONDS)
+            deadline.reschedule(now() + self._timeout + IDLE_SECONDS)
+            with self._limits.stream(peer):
                 return await reader.read(1) == _MORE
 
     async def _read(self, reader: StreamReader) -> bytes:

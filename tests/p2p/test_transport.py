@@ -8,9 +8,10 @@ from ipaddress import IPv4Address
 
 import pytest
 
+from node.devnet.sim.time import VirtualLoop
 from node.p2p import limits
 from node.p2p.identity import new_identity, public_key
-from node.p2p.limits import CALLS_PER_SECOND, STREAMS_PER_PEER, Limits
+from node.p2p.limits import CALLS_PER_SECOND, SHARED_TURNS, STREAMS_PER_PEER, Limits
 from node.p2p.transport import Libp2pTransport
 from node.protocol.commitment import Address
 from node.protocol.errors import Refused, Unavailable
@@ -129,17 +130,49 @@ async def test_reconnects_leak_no_descriptors_threads_or_children(peer):
     assert child.returncode is not None
 
 
+async def take_turns(limits, peers, gate, served):
+    """Starts one call for each of these peers, which lasts until the gate opens."""
+
+    async def call(peer):
+        async with limits.turn(peer):
+            served.append(peer)
+            await gate.wait()
+
+    calls = [asyncio.ensure_future(call(peer)) for peer in peers]
+    await asyncio.sleep(0)
+    return calls
+
+
+async def test_a_crowd_of_callers_waits_its_turn_and_cannot_shut_a_newcomer_out():
+    limits, gate, served = Limits(), asyncio.Event(), []
+    calls = await take_turns(limits, [str(n // 8) for n in range(8 * 255)], gate, served)
+    assert len(served) == 255 + SHARED_TURNS
+    calls += await take_turns(limits, ["newcomer"], gate, served)
+    assert served[-1] == "newcomer"
+    gate.set()
+    await asyncio.gather(*calls)
+    assert len(served) == 8 * 255 + 1
+
+
 def test_one_peer_cannot_take_all_streams_or_call_without_end():
-    limits = Limits()
-    held = [limits.stream("greedy", 0) for _ in range(STREAMS_PER_PEER)]
-    for stream in held:
-        stream.__enter__()
-    with pytest.raises(Refused), limits.stream("greedy", 0):
-        pass
-    for _ in range(CALLS_PER_SECOND):
-        with limits.stream("busy", 0.5):
-            pass
-    with pytest.raises(Refused), limits.stream("busy", 0.9):
-        pass
-    with limits.stream("busy", 1.0):
-        pass
+    async def script():
+        limits, now = Limits(), asyncio.get_running_loop().time
+        await take_turns(limits, ["greedy"] * STREAMS_PER_PEER, asyncio.Event(), [])
+        with pytest.raises(Refused):
+            async with limits.turn("greedy"):
+                pass
+        moments = []
+        for _ in range(CALLS_PER_SECOND + 1):
+            async with limits.turn("busy"):
+                moments.append(now())
+        assert moments[-2:] == [0, 1]
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        runner.run(script())
+
+
+async def test_calls_beyond_the_shared_turns_are_answered_all_the_same(peer, monkeypatch):
+    monkeypatch.setattr(limits, "SHARED_TURNS", 1)
+    a, b = await peer(), await peer()
+    replies = await asyncio.gather(*(a.call(b.key, b.listen, b"x" * 300_000) for _ in range(40)))
+    assert replies == [a.key.encode() + b"x" * 300_000] * 40

@@ -10,11 +10,12 @@ from packaging.requirements import Requirement
 from node.config.schema import NodeConfig
 from node.daemon import startup
 from node.daemon.equipment import check_ranks
-from node.p2p.limits import STREAMS_IN_ALL
 from node.store.folder import Folder
 from node.tools.doctor.report import Diagnosis, Result, enough, passed
 from node.training.needs import DEVICE_OVERHEAD, HOST_OVERHEAD, Needs, host_memory
 
+_BUSY_STREAMS = 2048
+"""What a validator has open while 256 miners deliver to it."""
 _LARGE = 50_000_000
 """Parameters above which a CPU cannot be expected to keep up."""
 
@@ -85,7 +86,7 @@ def disk(config: NodeConfig, validator: bool, needs: Needs, uids: int) -> Diagno
 
 def descriptors() -> Diagnosis:
     detail = f"{(limit := startup.raise_descriptor_limit())} open files are allowed"
-    if limit >= 2 * STREAMS_IN_ALL:
+    if limit >= _BUSY_STREAMS:
         return passed(detail)
     remedy = f"Raise the hard limit to {startup.DESCRIPTORS}: `ulimit -Hn`, or LimitNOFILE=."
     return Diagnosis(Result.WARN if limit >= 256 else Result.FAIL, detail, remedy)
