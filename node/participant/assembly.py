@@ -124,6 +124,7 @@ class Participant:
             database=io.database,
             emit=io.emit,
             with_history=validates,
+            fetch_aggregate=lambda record: self._new_sources().complete_aggregate(record),
         )
         self._submitter = conduct.submitter(
             run=run,
@@ -176,16 +177,6 @@ class Participant:
             publishes_history=self._publisher.with_history and bool(config.hub.repo),
             emit=io.emit,
         )
-        new_sources = partial(
-            Sources,
-            run=run,
-            peers=self.peers,
-            hub=io.hub,
-            run_repo=config.run.repo,
-            folder=io.folder,
-            database=io.database,
-            verify=io.verify,
-        )
         return RoundLoop(
             run=run,
             chain=io.chain,
@@ -194,9 +185,20 @@ class Participant:
             peers=self.peers,
             announcer=self._announcer,
             housekeeping=housekeeping,
-            new_sources=new_sources,
+            new_sources=self._new_sources,
             first_pause=config.chain.timeout / 100,
             emit=io.emit,
+        )
+
+    def _new_sources(self) -> Sources:
+        return Sources(
+            run=self._run,
+            peers=self.peers,
+            hub=self._io.hub,
+            run_repo=self._config.run.repo,
+            folder=self._io.folder,
+            database=self._io.database,
+            verify=self._io.verify,
         )
 
     def _training(self, equipment: Equipment, conduct: Conduct) -> Training | None:

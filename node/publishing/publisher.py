@@ -1,11 +1,14 @@
 """Pushes to the Hub beside the rounds, so that the Hub can never hold one up."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from node.config.schema import HubConfig
-from node.observe.events import Emit, Published
+from node.observe.events import Emit, Published, Trouble
+from node.protocol.errors import Malformed, Unavailable
 from node.protocol.messages import Claim, steps_in
 from node.protocol.record import Head, Record
 from node.protocol.run import Run, tag
@@ -23,6 +26,11 @@ PUBLISHED = "published"
 """The database's key for the newest round whose record is on the Hub."""
 ROUNDS_PER_COMMIT = 16
 PAUSES = (1.0, 120.0)
+_HOLE = (
+    "this repo lacks the aggregate of round {}, which neither this disk, a peer nor another repo "
+    "had any more, so it cannot be audited from the start. A larger storage.max_gb outlasts a "
+    "longer outage of the Hub."
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class Publisher:
     emit: Emit
     with_history: bool
     """Whether every decided round's files are pushed too, as a validator's are."""
+    fetch_aggregate: Callable[[Record], Awaitable[None]]
+    """Gets back an aggregate that the disk budget has forced out before it could be pushed."""
 
     def __post_init__(self) -> None:
         self._repo = self.config.repo or ""
@@ -98,11 +108,14 @@ class Publisher:
             waiting = None
         due = waiting if waiting and waiting.tag not in await self.hub.tags(self._repo) else None
         if records or due:
+            await self._fetch_dropped_aggregates(records)
             with self.folder.scratch() as scratch:
-                await asyncio.to_thread(self._write, scratch, records, due)
+                holes = await asyncio.to_thread(self._write, scratch, records, due)
                 message = f"Checkpoint {due.tag}" if due else f"Round {records[-1].body.round}"
                 files = checkpoint.files_in(scratch)
                 await self.hub.push(self._repo, files, message, due.tag if due else None)
+            if holes:
+                self.emit(Trouble("publishing history", _HOLE.format(", ".join(map(str, holes)))))
         if records:
             self.database.set_number(PUBLISHED, records[-1].body.round)
         if waiting is self._waiting:
@@ -112,13 +125,28 @@ class Publisher:
             if keep := self.config.keep_checkpoints:
                 await self._forget_all_but(keep)
 
-    def _write(self, scratch: Path, records: list[Signed[Record]], due: _Checkpoint | None) -> None:
+    async def _fetch_dropped_aggregates(self, records: list[Signed[Record]]) -> None:
+        for record in records:
+            if await asyncio.to_thread(self.database.lacking, record.body.aggregate):
+                await self.hub.tags(self._repo)  # While the Hub is down, it would be dropped again.
+                with suppress(Unavailable, Malformed):
+                    await self.fetch_aggregate(record.body)
+
+    def _write(
+        self, scratch: Path, records: list[Signed[Record]], due: _Checkpoint | None
+    ) -> list[int]:
+        """Returns the rounds whose aggregate is not here to be written."""
         if due:
             checkpoint.write_checkpoint(
                 scratch, self.folder.genesis, due.head, due.state, self.signer, due.claim
             )
-        for record in records:
-            write_round(scratch, self.run, self.database, record, self.config.publish_updates)
+        return [
+            record.body.round
+            for record in records
+            if not write_round(
+                scratch, self.run, self.database, record, self.config.publish_updates
+            )
+        ]
 
     async def _forget_all_but(self, keep: int) -> None:
         """Records, aggregates and the starting checkpoint stay, so the run can be replayed."""
