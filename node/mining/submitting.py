@@ -97,6 +97,7 @@ class Submitter:
 
         `subnet` is that of the commit block. Returns the manifest, if its digest stands there.
         """
+        self.announcer.require_sole_writer(subnet)
         if not (manifest := self.manifest_of(now)):
             return None
         if subnet.submissions(now.number).get(manifest.body.signer) != manifest.digest:

@@ -113,7 +113,7 @@ class Participant:
             verify=io.verify,
         )
         self.service = Service(self.peers, io.database, lambda: self.follower.state, config.secrets)
-        self._announcer = Announcer(io.chain, hotkey, run.spec.netuid)
+        self._announcer = Announcer(run, io.chain, hotkey)
         self._heartbeats = Heartbeats(run.id, io.signer, self.peers)
         self._publisher = Publisher(
             run=run,

@@ -1,19 +1,29 @@
-"""Keeps this node's commitment on chain."""
+"""Keeps this node's commitment on chain, and stops the node if another one writes there too."""
 
+from collections import deque
 from dataclasses import replace
 
 from node.protocol.commitment import Commitment, Pointer
+from node.protocol.errors import ConfigError
+from node.protocol.run import Run
+from node.protocol.subnet import Subnet
 from node.runtime.ports import Chain
 from node.runtime.registration import newest_subnet, registered
+
+REMEMBERED_WRITES = 64
 
 
 class Announcer:
     """The only writer of the commitment. A write replaces all of it, so this remembers the rest."""
 
-    def __init__(self, chain: Chain, hotkey: str, netuid: int) -> None:
-        self._chain, self._hotkey, self._netuid = chain, hotkey, netuid
+    def __init__(self, run: Run, chain: Chain, hotkey: str) -> None:
+        self._run, self._chain, self._hotkey = run, chain, hotkey
         self._written: Commitment | None = None
         self._decided: Pointer | None = None
+        self._own: deque[Commitment | None] = deque(maxlen=REMEMBERED_WRITES)
+        """What this node found at its start or has tried to write. A failed write may land."""
+        self._written_at = 0
+        self._overwritten_at: int | None = None
 
     @property
     def vote(self) -> Pointer | None:
@@ -26,11 +36,13 @@ class Announcer:
         vouching for its record once it is written again, so `decided` must vouch in its place.
         """
         self._decided = decided if identity.validator and decided.round else None
+        subnet = await newest_subnet(self._chain)
         if self._written is None:
-            subnet = await newest_subnet(self._chain)
-            self._written = registered(subnet, self._hotkey, self._netuid).commitment
+            self._written = registered(subnet, self._hotkey, self._run.spec.netuid).commitment
+            self._own.append(self._written)
         old = self._written or identity
         wanted = replace(identity, submission=old.submission, vote=old.vote, decided=old.decided)
+        self.require_sole_writer(subnet)
         if wanted != self._written:
             await self._write(wanted)
 
@@ -41,9 +53,37 @@ class Announcer:
 
     async def cast(self, vote: Pointer) -> None:
         assert self._written, "the node has not announced itself"
+        self.require_sole_writer(await newest_subnet(self._chain))
         await self._write(replace(self._written, vote=vote))
+
+    def require_sole_writer(self, subnet: Subnet) -> None:
+        """Raises ConfigError if another node has written this hotkey's commitment after this one.
+
+        Of two such nodes, the one that wrote last goes on. So nothing is concluded until this
+        node's own last write has had time to become final, or both might stop.
+        """
+        me, mine = subnet.by_hotkey.get(self._hotkey), self._written
+        if not (me and mine and (found := me.commitment)) or found in self._own:
+            return
+        rules = self._run.rules(self._run.round_at(subnet.block).number)
+        settled = subnet.block >= self._written_at + rules.spec.schedule.lead_blocks
+        if not settled or me.commitment_block <= self._written_at:
+            return
+        if (found.peer, found.address) == (mine.peer, mine.address):
+            # Either a copy of this folder, or a write that was on its way when this node was
+            # restarted. Only a copy does it twice.
+            self._overwritten_at = self._overwritten_at or me.commitment_block
+            if self._overwritten_at == me.commitment_block:
+                return
+        where = f" at {found.address.ip} port {found.address.port}" if found.address else ""
+        raise ConfigError(
+            f"hotkey {self._hotkey} also runs elsewhere: a node{where} wrote its commitment in "
+            f"block {me.commitment_block}. That one goes on. Run one node for each hotkey."
+        )
 
     async def _write(self, commitment: Commitment) -> None:
         commitment = replace(commitment, decided=self._decided)
+        self._own.append(commitment)
+        self._written_at = await self._chain.head()
         await self._chain.commit(commitment.encode())
         self._written = commitment
