@@ -38,7 +38,8 @@ def key(name):
     return Key.from_phrase(str(name))
 
 
-def make_run(validators=("v",), **changes):
+def make_run(validators=("v",), protocol=1, **changes):
+    changes["protocol"] = protocol
     recipe = reference.recipe(Path(), [key(name).hotkey for name in validators], 100, 0, **changes)
     digests = dict.fromkeys(("state", "buffers_digest", "config", "data"), ZEROS)
     genesis = Genesis(

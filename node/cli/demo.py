@@ -12,7 +12,8 @@ from node.protocol.errors import printable
 # --help. A test checks that the two lists agree.
 KINDS = (
     *("malformed", "nan", "noise", "scaled", "flipped", "copier", "replay", "wrong-data", "lazy"),
-    *("truncated", "overfit", "head-only", "switcher", "bad-reducer"),
+    *("truncated", "overfit", "head-only", "strided", "thinned", "rider", "shaper", "coaster"),
+    *("switcher", "bad-reducer"),
 )
 
 

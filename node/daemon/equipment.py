@@ -66,8 +66,9 @@ def equip(
         return Equipment(genesis)
     corpus = data_access(config, folder.tokens).for_run(run, folder.genesis)
 
-    from node.training.devices import device_summary
+    from node.training.devices import device_summary, uses_bf16
     from node.training.encoder import DeviceEncoder
+    from node.training.gradients import GradientMeter
     from node.training.model import LanguageModel
 
     device, modules = _device(config), []
@@ -75,7 +76,9 @@ def equip(
     if validator:
         base = checkpoint.base_of(folder.genesis, run.spec)
         model = LanguageModel.load(base, device, run.spec.lora, options.device_map)
-        judge = Judge(run, corpus, model, verify)
+        judge = Judge(
+            run, corpus, GradientMeter(model, uses_bf16(options.precision, device)), verify
+        )
         modules.append(model.module)
     if config.trains(validator):
         trainer = _trainer(config, run, device)

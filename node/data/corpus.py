@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,27 @@ class Corpus(Protocol):
     def assigned(self, stream: Stream, counters: range) -> Batch: ...
 
     def evidence(self, claimed: Claimed, samples: int, seed: str) -> tuple[Batch, Batch]:
-        """A sample of the claimed sequences, and decoys: others from the same data."""
+        """For protocol 1: a sample of the claimed sequences, and decoys from the same data."""
+
+
+Clusters = NDArray[np.int64]
+"""A number for each row. Rows with the same number came from one download, and may be alike."""
+
+
+class Sample(NamedTuple):
+    batch: Batch
+    clusters: Clusters
+
+
+@runtime_checkable
+class SampledCorpus(Corpus, Protocol):
+    """What protocol 2's probe needs of the data."""
+
+    def sample(self, claimed: Claimed, size: int, seed: str) -> Sample:
+        """Up to `size` of the claimed sequences, from all over the claim."""
+
+    def draw(self, size: int, purpose: str, seed: str) -> Sample:
+        """Sequences that are drawn just as assigned ones are, but for nobody."""
 
 
 def spread(claimed: Claimed, size: int, seed: str) -> Iterator[tuple[Stream, int, int]]:

@@ -8,7 +8,16 @@ from typing import IO
 
 import numpy as np
 
-from node.data.corpus import Batch, Claimed, Stream, count_sequences, cut, digest_tokens, spread
+from node.data.corpus import (
+    Batch,
+    Claimed,
+    Sample,
+    Stream,
+    count_sequences,
+    cut,
+    digest_tokens,
+    spread,
+)
 from node.data.documents import data_files, documents, require_text
 from node.data.tokens import Tokenizer, Tokens
 from node.protocol.draws import draw, sample
@@ -84,6 +93,15 @@ class LocalCorpus:
         assigned = [self._index(stream, counter) for stream, counter, _ in drawn]
         decoys = sample(samples, self._size, "decoy", seed, claimed[0][0].hotkey, without=assigned)
         return self.batch(assigned), self.batch(decoys)
+
+    def sample(self, claimed: Claimed, size: int, seed: str) -> Sample:
+        indices = [
+            self._index(stream, counter) for stream, counter, _ in spread(claimed, size, seed)
+        ]
+        return Sample(self.batch(indices), np.arange(len(indices)))
+
+    def draw(self, size: int, purpose: str, seed: str) -> Sample:
+        return Sample(self.assigned(Stream(purpose, "", seed), range(size)), np.arange(size))
 
 
 def _tokenize(path: Path, spec: DataSpec, tokenizer: Tokenizer, file: IO[bytes]) -> None:

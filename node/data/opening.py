@@ -8,12 +8,17 @@ from node.data.corpus import Corpus
 from node.data.groups import Source
 from node.data.local import LocalCorpus
 from node.data.remote import RemoteCorpus
+from node.data.slots import SlottedCorpus
 from node.data.tokens import Tokenizer
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
-from node.protocol.spec import DataSpec
+from node.protocol.spec import NEWEST_PROTOCOL, DataSpec
 
 CACHE_MB = 256
+
+
+def hub_corpus_type(protocol: int) -> type[RemoteCorpus]:
+    return RemoteCorpus if protocol == 1 else SlottedCorpus
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,16 @@ class DataAccess:
     token_cache: Path | None = None
     cache_mb: int = CACHE_MB
 
-    def open(self, spec: DataSpec, tokenizer: Tokenizer, expected: str = "") -> Corpus:
+    def open(
+        self,
+        spec: DataSpec,
+        tokenizer: Tokenizer,
+        expected: str = "",
+        protocol: int = NEWEST_PROTOCOL,
+    ) -> Corpus:
         if spec.repo:
             source = self.hub(spec.repo, spec.revision or "main")
-            return RemoteCorpus(source, spec, tokenizer, self.cache_mb * 10**6)
+            return hub_corpus_type(protocol)(source, spec, tokenizer, self.cache_mb * 10**6)
         if not self.path:
             raise ConfigError("data is not set: name your copy of the run's data")
         if self.token_cache:
@@ -39,7 +50,9 @@ class DataAccess:
     def for_run(self, run: Run, genesis: Path) -> Corpus:
         spec, pinned = run.spec.data, run.spec.genesis
         tokenizer = Tokenizer.of(None if pinned.byte_tokens else genesis, pinned.separator)
-        if (corpus := self.open(spec, tokenizer, pinned.data)).digest == pinned.data:
+        if (
+            corpus := self.open(spec, tokenizer, pinned.data, run.spec.protocol)
+        ).digest == pinned.data:
             return corpus
         if spec.repo:
             raise ConfigError(

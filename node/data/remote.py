@@ -28,8 +28,8 @@ from node.protocol.wire import canonical, digest_of
 HELD_OUT_GROUPS = 4
 PROBED_GROUPS = 8
 MAX_GROUP_SEQUENCES = 512
-_DRAWS = 64
-_DOWNLOADS = 4
+DRAWS = 64
+DOWNLOADS = 4
 
 Place = tuple[File, int]
 
@@ -66,7 +66,7 @@ class RemoteCorpus:
         self._cache: LRUCache[Place, Tokens] = LRUCache(cache_bytes, lambda tokens: tokens.nbytes)
         self._visits: LRUCache[tuple[Stream, int], Future[_Visit]] = LRUCache(2 * PROBED_GROUPS)
         self._lock, self._fault = threading.Lock(), ""
-        self._pool = ThreadPoolExecutor(_DOWNLOADS)
+        self._pool = ThreadPoolExecutor(DOWNLOADS)
 
         listing = digest_of(canonical([astuple(file) for file in self._files]))
         self._reserved, self.held_out = self._hold_out(spec, listing)
@@ -118,7 +118,7 @@ class RemoteCorpus:
         share = -(-spec.held_out // max(1, min(HELD_OUT_GROUPS, groups // 3)))
         reserved: dict[Place, int] = {}
         parts: list[Batch] = []
-        for attempt in range(_DRAWS):
+        for attempt in range(DRAWS):
             place = self._place("held out", listing, attempt)
             if place not in reserved and len(tokens := self._tokens(place)) > self._length:
                 if 3 * (len(reserved) + 1) > groups:
@@ -133,7 +133,7 @@ class RemoteCorpus:
         )
 
     def _load(self, stream: Stream, number: int) -> _Visit:
-        for attempt in range(_DRAWS):
+        for attempt in range(DRAWS):
             labels = *stream.labels, number, attempt
             if (place := self._place(*labels)) not in self._reserved:
                 count = count_sequences(tokens := self._tokens(place), self._length)
@@ -156,7 +156,7 @@ class RemoteCorpus:
         numbers = range(counters.start // size, (counters.stop - 1) // size + 1)
         for number in numbers:
             visit = self._visit(stream, number)
-            for ahead in range(1, min(len(numbers), _DOWNLOADS) + 1):
+            for ahead in range(1, min(len(numbers), DOWNLOADS) + 1):
                 self._visit(stream, number + ahead)
             first = number * size
             offsets = slice(max(0, counters.start - first), min(size, counters.stop - first))

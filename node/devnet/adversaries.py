@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from node.allreduce.all_reduce import AllReduce
-from node.devnet.cheats import CHEATS, Copier
+from node.devnet.cheats import CHEATS, Copier, Rider
 from node.following.sources import Sources
 from node.mining.delivery import Delivery
 from node.mining.round import Miner
@@ -66,6 +66,7 @@ class BadReducer(AllReduce):
 ADVERSARIES: dict[str, Conduct] = {
     **{kind: Conduct(model=cheat) for kind, cheat in CHEATS.items()},
     "copier": Conduct(model=Copier, miner=Thief),
+    "rider": Conduct(model=Rider, miner=Thief),
     "switcher": Conduct(submitter=Concealer, delivery=Switcher),
     "bad-reducer": Conduct(all_reduce=BadReducer),
 }

@@ -141,6 +141,70 @@ class Truncated(Cheat):
         return super().learn(batch[:, : batch.shape[1] // 2 + 1], rate)
 
 
+class Strided(Cheat):
+    """Trains on a quarter of the tokens, in short runs from all over each sequence."""
+
+    effort = 1 / 4
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        length = batch.shape[1] - 1
+        run = max(1, length // 16)
+        starts = range(int(self.random.integers(3 * run)), length - run + 1, 4 * run)
+        return super().learn(np.concatenate([batch[:, at : at + run + 1] for at in starts]), rate)
+
+
+class Thinned(Cheat):
+    """Takes every step, on three quarters of its batch."""
+
+    effort = 3 / 4
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        return super().learn(batch[: max(1, len(batch) * 3 // 4)], rate)
+
+
+class Rider(Copier):
+    """Adds one step on a fifth of its assigned data to an accomplice's update."""
+
+    effort = 1 / 5
+    _batches: tuple[Batch, ...] = ()
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        self._batches = (*self._batches, batch) if self.steps else (batch,)
+        if len(self._batches) == max(1, self.run.spec.training.inner_steps // 5):
+            self.trainer.set_optimizer_state({})
+            self.trainer.step(np.concatenate(self._batches), rate)
+        return 0.0
+
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        if self.loot is not None and change.any():
+            change = self.loot + change * np.float32(
+                np.linalg.norm(self.loot) / np.linalg.norm(change)
+            )
+        return Cheat.forge(self, exchange, change)
+
+
+class Shaper(Cheat):
+    """Trains honestly, and adds noise as large as its update to spoil its peers' mean."""
+
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        return super().forge(exchange, change + self.noise(float(np.linalg.norm(change))))
+
+
+class Coaster(Cheat):
+    """Trains in every other round, and sends the same update again in between."""
+
+    effort = 1 / 2
+    _last: tuple[list[bytes], Vector] | None = None
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        return 0.0 if self._last else super().learn(batch, rate)
+
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        sent = self._last or super().forge(exchange, change)
+        self._last = None if self._last else sent
+        return sent
+
+
 class Overfit(Cheat):
     """Takes one huge step on all of its assigned data."""
 
@@ -180,4 +244,9 @@ CHEATS: dict[str, type[Cheat]] = {
     "truncated": Truncated,
     "overfit": Overfit,
     "head-only": HeadOnly,
+    "strided": Strided,
+    "thinned": Thinned,
+    "rider": Rider,
+    "shaper": Shaper,
+    "coaster": Coaster,
 }

@@ -1,120 +1,131 @@
-"""Rounds in one process, for measuring the judge: the real parts, without the network."""
+"""Rounds in one process: real training and the real judge, without a chain or a network."""
 
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from node.chain.keys import Key, verify
-from node.data.corpus import Corpus
 from node.devnet.cheats import Copier
-from node.mining.local_model import LocalModel
+from node.hub.client import HubClient
+from node.mining.local_model import Diverged, LocalModel
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Judge
-from node.proof.v1 import Prober, RoundBasis
-from node.protocol.messages import Presence
+from node.protocol.messages import Manifest, Presence
 from node.protocol.record import Finding, Head, Record
+from node.protocol.schedule import Round
 from node.protocol.spec import Recipe
-from node.protocol.units import NORM_UNIT
-from node.protocol.v1.figures import Probe
-from node.protocol.wire import canonical, digest_of, seal
-from node.reduce.exchange import Exchange
+from node.protocol.standing import BaseStanding
+from node.protocol.wire import Signed, canonical, digest_of, seal
+from node.reduce.exchange import exchange_for
 from node.tools.genesis import create
+from node.training.gradients import GradientMeter
 from node.training.trainer import Trainer
+
+ACTIVATION_BYTES = 2 << 30
+"""The most that a player's micro-batch may take, as all players share one device."""
 
 
 @dataclass(frozen=True)
 class Player:
-    """A miner in a rehearsal, and the steps that it takes each round."""
+    """One miner of a rehearsal, and the steps that it takes in each round."""
 
     model: LocalModel
     steps: int
 
 
 class Rehearsal:
-    """Plays rounds of local models against the real judge, for benchmarks and tests."""
+    """A run that players join and leave. Each `play` is one round."""
 
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
-        made = create(recipe, "rehearsal/genesis", folder)
-        self.run, self.state, self.model = made.run, made.state, made.model
-        self.corpus: Corpus = made.corpus
-        self.head = Head(self.run)
-        self.exchange = Exchange(recipe.exchange, self.state.layout.size)
-        self.judge = Judge(self.run, self.corpus, self.model, verify)
+    def __init__(
+        self, recipe: Recipe, folder: Path, data_hub: HubClient | None = None, bf16: bool = False
+    ) -> None:
+        made = create(recipe, "rehearsal/genesis", folder, data_hub)
+        self.run, self.state, self.model, self.corpus = (
+            made.run,
+            made.state,
+            made.model,
+            made.corpus,
+        )
+        self.head, self._bf16 = Head(self.run), bf16
+        self.meter = GradientMeter(self.model, bf16)
+        self.judge = Judge(self.run, self.corpus, self.meter, verify)
         self.validator = Key.from_phrase(f"{recipe.seed}/validator")
         self.players: dict[str, Player] = {}
 
     def join(self, name: str, kind: type[LocalModel] = LocalModel, speed: float = 1.0) -> None:
-        training = self.run.spec.training
-        trainer = Trainer(deepcopy(self.model), training)
-        key = Key.from_phrase(f"{self.run.spec.seed}/{name}")
-        model = kind(key, trainer, self.corpus, self.head, self.state)
-        self.players[name] = Player(model, round(training.inner_steps * speed))
+        """A player at less than full `speed` takes, and claims, that share of the steps."""
+        spec = self.run.spec
+        trainer = Trainer(deepcopy(self.model), spec.training, bf16=self._bf16)
+        trainer.fit(spec.data.sequence_length, min(trainer.room(), ACTIVATION_BYTES))
+        model = kind(key_of(spec.seed, name), trainer, self.corpus, self.head, self.state)
+        self.players[name] = Player(model, max(1, round(spec.training.inner_steps * speed)))
 
     def leave(self, names: Iterable[str]) -> None:
         for name in list(names):
             del self.players[name]
 
+    def play(self) -> Record:
+        return self.decide(self.inputs())
+
     def inputs(self) -> RoundInputs:
         """Let every player train and submit. UIDs follow the order of joining."""
-        now = self.run.spec.schedule.round(self.head.round + 1)
-        data_hash, seed = (
-            digest_of(canonical([self.run.spec.seed, b])) for b in (now.opens, now.commit)
-        )
+        now = self.run.round(self.head.round + 1)
         arrivals, manifests = [], {}
-        blobs: dict[str, bytes] = {}
+        pieces: dict[str, bytes] = {}
         first: list[bytes] = []
         for uid, player in enumerate(self.players.values()):
-            model = player.model
-            if isinstance(model, Copier) and first:  # An accomplice: it sees this round's update.
-                model.loot = self.exchange.decode_all(first)
-            # A banned miner's update is never opened, so there is no need to spend time on it.
-            banned = self.head.standing(model.signer.hotkey, 0).banned_until >= now.number
-            while model.steps < (0 if banned else player.steps):
-                model.step(now.number, now.opens, data_hash)
-            submission, pieces = model.submit(now.number)
-            first = first or pieces
-            manifest = submission.manifest
-            manifests[manifest.digest] = manifest.body
-            blobs |= dict(zip(manifest.body.pieces, pieces, strict=True))
+            if isinstance(player.model, Copier) and first:
+                # An accomplice shows it this round's update, which a stranger could not get.
+                player.model.loot = exchange_for(self.run, now.number).decode_all(first)
+            manifest, own = self._train(player, now)
+            if manifest:
+                first = first or own
+                manifests[manifest.digest] = manifest.body
+                pieces |= dict(zip(manifest.body.pieces, own, strict=True))
             arrivals.append(
                 Finding(
                     uid=uid,
-                    hotkey=model.signer.hotkey,
+                    hotkey=player.model.signer.hotkey,
                     registered=0,
                     presence=Presence.TRAINING,
-                    manifest=manifest.digest,
+                    manifest=manifest.digest if manifest else None,
                 )
             )
-        read, hashes = blobs.__getitem__, {now.opens: data_hash}
         return RoundInputs(
-            self.head, self.state, now.number, seed, arrivals, manifests, read, hashes
+            parent=self.head,
+            state=self.state,
+            round=now.number,
+            block_hash=self._hash(now.commit),
+            arrivals=arrivals,
+            manifests=manifests,
+            read=pieces.__getitem__,
+            block_hashes={now.opens: self._hash(now.opens)},
         )
 
-    def play(self) -> Record:
-        draft = self.judge.draft(self.inputs(), self.validator.hotkey)
+    def _hash(self, block: int) -> str:
+        return digest_of(canonical([self.run.spec.seed, block]))
+
+    def _train(self, player: Player, now: Round) -> tuple[Signed[Manifest] | None, list[bytes]]:
+        model = player.model
+        # A banned miner's update is never opened, so there is no need to spend time on it.
+        banned = self.head.standing(model.signer.hotkey, 0, BaseStanding).banned_until >= now.number
+        try:
+            while model.steps < (0 if banned else player.steps):
+                model.step(now.number, now.opens, self._hash(now.opens))
+            submission, pieces = model.submit(now.number)
+        except Diverged:
+            return None, []
+        return submission.manifest, pieces
+
+    def decide(self, inputs: RoundInputs) -> Record:
+        """Judge a round, and move every player to its state."""
+        draft = self.judge.draft(inputs, self.validator.hotkey)
         self.head, self.state = Head(self.run, seal(draft.record, self.validator)), draft.state
         for player in self.players.values():
             player.model.move_to(self.head, self.state)
         return draft.record
 
-    def probe_honest(self, batch_size: int, draws: int) -> list[Probe]:
-        """Probes of one honest round at another batch size, from the current state."""
-        training = self.run.spec.training.model_copy(update={"batch_size": batch_size})
-        run = replace(self.run, spec=self.run.spec.model_copy(update={"training": training}))
-        trainer = Trainer(deepcopy(self.model), training, micro_batch=32)
-        veteran = next(iter(self.players.values())).model
-        trainer.set_optimizer_state(veteran.trainer.optimizer_state())
-        model = LocalModel(
-            veteran.signer, trainer, self.corpus, Head(run, self.head.record), self.state
-        )
-        hashes = {0: digest_of(canonical(batch_size))}
-        for _ in range(training.inner_steps):
-            model.step(self.head.round + 1, 0, hashes[0])
-        submission, pieces = model.submit(self.head.round + 1)
-        update, prober = self.exchange.decode_all(pieces), Prober(run, self.corpus, self.model)
-        norm = round(float(np.linalg.norm(update)) * NORM_UNIT)
-        settings = (RoundBasis(self.state, str(seed), hashes, norm) for seed in range(draws))
-        return [prober.probe(each, submission.manifest.body, update, norm) for each in settings]
+
+def key_of(seed: int, name: str) -> Key:
+    return Key.from_phrase(f"{seed}/{name}")

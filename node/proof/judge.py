@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from node.data.corpus import Corpus
+from node.data.corpus import Corpus, SampledCorpus
+from node.proof import v1
 from node.proof.inputs import RoundInputs
-from node.proof.losses import LossMeter
-from node.proof.v1 import Prober
+from node.proof.v2 import prober as v2
+from node.proof.v2.meter import WorkMeter
 from node.protocol.accusations import convict
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Finding, Outcome, Record
-from node.protocol.rules import check_record
+from node.protocol.rules import Trial, check_record
 from node.protocol.run import Run
 from node.protocol.wire import Verify, digest_of
 from node.reduce.exchange import Part
@@ -34,11 +35,16 @@ class Judge:
     Measurements differ a little between machines. All that follows from them is exact.
     """
 
-    def __init__(self, run: Run, corpus: Corpus, meter: LossMeter, verify: Verify) -> None:
-        self._prober = Prober(run, corpus, meter)
+    def __init__(self, run: Run, corpus: Corpus, meter: WorkMeter, verify: Verify) -> None:
+        self._prober: v1.Prober | v2.Prober
+        if run.spec.protocol == 1:
+            self._prober = v1.Prober(run, corpus, meter)
+        else:
+            assert isinstance(corpus, SampledCorpus)
+            self._prober = v2.Prober(corpus, meter)
         self._verify = verify
-        self._losses: LRUCache[str, int] = LRUCache(maxsize=16)
-        """Held-out losses by the state's digest, as most proposals lead to the same state."""
+        self._trials: LRUCache[tuple[str, str], Trial] = LRUCache(maxsize=16)
+        """By the round's seed and the new state's digest, as most proposals lead to one state."""
 
     def draft(self, inputs: RoundInputs, signer: str) -> Draft:
         return self._conclude(inputs, self._findings(inputs), signer, None)
@@ -47,7 +53,8 @@ class Judge:
         """Raises Malformed unless the measurements match ours and all else follows from them."""
         theirs = [entry.finding for entry in proposal.entries]
         inputs.rules.check_findings(theirs, self._findings(inputs))
-        draft = self._conclude(inputs, theirs, proposal.signer, proposal.trial_loss)
+        trial = Trial(proposal.trial_loss, proposal.loss_rise)
+        draft = self._conclude(inputs, theirs, proposal.signer, trial)
         check_record(proposal, draft.record)
         return draft
 
@@ -60,11 +67,17 @@ class Judge:
             inputs.parent, inputs.block_hash, submitters, self._convicts(inputs)
         )
         findings = [_check_form(inputs, f, left_out.get(f.hotkey)) for f in inputs.arrivals]
-        probes = self._prober.probe_all(inputs, [f for f in findings if f.norm])
+        sound = [finding for finding in findings if finding.norm]
+        taken = self._prober.probe_all(inputs, sound, sound)
+        probes = {finding.hotkey: probe for finding, probe in zip(sound, taken, strict=True)}
         return [f.model_copy(update={"probe": probes.get(f.hotkey)}) for f in findings]
 
     def _conclude(
-        self, inputs: RoundInputs, findings: Sequence[Finding], signer: str, their_loss: int | None
+        self,
+        inputs: RoundInputs,
+        findings: Sequence[Finding],
+        signer: str,
+        their_trial: Trial | None,
     ) -> Draft:
         """Give the verdicts, average the accepted updates, and try the outer step along that."""
         parent, rules, exchange = inputs.parent, inputs.rules, inputs.exchange
@@ -81,19 +94,20 @@ class Judge:
             )
             return exchange.reduce(index, parts)
 
-        outcome, state, trial_loss, pieces = Outcome.EMPTY, inputs.state, parent.loss, []
+        outcome, state, trial, pieces = Outcome.EMPTY, inputs.state, Trial(parent.loss), []
         if accepted:
             pieces = exchange.per_piece(reduce)
             outcome, state = Outcome.APPLIED, exchange.step(inputs.state, pieces)
-            trial_loss = self._held_out_loss(state)
-            if their_loss is not None:
-                rules.check_loss(their_loss, trial_loss)
-                trial_loss = their_loss
-            if rules.rolls_back(parent, trial_loss):
+            trial = self._trial(inputs, state)
+            if their_trial:
+                rules.check_trial(their_trial, trial)
+                trial = their_trial
+            if rules.rolls_back(parent, trial):
                 outcome = Outcome.ROLLED_BACK
                 state = State.at_rest(state.layout, inputs.state.weights, state.allocator)
         claimed = {stretch.block for finding in findings for stretch in finding.claim}
         record = Record(
+            format=rules.record_format,
             run=parent.run.id,
             round=inputs.round,
             signer=signer,
@@ -107,16 +121,17 @@ class Judge:
             norm=verdicts.norm,
             outcome=outcome,
             aggregate=tuple(map(digest_of, pieces)),
-            trial_loss=trial_loss,
-            loss=trial_loss if outcome is Outcome.APPLIED else parent.loss,
+            trial_loss=trial.held_out_loss,
+            loss_rise=trial.rise,
+            loss=trial.held_out_loss if outcome is Outcome.APPLIED else parent.loss,
             state=state.digest,
         )
         return Draft(record, pieces, state)
 
-    def _held_out_loss(self, state: State) -> int:
-        if state.digest not in self._losses:
-            self._losses[state.digest] = self._prober.loss(state.weights)
-        return self._losses[state.digest]
+    def _trial(self, inputs: RoundInputs, state: State) -> Trial:
+        if (key := (inputs.block_hash, state.digest)) not in self._trials:
+            self._trials[key] = self._prober.trial(inputs, state)
+        return self._trials[key]
 
 
 def _check_form(inputs: RoundInputs, arrival: Finding, exclusion: Reason | None) -> Finding:

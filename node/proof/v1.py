@@ -5,7 +5,7 @@ that of decoys, which are other sequences of the same data. That is the test of 
 harm is whether the step raises the decoys' loss.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import sqrt
 
@@ -18,6 +18,7 @@ from node.proof.statistics import rank_test
 from node.protocol.draws import draw
 from node.protocol.messages import Manifest
 from node.protocol.record import Finding
+from node.protocol.rules import Trial
 from node.protocol.run import Run
 from node.protocol.units import MICRO, NORM_UNIT
 from node.protocol.v1.admission import typical_norm
@@ -59,14 +60,15 @@ class Prober:
         self._seed = ""
         self._probes: dict[tuple[str, int], Probe] = {}
 
-    def loss(self, weights: Ranged) -> int:
-        return held_out_loss(self._meter, self._corpus, weights)
+    def trial(self, inputs: RoundInputs, after: State) -> Trial:
+        return Trial(held_out_loss(self._meter, self._corpus, after.weights))
 
-    def probe_all(self, inputs: RoundInputs, findings: Sequence[Finding]) -> dict[str, Probe]:
-        """By hotkey, the probes of these updates, which are all well formed."""
+    def probe_all(
+        self, inputs: RoundInputs, sound: Sequence[Finding], wanted: Sequence[Finding]
+    ) -> Iterator[Probe]:
         if self._seed != inputs.block_hash:
             self._seed, self._probes = inputs.block_hash, {}
-        typical = typical_norm(inputs.parent, (finding.norm for finding in findings))
+        typical = typical_norm(inputs.parent, (finding.norm for finding in sound))
         basis = RoundBasis(inputs.state, inputs.block_hash, inputs.block_hashes, typical)
 
         def probe(digest: str, norm: int) -> Probe:
@@ -76,7 +78,7 @@ class Prober:
                 self._probes[digest, typical] = self.probe(basis, manifest, update, norm)
             return self._probes[digest, typical]
 
-        return {f.hotkey: probe(f.manifest, f.norm) for f in findings if f.manifest}
+        return (probe(finding.manifest or "", finding.norm) for finding in wanted)
 
     def probe(self, basis: RoundBasis, manifest: Manifest, update: Ranged, norm: int) -> Probe:
         assigned, decoys = self._draw(basis, manifest)

@@ -7,7 +7,10 @@ from node.protocol.reasons import MEANINGS, Reason, Status
 from node.protocol.record import Entry, Record, Standing
 from node.protocol.rewards import weights
 from node.protocol.units import MICRO, NORM_UNIT
+from node.protocol.v1 import figures as v1
 from node.protocol.v1.evidence import PROVEN
+from node.protocol.v2 import credit
+from node.protocol.v2 import figures as v2
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,26 @@ class Explanation:
     weight: float
     banned_until: int | None
     remedy: str
+    pay: str
 
     def lines(self) -> list[str]:
-        owed = f", with claims of {self.pending:,} awaiting proof" if self.pending else ""
+        """The verdict and the pay come first, and the figures last."""
         parts = {
-            "Arrived": self.arrived,
-            "Evidence": self.evidence,
-            "Credit": f"{self.credit:,} tokens{owed}; chain weight {self.weight:.1%}.",
+            "Why": self.meaning,
             "Banned": f"through round {self.banned_until}." if self.banned_until else "",
             "To do": self.remedy,
+            "Arrived": self.arrived,
+            "Evidence": self.evidence,
         }
-        title = f"round {self.round}: {self.status} ({self.reason}). {self.meaning}"
+        title = f"round {self.round}: {self.status} ({self.reason}). {self.pay}"
         return [title, *(f"{name}: {text}" for name, text in parts.items() if text)]
 
 
 def explain(record: Record, entry: Entry) -> Explanation:
     finding, verdict = entry.finding, entry.verdict
-    standing = record.standings.get(finding.hotkey, Standing(registered=finding.registered))
+    standing = record.standings.get(finding.hotkey)
+    pending, weight = _pending(entry, standing), weights(record).get(finding.uid, 0.0)
+    banned_until = standing.banned_until if standing else 0
     return Explanation(
         round=record.round,
         uid=finding.uid,
@@ -58,10 +64,50 @@ def explain(record: Record, entry: Entry) -> Explanation:
         estimate=verdict.estimate,
         confidence=verdict.confidence / MICRO,
         credit=verdict.credit,
-        pending=0 if verdict.credit else standing.arrears.tokens,
-        weight=weights(record).get(finding.uid, 0.0),
-        banned_until=standing.banned_until if standing.banned_until >= record.round else None,
+        pending=pending,
+        weight=weight,
+        banned_until=banned_until if banned_until >= record.round else None,
         remedy=MEANINGS[verdict.reason].remedy,
+        pay=f"{_pay(entry, standing, pending)} Your share of the pay is {weight:.1%}.",
+    )
+
+
+def _pending(entry: Entry, standing: Standing | None) -> int:
+    """The claimed tokens that may still be credited, in a round that credits none."""
+    if entry.verdict.credit or not standing:
+        return 0
+    if isinstance(standing, v1.Standing):
+        return standing.arrears.tokens
+    return standing.account.claimed - standing.account.paid
+
+
+def _pay(entry: Entry, standing: Standing | None, pending: int) -> str:
+    paid, claimed = entry.verdict.credit, entry.verdict.claimed
+    if not (
+        claimed and isinstance(standing, v2.Standing) and entry.verdict.status is Status.SUCCESS
+    ):
+        waiting = f" Claims of {pending:,} tokens await proof." if pending else ""
+        return (f"Credited with {paid:,} tokens." if paid else "No credit.") + waiting
+    level, confidence = credit.level(standing.account, doubt=1), credit.confidence(standing.account)
+    if entry.verdict.reason is Reason.GRACE:
+        return (
+            f"No credit yet. Your claims of {pending:,} tokens are paid once the work is proven: "
+            f"the evidence stands at {confidence:.1f} of the {credit.PROVEN:g} needed."
+        )
+    if paid >= claimed:
+        more = f", and {paid - claimed:,} for other rounds" if paid > claimed else ""
+        proven = confidence >= credit.PROVEN
+        why = "Your recent rounds prove the work." if proven else "The run trusts your hotkey."
+        return f"Credited with all {claimed:,} tokens claimed{more}. {why}"
+    if level < credit.FULL:
+        return (
+            f"Credited with {paid:,} of the {claimed:,} tokens claimed. Your recent updates fit "
+            f"their assigned data {max(level, 0):.0%} as well as your peers' do, and full pay "
+            f"takes {credit.FULL:.0%}."
+        )
+    return (
+        f"No credit yet. Your work is proven, and your claims of {pending:,} tokens are paid once "
+        "more of the other miners' work is."
     )
 
 
@@ -82,10 +128,22 @@ def _arrived(entry: Entry) -> str:
 def _evidence(record: Record, entry: Entry) -> str:
     if not (probe := entry.finding.probe):
         return ""
-    return (
-        f"rank statistic {probe.rank / MICRO:.2f} (chance: 0 ± {probe.rank_error / MICRO:.2f}), "
-        f"or {entry.verdict.estimate:,} tokens of work; "
-        f"confidence {entry.verdict.confidence / MICRO:.1f} (proven at {PROVEN:g}); "
-        f"gain on decoys {probe.gain / MICRO:+.4f} ± {probe.gain_error / MICRO:.4f}; "
-        f"norm {entry.finding.norm / NORM_UNIT:.3g} (typical {record.norm / NORM_UNIT:.3g})."
+    verdict, parts = entry.verdict, []
+    if isinstance(probe, v1.Probe):
+        parts.append(
+            f"rank statistic {probe.rank / MICRO:.2f} "
+            f"(chance: 0 ± {probe.rank_error / MICRO:.2f}), or {verdict.estimate:,} tokens of work"
+        )
+    elif work := probe.work:
+        parts.append(
+            f"the assigned data outscored decoys by {work.effect / MICRO:.2f} ± "
+            f"{work.effect_error / MICRO:.2f} of their spread, "
+            f"{work.deviations / MICRO:.1f} standard deviations beyond chance"
+        )
+    if parts:
+        parts.append(f"confidence {verdict.confidence / MICRO:.1f} (proven at {PROVEN:g})")
+    parts.append(f"gain on decoys {probe.gain / MICRO:+.4f} ± {probe.gain_error / MICRO:.4f}")
+    parts.append(
+        f"norm {entry.finding.norm / NORM_UNIT:.3g} (typical {record.norm / NORM_UNIT:.3g})"
     )
+    return "; ".join(parts) + "."

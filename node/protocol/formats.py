@@ -30,8 +30,9 @@ class Format:
 # Exchanged between nodes.
 COMMITMENT = Format(1)
 CALL = Format(1)
-RUN_SPEC = Format(1)
-RECORD = Format(1)
+RUN_SPEC = Format(2)
+RECORD = Format(2)
+"""Runs of protocol 1 go on writing version 1 of these two."""
 DOCUMENT = Format(1)
 """Every signed document but the record."""
 BUNDLE = Format(1)

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from node.protocol.messages import Presence
+
 
 class Status(StrEnum):
     """The coarse result that every UID gets in every round."""
@@ -42,6 +44,16 @@ MISSING = frozenset({Reason.UNDELIVERED, Reason.NOT_AS_COMMITTED, Reason.BAD_MAN
 """Ways in which the committed update did not arrive. Only a validator that holds it can object."""
 
 
+WITHOUT_UPDATE = {
+    None: Reason.SILENT,
+    Presence.TRAINING: Reason.NO_SUBMISSION,
+    Presence.PAUSED: Reason.PAUSED,
+    Presence.SYNCING: Reason.SYNCING,
+    Presence.VALIDATING: Reason.VALIDATING,
+}
+"""The reason of a UID that committed no update, by what its heartbeat said."""
+
+
 class Meaning(NamedTuple):
     status: Status
     text: str
@@ -57,7 +69,7 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     Reason.GRACE: Meaning(
         Status.SUCCESS,
-        "The update is in the aggregate on trust, as the run is new.",
+        "The update is in the aggregate on trust, until the work is proven.",
         "Keep training: the credit follows once the work is proven.",
     ),
     Reason.UNDELIVERED: Meaning(

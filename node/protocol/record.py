@@ -2,19 +2,33 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from node.protocol import formats
 from node.protocol.commitment import Pointer
 from node.protocol.messages import Accusations, Claim, Presence, steps_in
 from node.protocol.reasons import MISSING, Reason, Status
-from node.protocol.v1.figures import Arrears, Probe, Track
-from node.protocol.wire import Count, Digest, Document, Hotkey, Integer, Model, Signed
+from node.protocol.standing import BaseStanding
+from node.protocol.v1 import figures as v1
+from node.protocol.v2 import figures as v2
+from node.protocol.wire import (
+    Count,
+    Digest,
+    Document,
+    Hotkey,
+    Integer,
+    Model,
+    Signed,
+    absent_unless_set,
+)
 
 if TYPE_CHECKING:
     from node.protocol.run import Run
+
+S = TypeVar("S", bound=BaseStanding)
+Standing = v1.Standing | v2.Standing
 
 
 class Finding(Model):
@@ -29,7 +43,7 @@ class Finding(Model):
     """Why a committed update was not probed."""
     claim: Claim = ()
     norm: Count = 0
-    probe: Probe | None = None
+    probe: v1.Probe | v2.Probe | None = None
 
     def on_arrival(self) -> "Finding":
         """This finding as it stood before the update was opened."""
@@ -54,6 +68,8 @@ class Verdict(Model):
     """The evidence of work so far, in standard deviations."""
     credit: Count = 0
     """The tokens credited this round, with any that were still owed for earlier rounds."""
+    claimed: Count | None = absent_unless_set()
+    """The tokens that the update claims. Protocol 1 does not record them."""
     factor: Count = 0
     """What the update is multiplied by in the aggregate."""
     share: Count = 0
@@ -65,22 +81,6 @@ class Entry(Model):
 
     finding: Finding
     verdict: Verdict
-
-
-class Standing(Model):
-    """A hotkey's running totals."""
-
-    registered: Count
-    position: Count = 0
-    """The newest block that it has claimed."""
-    track: Track = Track()
-    arrears: Arrears = Arrears()
-    credit: Count = 0
-    score: Count = 0
-    """The moving average of credit, in millionths of a token."""
-    strikes: Count = 0
-    banned_until: Count = 0
-    """The last round of its ban."""
 
 
 class Outcome(StrEnum):
@@ -114,8 +114,21 @@ class Record(Document):
     aggregate: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
     trial_loss: Count
     """The held-out loss with the aggregate applied."""
+    loss_rise: Integer | None = absent_unless_set()
+    """From protocol 2 on, how far the aggregate raises the loss of a freshly drawn sample."""
     loss: Count
     state: Digest
+
+    @model_validator(mode="after")
+    def _figures_are_of_its_format(self) -> Self:
+        figures = v1 if self.format == 1 else v2
+        probes = (entry.finding.probe for entry in self.entries if entry.finding.probe)
+        if not (
+            all(isinstance(probe, figures.Probe) for probe in probes)
+            and all(isinstance(each, figures.Standing) for each in self.standings.values())
+        ):
+            raise ValueError(f"its figures are not those of format {self.format}")
+        return self
 
     @property
     def parent_pointer(self) -> Pointer:
@@ -168,12 +181,12 @@ class Head:
     def final(self) -> bool:
         return self.run.ends_by(self.round)
 
-    def standing(self, hotkey: str, registered: int) -> Standing:
+    def standing(self, hotkey: str, registered: int, kind: type[S]) -> S:
         """A new registration starts from nothing, except that it does not end a ban."""
         known = self.standings.get(hotkey)
-        if known and known.registered == registered:
+        if isinstance(known, kind) and known.registered == registered:
             return known
-        return Standing(registered=registered, banned_until=known.banned_until if known else 0)
+        return kind(registered=registered, banned_until=known.banned_until if known else 0)
 
     def metadata(self, claim: Claim | None = None) -> dict[str, Any]:
         """The keys that muster adds to config.json, for the agreed state or a miner's `claim`."""

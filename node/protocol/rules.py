@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from node.protocol.errors import Malformed
 from node.protocol.messages import Manifest
@@ -21,6 +22,15 @@ class Verdicts:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """What trying a round's aggregate showed, in millionths of a nat."""
+
+    held_out_loss: int
+    rise: int | None = None
+    """Of the loss of a freshly drawn sample. Protocol 1 does not measure it."""
+
+
+@dataclass(frozen=True)
 class Rules(ABC):
     """One round's settings, and its protocol's decisions. Ask the run again for the next round.
 
@@ -30,6 +40,7 @@ class Rules(ABC):
     spec: RunSpec
     """The settings that hold in this round."""
     round: int
+    record_format: ClassVar[int] = 1
 
     def most_steps(self, parent: Head) -> int:
         """The most steps that an update may claim. Void rounds since the parent add theirs."""
@@ -59,16 +70,16 @@ class Rules(ABC):
         """Decide on every UID. `convicts` are proven to have signed a wrong piece."""
 
     @abstractmethod
-    def rolls_back(self, parent: Head, trial_loss: int) -> bool:
-        """Whether an aggregate that gives this held-out loss is thrown away."""
+    def rolls_back(self, parent: Head, trial: Trial) -> bool:
+        """Whether an aggregate with this trial is thrown away."""
 
     @abstractmethod
     def check_findings(self, theirs: Sequence[Finding], ours: Sequence[Finding]) -> None:
         """Raises Malformed if a proposer's findings are further from ours than machines differ."""
 
     @abstractmethod
-    def check_loss(self, theirs: int, ours: int) -> None:
-        """Raises Malformed if a proposer's held-out loss is too far from ours."""
+    def check_trial(self, theirs: Trial, ours: Trial) -> None:
+        """Raises Malformed if a proposer's trial is too far from ours."""
 
 
 def check_record(theirs: Record, ours: Record) -> None:

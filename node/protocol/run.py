@@ -8,9 +8,10 @@ from node.protocol.rules import Rules
 from node.protocol.schedule import Round
 from node.protocol.spec import NEWEST_PROTOCOL, RunSpec
 from node.protocol.v1.rules import Protocol1
+from node.protocol.v2.rules import Protocol2
 from node.protocol.wire import Versioned, canonical, digest_of, parse
 
-_PROTOCOLS: dict[int, type[Rules]] = {1: Protocol1}
+_PROTOCOLS: dict[int, type[Rules]] = {1: Protocol1, 2: Protocol2}
 
 
 class _Versions(Versioned):
@@ -29,7 +30,9 @@ class Run:
 
     @classmethod
     def seal(cls, spec: RunSpec) -> "Run":
-        return cls.read(canonical(spec))
+        # With a newer format, release 1 says that it must upgrade, and not that the spec is broken.
+        version = 1 if spec.protocol == 1 else 2
+        return cls.read(canonical(spec.model_copy(update={"format": version})))
 
     @classmethod
     def read(cls, raw: bytes, expected: str | None = None) -> "Run":

@@ -12,11 +12,12 @@ from node.protocol.wire import (
     Digest,
     Hotkey,
     Model,
+    absent_unless_set,
 )
 
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")]
 RAO_PER_TAO = 10**9
-NEWEST_PROTOCOL = 1
+NEWEST_PROTOCOL = 2
 
 
 class ModelSpec(Model):
@@ -118,12 +119,15 @@ class ScoringSpec(Model):
     max_updates: int = Field(256, ge=1)
     samples: int = Field(48, ge=8, le=4096)
     grace_rounds: int = Field(5, ge=0)
+    """Only protocol 1 uses it. Protocol 2 averages every update that is not refuted."""
     clip_ratio: float = Field(1.5, ge=1, le=100)
     harm_margin: float = Field(0.01, ge=0)
     max_loss_rise: float = Field(0.1, ge=0)
     strikes: int = Field(3, ge=1)
     ban_rounds: int = Field(20, ge=1, le=1_000_000)
     average_rounds: int = Field(10, ge=1)
+    trusted: tuple[Hotkey, ...] = absent_unless_set(())
+    """Hotkeys that are credited with what they claim. Form, clipping and harm are still checked."""
 
 
 class ValidatorSpec(Model):
@@ -165,6 +169,12 @@ class Recipe(Model):
     def _adapters_have_a_base(self) -> Self:
         if self.lora and not self.model.pretrained:
             raise ValueError("lora needs model.pretrained")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_its_protocol(self) -> Self:
+        if self.protocol == 1 and self.scoring.trusted:
+            raise ValueError("scoring.trusted needs protocol 2")
         return self
 
     @property

@@ -31,6 +31,14 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
+def absent_unless_set(default: Any = None) -> Any:
+    """A field that is left out of the JSON while it has its default.
+
+    Release 1 refuses keys that it does not know, so every field added since must be one of these.
+    """
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 class Document(Model):
     """The body of a signed statement that one hotkey makes about one round of a run."""
 

@@ -180,6 +180,20 @@ class Exchange:
             self._codec.add(part.data, np.float32(part.factor / FACTOR_UNIT), total)
         return self._codec.encode(total)
 
+    def weighted_sum(
+        self, terms: Sequence[tuple[float, Callable[[int], bytes]]], allocator: Allocator
+    ) -> Vector:
+        """Of updates, each given as its factor and a function from an index to that piece."""
+        total = allocator.blank(self.ranges[-1].stop)
+
+        def add(index: int) -> None:
+            total[where := self.ranges[index]] = 0
+            for factor, read in terms:
+                self._codec.add(read(index), np.float32(factor), total[where])
+
+        self.per_piece(add)
+        return total
+
     def begin_step(self, state: State) -> OuterStep:
         self._require_whole(state.weights, state.momentum)
         return OuterStep(self._spec, self._codec, state)

@@ -14,6 +14,7 @@ from node.protocol.errors import Malformed, Pruned, Unavailable
 from node.protocol.messages import Manifest
 from node.protocol.record import Head, Outcome, Record
 from node.protocol.rewards import same_weights, weights
+from node.protocol.rules import Trial
 from node.protocol.tally import active, hinges_on_unread_votes, tally, upgrade_notice
 from node.protocol.wire import unseal
 from node.publishing import archive
@@ -79,11 +80,12 @@ class Audit:
 
     def _load_judge(self, data: DataAccess, genesis: Path) -> Judge:
         from node.training.devices import pick_device
+        from node.training.gradients import GradientMeter
         from node.training.model import LanguageModel
 
         corpus, spec = data.for_run(self._run, genesis), self._run.spec
         model = LanguageModel.load(base_of(genesis, spec), pick_device("auto"), spec.lora)
-        return Judge(self._run, corpus, model, verify)
+        return Judge(self._run, corpus, GradientMeter(model), verify)
 
     async def _rejudge(self, judge: Judge, record: Record, state: State) -> None:
         blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)
@@ -166,6 +168,8 @@ def _check_verdicts(parent: Head, record: Record) -> None:
     if any(f.probe and not (f.claim and f.norm) for f in findings):
         raise Malformed("it has a probe of an update without steps")
     rules = parent.run.rules(record.round)
+    if record.format != rules.record_format:
+        raise Malformed("it is not in the format of the run's protocol")
     convicts = {convict(parent, each, verify) for each in record.accusations}
     judged = rules.verdicts(parent, findings, convicts)
     for theirs, ours in zip(record.entries, judged.entries, strict=True):
@@ -175,9 +179,8 @@ def _check_verdicts(parent: Head, record: Record) -> None:
             )
     if (record.standings, record.norm) != (judged.standings, judged.norm):
         raise Malformed("the running totals do not follow from the verdicts")
-    outcome = (
-        Outcome.ROLLED_BACK if rules.rolls_back(parent, record.trial_loss) else Outcome.APPLIED
-    )
+    trial = Trial(record.trial_loss, record.loss_rise)
+    outcome = Outcome.ROLLED_BACK if rules.rolls_back(parent, trial) else Outcome.APPLIED
     outcome = outcome if record.accepted else Outcome.EMPTY
     if (record.outcome, record.loss) != (
         outcome,

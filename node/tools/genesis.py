@@ -6,8 +6,7 @@ from pathlib import Path
 
 from node.data.corpus import Corpus, Stream
 from node.data.local import LocalCorpus
-from node.data.opening import CACHE_MB
-from node.data.remote import RemoteCorpus
+from node.data.opening import CACHE_MB, hub_corpus_type
 from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
@@ -49,7 +48,7 @@ def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None
         raise ConfigError("the tokenizer has no tokenizer.json, the only form that muster reads")
     as_bytes, separator = fresh.tokenizer_name(recipe.model) == fresh.BYTES, tokenizer.eos_token_id
     data, corpus = _open_data(
-        recipe.data, Tokenizer.of(None if as_bytes else folder, separator), hub
+        recipe.data, Tokenizer.of(None if as_bytes else folder, separator), hub, recipe.protocol
     )
     recipe = recipe.model_copy(update={"data": data})
 
@@ -101,12 +100,14 @@ def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None
 
 
 def _open_data(
-    spec: DataSpec, tokenizer: Tokenizer, hub: HubClient | None
+    spec: DataSpec, tokenizer: Tokenizer, hub: HubClient | None, protocol: int
 ) -> tuple[DataSpec, Corpus]:
     """Open the data. The spec that is returned pins all that the given one left open."""
     if spec.repo and hub:
         commit = DataSet(hub, spec.repo, spec.revision or "main").commit()
-        corpus = RemoteCorpus(DataSet(hub, spec.repo, commit), spec, tokenizer, CACHE_MB * 10**6)
+        corpus = hub_corpus_type(protocol)(
+            DataSet(hub, spec.repo, commit), spec, tokenizer, CACHE_MB * 10**6
+        )
         corpus.assigned(Stream("", "", ""), range(1))
         pinned = {"revision": commit, "group_sequences": corpus.group_sequences}
         return spec.model_copy(update=pinned), corpus

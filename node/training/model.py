@@ -104,10 +104,13 @@ class LanguageModel:
         losses: torch.Tensor = self.scorer(tokens)
         return losses
 
-    @torch.no_grad()
     def measure(self, weights: Ranged, batch: Batch) -> Vector:
-        """The loss at every position. Always in fp32, since validators compare their figures."""
         self.set_weights(weights)
+        return self.losses(batch)
+
+    @torch.no_grad()
+    def losses(self, batch: Batch) -> Vector:
+        """The loss at every position. Always in fp32, since validators compare their figures."""
         self.module.eval()
         rows = max(1, _MEASURED_TOKENS // (batch.shape[1] - 1))
         parts = [self.token_losses(batch[i : i + rows]) for i in range(0, len(batch), rows)]

@@ -49,6 +49,21 @@ class Flat:
     def measure(self, weights, batch):
         return np.ones((len(batch), batch.shape[1] - 1), np.float32)
 
+    def losses_after(self, step, scale, batch):
+        return self.measure(None, batch)
+
+    def study(self, band, calibration, decoys):
+        self._decoys = len(decoys)
+
+    def scores(self, assigned, directions):
+        return np.zeros((len(assigned) + self._decoys, 1, len(directions)))
+
+    def load(self, weights, halfway):
+        pass
+
+    def release(self):
+        pass
+
 
 class Drifter:
     """A step adds noise to weights that are held as a model's are."""

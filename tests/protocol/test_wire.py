@@ -52,12 +52,26 @@ def test_a_signature_counts_for_one_kind_of_document():
     [
         lambda: unseal(Heartbeat, seal(BEAT.model_copy(update={"format": 2}), key(1)).raw, verify),
         lambda: unpack(Request, b'{"format":2,"something":"new"}\n'),
-        lambda: Run.read(b'{"format":2}'),
     ],
 )
 def test_a_newer_format_says_who_must_upgrade(read):
     with pytest.raises(Outdated, match="the node that reads only format 1 must upgrade"):
         read()
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [(b'{"format":3}', "reads only format 2"), (b'{"format":2,"protocol":3}', "up to protocol 2")],
+)
+def test_a_newer_run_says_who_must_upgrade(raw, cause):
+    with pytest.raises(Outdated, match=f"{cause} must upgrade"):
+        Run.read(raw)
+
+
+def test_only_a_run_of_protocol_2_has_what_release_1_cannot_read():
+    old, new = (json.loads(make_run(protocol=number).raw) for number in (1, 2))
+    assert (old["format"], new["format"], new["protocol"]) == (1, 2, 2)
+    assert "protocol" not in old and "trusted" not in old["scoring"]
 
 
 def test_a_run_keeps_its_id_when_a_spec_leaves_out_a_field_that_has_a_default():

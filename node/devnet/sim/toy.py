@@ -11,6 +11,7 @@ from node.data.corpus import Batch, Corpus
 from node.data.local import LocalCorpus
 from node.devnet.reference import amended
 from node.proof.losses import LossMeter, held_out_loss
+from node.proof.v2.meter import Scores
 from node.protocol.record import Head
 from node.protocol.run import Run
 from node.protocol.spec import DataSpec, Genesis, RunSpec
@@ -58,6 +59,30 @@ class Bigram:
         self._velocity = (0.05 * self._velocity + gradient.ravel()).astype(np.float32)
         self._weights -= np.float32(rate) * self._velocity
         return float(-(logs * counts).sum() / len(pairs))
+
+    def load(self, weights: Ranged, halfway: Ranged) -> None:
+        self._start, self._halfway = weights[0 : LAYOUT.size], halfway[0 : LAYOUT.size]
+
+    def losses_after(self, step: Ranged | None, scale: float, batch: Batch) -> Vector:
+        moved = 0 if step is None else step[0 : LAYOUT.size] * np.float32(scale)
+        return self.measure(self._start - moved, batch)
+
+    def study(self, band: Sequence[str], calibration: Batch, decoys: Batch) -> None:
+        """A table needs no whitening: no direction stands out in its gradients."""
+        self._decoys = decoys
+
+    def scores(self, assigned: Batch, directions: Sequence[Ranged]) -> Scores:
+        batch = np.concatenate([assigned, self._decoys])
+        tables = np.stack(
+            [each[0 : LAYOUT.size].reshape(TOKENS, TOKENS) for each in directions], -1
+        )
+        chances = np.exp(_log_probabilities(self._halfway))[..., None]
+        by_pair = (chances * tables).sum(axis=1, keepdims=True) - tables
+        by_position = by_pair[batch[:, :-1], batch[:, 1:]]
+        return np.asarray(by_position.mean(axis=1, keepdims=True), np.float64)
+
+    def release(self) -> None:
+        pass
 
     def optimizer_state(self) -> dict[str, NDArray[Any]]:
         return {"velocity": self._velocity}

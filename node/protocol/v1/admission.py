@@ -8,6 +8,7 @@ from node.protocol.draws import shuffled
 from node.protocol.messages import Manifest, steps_in
 from node.protocol.reasons import Reason
 from node.protocol.record import Finding, Head
+from node.protocol.standing import BaseStanding
 from node.protocol.units import NORM_UNIT
 from node.protocol.v1.calibration import weighted_median
 
@@ -15,7 +16,7 @@ from node.protocol.v1.calibration import weighted_median
 def oldest_block(parent: Head, hotkey: str, registered: int) -> int:
     """The first block that a hotkey may claim on top of this parent."""
     opened = parent.run.spec.schedule.round(max(1, parent.round)).opens
-    claimed = parent.standing(hotkey, registered).position
+    claimed = parent.standing(hotkey, registered, BaseStanding).position
     return max(opened, registered, claimed + 1 if claimed else 0)
 
 

@@ -33,7 +33,7 @@ def check_findings(theirs: Sequence[Finding], ours: Sequence[Finding]) -> None:
     gaps = []
     for their, our in zip(theirs, ours, strict=True):
         for field in Finding.model_fields:
-            if field == "probe" and their.probe and our.probe:
+            if field == "probe" and isinstance(their.probe, Probe) and isinstance(our.probe, Probe):
                 gaps.append(_gaps(our.uid, their.probe, our.probe))
             elif getattr(their, field) != getattr(our, field):
                 raise Malformed(f"it has the wrong {field} for UID {our.uid}")

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from node.protocol.standing import BaseStanding
 from node.protocol.units import MICRO
 from node.protocol.wire import Count, Integer, Model
 
@@ -61,3 +62,10 @@ class Arrears(Model):
     """Credit that was advanced on them."""
     headroom: Count = 0
     """Tokens claimed earlier and not credited. A lucky probe can earn these, and no more."""
+
+
+class Standing(BaseStanding):
+    """A hotkey's running totals under protocol 1."""
+
+    track: Track = Track()
+    arrears: Arrears = Arrears()

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from node.protocol.errors import Malformed
 from node.protocol.messages import Manifest
 from node.protocol.reasons import Reason
 from node.protocol.record import Finding, Head
-from node.protocol.rules import Rules, Verdicts
+from node.protocol.rules import Rules, Trial, Verdicts
 from node.protocol.units import MICRO
 from node.protocol.v1 import admission, agreement
 from node.protocol.v1.verdicts import give_verdicts
@@ -28,11 +29,13 @@ class Protocol1(Rules):
     def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:
         return give_verdicts(parent, self.round, findings, convicts)
 
-    def rolls_back(self, parent: Head, trial_loss: int) -> bool:
-        return trial_loss > parent.loss + self.spec.scoring.max_loss_rise * MICRO
+    def rolls_back(self, parent: Head, trial: Trial) -> bool:
+        return trial.held_out_loss > parent.loss + self.spec.scoring.max_loss_rise * MICRO
 
     def check_findings(self, theirs: Sequence[Finding], ours: Sequence[Finding]) -> None:
         agreement.check_findings(theirs, ours)
 
-    def check_loss(self, theirs: int, ours: int) -> None:
-        agreement.check_loss(theirs, ours)
+    def check_trial(self, theirs: Trial, ours: Trial) -> None:
+        agreement.check_loss(theirs.held_out_loss, ours.held_out_loss)
+        if (theirs.rise is None) != (ours.rise is None):
+            raise Malformed("its trial of the aggregate is that of another protocol")

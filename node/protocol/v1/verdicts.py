@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 
-from node.protocol.messages import Presence
-from node.protocol.reasons import MEANINGS, Reason, Status
-from node.protocol.record import Entry, Finding, Head, Standing, Verdict
+from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
+from node.protocol.record import Entry, Finding, Head, Verdict
 from node.protocol.rules import Verdicts
 from node.protocol.units import FACTOR_UNIT, MICRO
 from node.protocol.v1.calibration import estimate_work, expected_rank, weighted_median
@@ -22,19 +21,12 @@ from node.protocol.v1.evidence import (
     reference_signal,
     usual_signal,
 )
-from node.protocol.v1.figures import Arrears, Track
+from node.protocol.v1.figures import Arrears, Probe, Standing, Track
 
 LEAST_SHARE = 0.25
 """An update is unproven if it clearly shows less than this share of what its peers' show."""
 
 _STRIKES = {Reason.MALFORMED, Reason.NON_FINITE, Reason.HARMFUL}
-_WITHOUT_UPDATE = {
-    None: Reason.SILENT,
-    Presence.TRAINING: Reason.NO_SUBMISSION,
-    Presence.PAUSED: Reason.PAUSED,
-    Presence.SYNCING: Reason.SYNCING,
-    Presence.VALIDATING: Reason.VALIDATING,
-}
 
 
 @dataclass(frozen=True)
@@ -52,10 +44,12 @@ class _Ruling:
 def give_verdicts(
     parent: Head, round_number: int, findings: Sequence[Finding], convicts: set[str]
 ) -> Verdicts:
-    before = {f.hotkey: parent.standing(f.hotkey, f.registered) for f in findings}
+    before = {f.hotkey: parent.standing(f.hotkey, f.registered, Standing) for f in findings}
     spec = parent.run.spec
     readings = {
-        f.hotkey: read(spec, f.claim, f.probe, before[f.hotkey].track) for f in findings if f.probe
+        f.hotkey: read(spec, f.claim, f.probe, before[f.hotkey].track)
+        for f in findings
+        if isinstance(f.probe, Probe)
     }
     # Pay is scaled by the submissions per judged update, so that the cap costs nobody anything.
     sampling = 1 + sum(f.obstacle is Reason.OVER_CAP for f in findings) / spec.scoring.max_updates
@@ -63,7 +57,7 @@ def give_verdicts(
     rulings = [
         _rule(parent, f, readings, before[f.hotkey], sampling, grace)
         if f.probe
-        else _Ruling(f.obstacle or _WITHOUT_UPDATE[f.presence], before[f.hotkey])
+        else _Ruling(f.obstacle or WITHOUT_UPDATE[f.presence], before[f.hotkey])
         for f in findings
     ]
     cases = list(zip(findings, rulings, strict=True))
@@ -82,7 +76,7 @@ def give_verdicts(
         after = _account(parent, round_number, ruling, finding.hotkey in convicts)
         if after != Standing(registered=finding.registered):
             standings[finding.hotkey] = after
-    return Verdicts(entries, standings, norm)
+    return Verdicts(entries, {**standings}, norm)
 
 
 def _in_grace(parent: Head, readings: Iterable[Reading]) -> bool:

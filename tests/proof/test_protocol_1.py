@@ -41,7 +41,7 @@ def test_the_stated_error_holds_when_windows_are_correlated():
 def game(tmp_path_factory):
     """Two honest miners, and a model that is past its first rounds."""
     data = {"include": ["*.py"], "held_out": 64, "sequence_length": 64}
-    recipe = reference.recipe(STDLIB / "email", [key("v").hotkey], 30, 0, data=data)
+    recipe = reference.recipe(STDLIB / "email", [key("v").hotkey], 30, 0, data=data, protocol=1)
     game = Rehearsal(recipe, tmp_path_factory.mktemp("genesis"))
     game.join("a")
     game.join("b")
@@ -111,7 +111,7 @@ def test_an_aggregate_that_raises_the_loss_is_rolled_back_and_the_credit_stands(
     assert (draft.record.outcome, draft.record.loss) == (Outcome.ROLLED_BACK, inputs.parent.loss)
     assert np.array_equal(draft.state.weights, runaway.weights) and not draft.state.momentum.any()
     assert [entry.verdict.credit > 0 for entry in draft.record.accepted] == [True, True]
-    assert game.exchange.apply(runaway, draft.record, None).digest == draft.record.state
+    assert inputs.exchange.apply(runaway, draft.record, None).digest == draft.record.state
 
 
 def test_an_update_that_ignores_the_assignment_scores_zero_on_average(tmp_path):

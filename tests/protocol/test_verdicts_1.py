@@ -12,6 +12,7 @@ from node.protocol.rewards import weights
 from node.protocol.units import FACTOR_UNIT
 from node.protocol.v1.admission import exclusions
 from node.protocol.v1.calibration import estimate_work, expected_rank
+from node.protocol.v1.figures import Standing
 from tests.support import ROUND_TOKENS, ZEROS, arrival, decide, key, make_run, probed, verdict
 
 START = Head(make_run(scoring={"grace_rounds": 0}))
@@ -26,7 +27,7 @@ def rounds(head, count, *findings):
 
 
 def total(head, uid):
-    return head.standing(key(uid).hotkey, 0).credit
+    return head.standing(key(uid).hotkey, 0, Standing).credit
 
 
 def test_every_uid_gets_the_first_status_that_fits():

@@ -1,0 +1,34 @@
+"""What protocol 2's probe needs from a model on a device."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node.data.corpus import Batch
+from node.proof.losses import LossMeter
+from node.reduce.layout import Vector
+from node.reduce.vectors import Ranged
+
+Scores = NDArray[np.float64]
+"""By sequence, matrix and direction."""
+
+
+class WorkMeter(LossMeter, Protocol):
+    """`node.training.gradients` implements it. The weights stay on the device between updates."""
+
+    def load(self, weights: Ranged, halfway: Ranged) -> None:
+        """The round's starting weights, and those at which gradients are taken."""
+
+    def losses_after(self, step: Ranged | None, scale: float, batch: Batch) -> Vector:
+        """The loss at every position, with `scale * step` taken from the starting weights."""
+
+    def study(self, band: Sequence[str], calibration: Batch, decoys: Batch) -> None:
+        """Learn how to whiten these matrices' gradients, and keep the decoys' gradients."""
+
+    def scores(self, assigned: Batch, directions: Sequence[Ranged]) -> Scores:
+        """Each whitened gradient times each direction: the assigned rows, and then the decoys."""
+
+    def release(self) -> None:
+        """Free the device's memory. `load` and `study` must come before the next score."""

@@ -1,0 +1,185 @@
+"""Protocol 2's probe: does an update point along the gradients of its assigned sequences?
+
+A sequence's score is its gradient times the update. Training on a sequence raises its score, so
+the assigned ones should outscore decoys, which are drawn from the same data. Three things sharpen
+that test:
+
+- What the update shares with its peers' mean and with earlier rounds is taken out of the scores.
+- Gradients are whitened, so that the few directions in which all of them are large count less.
+- Gradients are taken half-way along the mean update, near where the miners took theirs.
+
+The test of harm is apart from that: whether a small step along the update raises the decoys' loss.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from math import sqrt
+
+import numpy as np
+
+from node.data.corpus import Batch, Sample, SampledCorpus, Stream
+from node.proof.inputs import RoundInputs
+from node.proof.losses import MAX_LOSS, bounded_losses, held_out_loss
+from node.proof.v2.band import draw_band
+from node.proof.v2.meter import WorkMeter
+from node.proof.v2.statistics import Values, figure, test_work
+from node.protocol.record import Finding
+from node.protocol.rules import Trial
+from node.protocol.units import MICRO
+from node.protocol.v2.figures import Probe, WorkTest
+from node.protocol.v2.verdicts import is_established, tokens_of
+from node.protocol.weighted import weighted_quantile
+from node.reduce.layout import Vector
+from node.reduce.state import State
+from node.reduce.vectors import Computed, Ranged
+
+DECOYS_PER_SAMPLE = 2
+"""The decoys' passes serve every update of a round, so they can be many."""
+HARM_STEP = 0.25
+"""The step of the test of harm, as a share of the clipped update."""
+HARM_TOKENS, LEAST_HARM_ROWS = 8192, 8
+"""Its sample is small, since it subtracts two losses and so must run in fp32."""
+LEAST_GAIN_ERROR = 1e-4
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """The round's mean update, from the updates that strangers cannot shape."""
+
+    factors: dict[str, float]
+    """By hotkey, what each member's update is multiplied by in the mean."""
+    ceiling: float
+    """The norm to which updates are clipped."""
+    mean: Vector
+
+
+class Prober:
+    """An update costs one pass forward and part of one back over `scoring.samples` sequences."""
+
+    def __init__(self, corpus: SampledCorpus, meter: WorkMeter) -> None:
+        self._corpus, self._meter = corpus, meter
+        # Proposals mostly repeat this node's own draft, so probes are kept while they still hold.
+        self._basis: object = None
+        self._probes: dict[str, Probe] = {}
+
+    def probe_all(
+        self, inputs: RoundInputs, sound: Sequence[Finding], wanted: Sequence[Finding]
+    ) -> Iterator[Probe]:
+        """A probe of each of `wanted`, in turn. `sound` are all of the round's well-formed updates.
+
+        No probe depends on which others are taken, so the caller may stop at any point.
+        """
+        spec = inputs.rules.spec
+        members = [f for f in sound if is_established(spec, inputs.parent, f)]
+        # Until there are two, nobody has a peer to be compared with.
+        members = members if len(members) >= 2 else list(sound)
+        tests_work = any(finding.hotkey not in spec.scoring.trusted for finding in sound)
+        basis = inputs.block_hash, inputs.parent.digest, [f.manifest for f in members], tests_work
+        if basis != self._basis:
+            self._basis, self._probes = basis, {}
+        missing = [finding for finding in wanted if finding.manifest not in self._probes]
+        fresh = self._measure(inputs, members, missing, tests_work)
+        try:
+            for finding in wanted:
+                if (digest := finding.manifest or "") not in self._probes:
+                    self._probes[digest] = next(fresh)
+                yield self._probes[digest]
+        finally:
+            fresh.close()
+
+    def _measure(
+        self,
+        inputs: RoundInputs,
+        members: Sequence[Finding],
+        findings: Sequence[Finding],
+        tests_work: bool,
+    ) -> Generator[Probe, None, None]:
+        meter, seed, state = self._meter, inputs.block_hash, inputs.state
+        samples = inputs.rules.spec.scoring.samples
+        fetching = ThreadPoolExecutor(1, "samples")
+        try:
+            # Each update's data is fetched while the one before it is on the device.
+            ahead = fetching.submit(self._assigned, inputs, findings[0]) if tests_work else None
+            reference = _reference(inputs, members)
+            weights, half = state.weights, np.float32(0.5)
+            meter.load(
+                weights, Computed(len(weights), lambda w: weights[w] - reference.mean[w] * half)
+            )
+            decoys = self._corpus.draw(DECOYS_PER_SAMPLE * samples, "decoys", seed)
+            harm_rows = decoys.batch[: max(LEAST_HARM_ROWS, HARM_TOKENS // decoys.batch.shape[1])]
+            before = self._mean_losses(None, 0, harm_rows)
+            if tests_work:
+                # Whitening by the decoys themselves would set them apart from the assigned rows.
+                calibration = self._corpus.draw(samples, "calibration", seed).batch
+                band = draw_band(state.layout, len(decoys.batch), seed)
+                meter.study(band, calibration, decoys.batch)
+            for finding, following in zip(findings, [*findings[1:], None], strict=True):
+                update, work = inputs.exchange.decoded(_reader(inputs, finding)), None
+                if ahead:
+                    assigned = ahead.result()
+                    if following:
+                        ahead = fetching.submit(self._assigned, inputs, following)
+                    work = self._test_work(state, reference, finding, update, assigned, decoys)
+                kept = min(1.0, reference.ceiling / finding.norm)
+                gains = before - self._mean_losses(update, HARM_STEP * kept, harm_rows)
+                error = max(float(gains.std()) / sqrt(len(gains)), LEAST_GAIN_ERROR)
+                yield Probe(work=work, gain=figure(float(gains.mean())), gain_error=figure(error))
+        finally:
+            fetching.shutdown(wait=False, cancel_futures=True)
+            meter.release()
+
+    def _assigned(self, inputs: RoundInputs, finding: Finding) -> Sample:
+        spec, run_id = inputs.rules.spec, inputs.parent.run.id
+        claimed = [
+            (
+                Stream(run_id, finding.hotkey, inputs.block_hashes[stretch.block]),
+                stretch.steps * spec.training.batch_size,
+            )
+            for stretch in finding.claim
+        ]
+        return self._corpus.sample(claimed, spec.scoring.samples, inputs.block_hash)
+
+    def _test_work(
+        self,
+        state: State,
+        reference: _Reference,
+        finding: Finding,
+        update: Ranged,
+        assigned: Sample,
+        decoys: Sample,
+    ) -> WorkTest:
+        directions: list[Ranged] = [update, state.momentum]
+        if reference.factors.keys() - {finding.hotkey}:
+            own = np.float32(reference.factors.get(finding.hotkey, 0))
+            directions.append(Computed(len(update), lambda w: reference.mean[w] - update[w] * own))
+        scores = self._meter.scores(assigned.batch, directions)
+        return test_work(scores, assigned.clusters, decoys.clusters)
+
+    def _mean_losses(self, step: Ranged | None, scale: float, batch: Batch) -> Values:
+        losses = self._meter.losses_after(step, scale, batch).astype(np.float64)
+        means: Values = np.fmin(losses, MAX_LOSS).mean(axis=1)
+        return means
+
+    def trial(self, inputs: RoundInputs, after: State) -> Trial:
+        """The held-out loss draws the curve. A sample that nobody could train on decides."""
+        count = inputs.rules.spec.scoring.samples
+        batch = self._corpus.draw(count, "trial", inputs.block_hash).batch
+        old, new = (bounded_losses(self._meter, s.weights, batch) for s in (inputs.state, after))
+        rise = round(float(new.mean() - old.mean()) * MICRO)
+        return Trial(held_out_loss(self._meter, self._corpus, after.weights), rise)
+
+
+def _reader(inputs: RoundInputs, finding: Finding) -> Callable[[int], bytes]:
+    digests = inputs.manifests[finding.manifest or ""].pieces
+    return lambda index: inputs.read(digests[index])
+
+
+def _reference(inputs: RoundInputs, members: Sequence[Finding]) -> _Reference:
+    spec = inputs.rules.spec
+    tokens = {finding.hotkey: tokens_of(spec, finding) for finding in members}
+    typical = weighted_quantile([(f.norm, tokens[f.hotkey]) for f in members], 1, 2) or 1
+    ceiling, total = typical * spec.scoring.clip_ratio, sum(tokens.values())
+    factors = {f.hotkey: tokens[f.hotkey] / total * min(1.0, ceiling / f.norm) for f in members}
+    terms = [(factors[finding.hotkey], _reader(inputs, finding)) for finding in members]
+    return _Reference(factors, ceiling, inputs.exchange.weighted_sum(terms, inputs.state.allocator))

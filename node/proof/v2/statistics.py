@@ -1,0 +1,85 @@
+"""From the scores of assigned sequences and decoys to a test of work."""
+
+from math import sqrt
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node.data.corpus import Clusters
+from node.proof.statistics import rank_test
+from node.proof.v2.meter import Scores
+from node.protocol.units import MICRO
+from node.protocol.v2.figures import LIMIT, WorkTest
+
+Values = NDArray[np.float64]
+REMOVED = 0.9
+"""The share of the common drift that is taken out of a score. Of an update that is nothing but
+drift, taking out all would leave only rounding errors, on which validators could not agree."""
+REPEATABILITY = 0.03
+"""The least relative error of an effect, as precisions differ by a part of that."""
+
+
+def figure(value: float, least: int = -LIMIT) -> int:
+    """In a record's units and bounds."""
+    return min(max(round(value * MICRO), least), LIMIT)
+
+
+def test_work(scores: Scores, assigned: Clusters, decoys: Clusters) -> WorkTest:
+    """The first direction of `scores` is the update's. The others are drift that it may share."""
+    count = len(assigned)
+    scores = np.nan_to_num(scores, nan=0.0, posinf=0.0, neginf=0.0)
+
+    # Nothing in this one depends on which rows are assigned, so its rate of false passes is exact.
+    blind = _own_part(scores, scores - scores.mean(axis=0))[:, None]
+    (rank,), rank_error = rank_test(blind[:count], blind[count:])
+
+    # Here each group is centred apart, or a large effect would count towards its own noise.
+    groups = np.split(scores, [count])
+    own = _own_part(scores, np.concatenate([group - group.mean(axis=0) for group in groups]))
+    ours, theirs = np.split(own, [count])
+    if not (spread := float(theirs.std())) or not rank_error:
+        return WorkTest(deviations=0, effect=0, effect_error=figure(sqrt(1 / count)))
+    effect = float(ours.mean() - theirs.mean()) / spread
+
+    inflation = _cluster_inflation(theirs, assigned, decoys)
+    variance = (1 / count + 1 / len(theirs)) * inflation + effect**2 / (2 * len(theirs))
+    return WorkTest(
+        deviations=figure(rank / (rank_error * sqrt(inflation))),
+        effect=figure(effect),
+        effect_error=figure(sqrt(variance + (REPEATABILITY * effect) ** 2), least=1),
+    )
+
+
+def _own_part(scores: Scores, centred: Scores) -> Values:
+    """Each row's score without the drift, summed over matrices that all count alike."""
+    total = np.zeros(len(scores))
+    for matrix in range(scores.shape[1]):
+        drift = centred[:, matrix, 1:]
+        sizes = np.maximum(drift.std(axis=0), 1e-300)
+        # A little damping keeps the fit steady when two kinds of drift are nearly the same.
+        gram = (drift / sizes).T @ (drift / sizes) + 0.01 * len(drift) * np.eye(len(sizes))
+        slopes = np.linalg.solve(gram, (drift / sizes).T @ centred[:, matrix, 0]) / sizes
+        weights = np.concatenate([[1.0], -REMOVED * slopes])
+        if spread := float((centred[:, matrix] @ weights).std()):
+            total += scores[:, matrix] @ weights / spread
+    return total
+
+
+def _cluster_inflation(decoy_scores: Values, assigned: Clusters, decoys: Clusters) -> float:
+    """How much more the gap varies by chance because rows of one download resemble each other.
+
+    The resemblance is measured on the decoys. It is 1 for rows that were drawn one by one.
+    """
+    _, members, sizes = np.unique(decoys, return_inverse=True, return_counts=True)
+    if not (pairs := int(sizes @ (sizes - 1))):
+        return 1.0
+    standard = (decoy_scores - decoy_scores.mean()) / decoy_scores.std()
+    sums = np.bincount(members, standard)
+    alike = min(max(float(sums @ sums - len(standard)) / pairs, 0.0), 1.0)
+
+    def variance(clusters: Clusters, resemblance: float) -> float:
+        counts = np.unique(clusters, return_counts=True)[1]
+        return (1 + resemblance * (float(counts @ counts) / len(clusters) - 1)) / len(clusters)
+
+    clustered, independent = (variance(assigned, r) + variance(decoys, r) for r in (alike, 0.0))
+    return clustered / independent

@@ -1,0 +1,61 @@
+"""What protocol 2 measures of an update, and what it remembers of a hotkey between rounds."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from node.protocol.standing import BaseStanding
+from node.protocol.units import MICRO
+from node.protocol.wire import Count, Integer, Model
+
+LIMIT = 1000 * MICRO
+_Figure = Annotated[int, Field(ge=-LIMIT, le=LIMIT)]
+_Error = Annotated[int, Field(ge=1, le=LIMIT)]
+
+
+class WorkTest(Model):
+    """How much better an update fits its assigned sequences than decoys, in millionths."""
+
+    deviations: _Figure
+    """By rank, in standard deviations of chance. This says whether any work was done."""
+    effect: _Figure
+    """The gap between the two groups' mean scores, over the decoys' spread. This says how much."""
+    effect_error: _Error
+
+
+class Probe(Model):
+    """All that a validator measures of one update."""
+
+    work: WorkTest | None
+    """None in a round whose miners are all trusted."""
+    gain: _Figure
+    """How far a small step along the update lowers the loss of decoys, in millionths of a nat."""
+    gain_error: _Error
+
+
+class Account(Model):
+    """Sums over a hotkey's recent rounds. Once its work is proven, older rounds fade."""
+
+    evidence: Integer = 0
+    """The sum of its tests' deviations, in millionths."""
+    chance: Count = 0
+    """The standard deviation of that sum, for a miner that does no work."""
+    claimed: Count = 0
+    """In tokens, as are the fields below."""
+    paid: Count = 0
+    compared: Count = 0
+    """The claims of the rounds in which some proven update showed what full work looks like."""
+    shown: Integer = 0
+    """Those claims, each times its effect's share of the effect of full work."""
+    noise: Count = 0
+    """The standard error of `shown`."""
+
+
+class Standing(BaseStanding):
+    """A hotkey's running totals under protocol 2."""
+
+    account: Account = Account()
+    refuted: bool = False
+    """Whether its last claims were shown to be false. It is then left out until it is proven."""
+    harm: Count = 0
+    """Standard errors of harm in its recent rounds, in millionths."""

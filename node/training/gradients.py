@@ -1,0 +1,127 @@
+"""The device's half of protocol 2's probe: each sequence's whitened gradient, times directions."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from node.data.corpus import Batch
+from node.reduce.layout import Vector
+from node.reduce.vectors import Ranged
+from node.training import shards
+from node.training.model import LanguageModel
+
+DAMPING = 0.01
+"""Added to every eigenvalue before whitening, as a share of their mean."""
+
+
+class GradientMeter:
+    """Works for any architecture, as it looks only at the gradients of parameters.
+
+    A parameter with more than two dimensions, such as a layer's experts, is a stack of matrices.
+    """
+
+    def __init__(self, model: LanguageModel, bf16: bool = False) -> None:
+        self.model, self._bf16 = model, bf16
+        self._dtype = torch.bfloat16 if bf16 else torch.float32
+        self.release()
+
+    def release(self) -> None:
+        self._start: dict[str, torch.Tensor] = {}
+        self._whiteners: dict[str, list[torch.Tensor]] = {}
+        """For each matrix of the band, what its gradient is multiplied by on the left and right."""
+        self._decoys: dict[str, torch.Tensor] = {}
+
+    def measure(self, weights: Ranged, batch: Batch) -> Vector:
+        return self.model.measure(weights, batch)
+
+    def load(self, weights: Ranged, halfway: Ranged) -> None:
+        self._start = {name: self._upload(name, weights) for name in self.model.parameters}
+        self.model.set_weights(halfway)
+        self.model.module.eval()
+
+    def _upload(self, name: str, values: Ranged) -> torch.Tensor:
+        tensor = torch.empty_like(self.model.parameters[name])
+        shards.load(tensor, values, self.model.layout.ranges[name])
+        return tensor
+
+    @torch.no_grad()
+    def losses_after(self, step: Ranged | None, scale: float, batch: Batch) -> Vector:
+        parameters = self.model.parameters
+        halfway = {name: parameter.data for name, parameter in parameters.items()}
+        try:
+            for name, start in self._start.items():
+                stepped = (
+                    start if step is None else self._upload(name, step).mul_(-scale).add_(start)
+                )
+                parameters[name].data = stepped
+            return self.model.losses(batch)
+        finally:
+            for name, values in halfway.items():
+                parameters[name].data = values
+
+    def _gradients(self, band: Sequence[str], batch: Batch) -> Iterator[list[torch.Tensor]]:
+        """Row by row. The backward pass goes no further down than the band."""
+        parameters = [self.model.parameters[name] for name in band]
+        for row in range(len(batch)):
+            with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bf16):
+                loss = self.model.token_losses(batch[row : row + 1]).mean()
+            yield list(torch.autograd.grad(loss, parameters, materialize_grads=True))
+
+    def study(self, band: Sequence[str], calibration: Batch, decoys: Batch) -> None:
+        """The gradients' own second moments stand in for those of each matrix's two sides."""
+        moments: dict[str, list[torch.Tensor]] = {}
+        for gradients in self._gradients(band, calibration):
+            for name, gradient in zip(band, gradients, strict=True):
+                gradient = gradient.nan_to_num(0, 0, 0).to(self._dtype)
+                found = [(gradient @ gradient.mT).float(), (gradient.mT @ gradient).float()]
+                moments[name] = list(map(torch.add, found, moments.get(name, [0.0, 0.0])))
+        self._whiteners = {
+            name: [_inverse_root(side).to(self._dtype) for side in sides]
+            for name, sides in moments.items()
+        }
+        for row, whitened in enumerate(self._whitened_gradients(decoys)):
+            for name, values in zip(band, whitened, strict=True):
+                if not row:
+                    self._decoys[name] = values.new_empty(len(decoys), len(values))
+                self._decoys[name][row] = values
+
+    def _whitened_gradients(self, batch: Batch) -> Iterator[list[torch.Tensor]]:
+        """Each is scaled to length one, so that a few odd sequences cannot sway a mean score."""
+        for gradients in self._gradients(list(self._whiteners), batch):
+            yield [
+                _unit((left @ gradient.to(self._dtype) @ right).float()).to(self._dtype)
+                for gradient, (left, right) in zip(gradients, self._whiteners.values(), strict=True)
+            ]
+
+    def scores(self, assigned: Batch, directions: Sequence[Ranged]) -> NDArray[np.float64]:
+        columns = [
+            torch.stack([_unit(self._upload(name, each)) for each in directions], 1).to(self._dtype)
+            for name in self._decoys
+        ]
+
+        def score(rows: Iterable[torch.Tensor]) -> torch.Tensor:
+            pairs = zip(rows, columns, strict=True)
+            products = (each.view(-1, len(column)) @ column for each, column in pairs)
+            return torch.stack([each.to(self.model.device) for each in products], dim=1)
+
+        found = [*map(score, self._whitened_gradients(assigned)), score(self._decoys.values())]
+        return np.asarray(torch.cat(found).double().cpu())
+
+
+def _unit(values: torch.Tensor) -> torch.Tensor:
+    """Flattened, with length one unless all are zero. Tiny values must not underflow on the way."""
+    values = values.flatten() / values.abs().max().clamp(min=1e-37)
+    unit: torch.Tensor = values / values.norm().clamp(min=1)
+    return unit
+
+
+def _inverse_root(moments: torch.Tensor) -> torch.Tensor:
+    """Of each matrix in a stack, relative to the stack's mean eigenvalue."""
+    mean = moments.diagonal(dim1=-2, dim2=-1).mean().clamp(min=1e-37)
+    values, vectors = torch.linalg.eigh(moments / mean)
+    root: torch.Tensor = (
+        vectors * (values.clamp(min=0) + DAMPING).rsqrt()[..., None, :]
+    ) @ vectors.mT
+    return root
