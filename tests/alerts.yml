@@ -13,6 +13,8 @@ tests:
       - {series: 'muster_healthy{instance="b"}', values: 1x560}
       - {series: 'muster_in_sync{instance="a"}', values: 1x60 0x500}
       - {series: 'muster_in_sync{instance="b"}', values: 1x30 0x30 1x500}
+      - {series: 'muster_alerts_total{instance="a"}', values: 0x70 0+1x490}
+      - {series: 'muster_alerts_total{instance="b"}', values: 0x100 1x460}
       - {series: 'muster_reachable{instance="a"}', values: 1x60 0x500}
       - {series: 'muster_reachable{instance="b"}', values: 1x560}
       - {series: 'muster_verdicts_total{status="FAIL", instance="a"}', values: 0x60 0+0.05x500}
@@ -41,6 +43,7 @@ tests:
           - {labels: '{alertname="MusterDown", instance="a"}', value: 1}
           - {labels: '{alertname="MusterStalled", instance="a"}', value: 1}
           - {labels: '{alertname="MusterOutOfSync", instance="a"}', value: 1}
+          - {labels: '{alertname="MusterNeedsOperator", instance="a"}', value: 1}
           - {labels: '{alertname="MusterFailing", instance="a"}', value: 1}
           - {labels: '{alertname="MusterNotEarning", instance="a"}', value: 1}
           - {labels: '{alertname="MusterPortClosed", instance="a"}', value: 1}

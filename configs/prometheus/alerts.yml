@@ -17,6 +17,10 @@ groups:
         for: 45m
         labels: {severity: critical}
         annotations: {summary: "The node lacks the newest state. Run muster doctor."}
+      - alert: MusterNeedsOperator
+        expr: increase(muster_alerts_total[30m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "A fault will not pass by waiting. muster status has the remedy."}
       - alert: MusterFailing
         expr: increase(muster_verdicts_total{status="FAIL"}[2h]) > 1.5
         labels: {severity: critical}

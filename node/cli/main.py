@@ -21,7 +21,7 @@ from node.cli import (
     genesis,
     models,
 )
-from node.protocol.errors import ConfigError, MusterError, printable, redacted
+from node.protocol.errors import ConfigError, MusterError, NeedsOperator, printable, redacted
 
 EXIT_CONFIG = 78
 EXIT_INTERRUPTED = 130
@@ -59,7 +59,7 @@ def run(arguments: list[str]) -> int:
         return 1
     except (MusterError, OSError) as error:
         print(f"muster: {printable(redacted(str(error)), 1000)}", file=sys.stderr)
-        return EXIT_CONFIG if isinstance(error, ConfigError) else 1
+        return EXIT_CONFIG if isinstance(error, ConfigError | NeedsOperator) else 1
     except RuntimeError as error:
         # torch's error is recognized by its name, because importing torch takes seconds.
         if type(error).__name__ != "OutOfMemoryError":

@@ -30,7 +30,7 @@ from node.reduce.exchange import exchange_for
 from node.reduce.state import State
 from node.runtime.registration import newest_subnet, registered
 from node.runtime.reports import tolerating
-from node.runtime.retries import patiently
+from node.runtime.retries import at_start, patiently
 from node.runtime.tasks import beside, together
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ async def _live(
         endpoints = [config.network, *config.chain.fallbacks]
         connection = await stack.enter_async_context(Connection(endpoints, config.chain.timeout))
         # Connect during the download, so that both outages show and an on-demand devnet waits.
-        reached = asyncio.ensure_future(patiently(emit, "reaching the chain", connection.head))
+        reached = asyncio.ensure_future(at_start(emit, "reaching the chain", connection.head))
         stack.callback(reached.cancel)
         run, genesis = await startup.load_genesis(config, folder, hub, emit)
         await reached
@@ -85,9 +85,9 @@ async def _live(
         async def find_self() -> Neuron:
             return registered(await newest_subnet(chain), key.hotkey, run.spec.netuid)
 
-        me = await patiently(emit, "reading the subnet", find_self)
+        me = await at_start(emit, "reading the subnet", find_self)
         loading = partial(asyncio.to_thread, equip, config, validator, run, genesis, verify)
-        equipment = await patiently(emit, "opening the data", loading)
+        equipment = await at_start(emit, "opening the data", loading)
         await asyncio.to_thread(importlib.import_module, "node.p2p.transport")
         from node.p2p.transport import Libp2pTransport
 

@@ -13,13 +13,13 @@ from node.data.documents import require_text
 from node.observe.events import Emit, Trouble
 from node.p2p.identity import check_port, new_identity, public_key
 from node.protocol.commitment import Address
-from node.protocol.errors import ConfigError, Malformed, Outdated, Refused
+from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Outdated, Refused
 from node.protocol.run import Run
 from node.protocol.wire import digest_of
 from node.publishing import archive
 from node.reduce.state import State
 from node.runtime.ports import Hub
-from node.runtime.retries import patiently
+from node.runtime.retries import at_start
 from node.store import checkpoint
 from node.store.database import Database
 from node.store.files import write_bytes
@@ -133,12 +133,14 @@ async def load_genesis(
             try:
                 await archive.download_genesis(hub, repo, run_id, scratch / "genesis")
                 found = await asyncio.to_thread(read, scratch / "genesis")
+            except NeedsOperator:
+                raise
             except (Refused, Malformed) as error:
                 raise ConfigError(f"cannot get run {run_id[:12]}; check [run]: {error}") from None
             (scratch / "genesis").replace(folder.genesis)
             return found
 
-    return await patiently(emit, "fetching the run", download)
+    return await at_start(emit, "fetching the run", download)
 
 
 def _refuse_another_run(folder: Folder, run_id: str) -> None:

@@ -70,6 +70,8 @@ class Board:
             case events.Trouble():
                 self.trouble_counts[event.task] += 1
                 self._troubles[event.task] = {"error": event.error, "time": time.time()}
+                if isinstance(event, events.Alert):
+                    self._troubles[event.task]["remedy"] = event.remedy
 
     def _note(self, record: Record) -> None:
         if self.record and record.round <= self.record.round:

@@ -100,6 +100,15 @@ class Trouble(Event):
 
 
 @dataclass(frozen=True)
+class Alert(Trouble):
+    """Something failed, and will go on failing until the operator acts."""
+
+    level = "error"
+    template = "{task}: {error}. To do: {remedy}"
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Reconnected(Event):
     template = "p2pd is running again"
 

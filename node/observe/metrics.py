@@ -75,6 +75,7 @@ class _Metrics(Collector):
             ("void_causes", "Void rounds by their cause.", board.void_causes, "cause"),
             ("checkpoints", "Checkpoints pushed.", board.counts[events.Published]),
             ("weight_settings", "Times that weights were set.", board.counts[events.WeightsSet]),
+            ("alerts", "Failures that need the operator.", board.counts[events.Alert]),
             ("troubles", "Failures that the node outlived.", board.trouble_counts, "task"),
             (
                 "p2p_bytes",

@@ -1,7 +1,14 @@
-"""Errors by whose problem they are. Each message says what happened, in one line."""
+"""Errors by whose problem they are. Each message says what happened, in one line.
+
+An adapter sorts each failure of the outside world once, and keeps the other side's own reason:
+`NeedsOperator` if no amount of waiting will cure it, and otherwise `Unavailable`.
+"""
 
 import re
 from collections.abc import Iterable
+
+LONGEST_WAIT = 3600
+"""The most seconds for which a server's request to wait is honoured."""
 
 
 class MusterError(Exception):
@@ -23,9 +30,26 @@ class Outdated(Malformed):
 class Unavailable(MusterError):
     """A peer, the chain or the Hub did not answer, or refused. It may work later."""
 
+    def __init__(self, message: str = "", retry_after: float = 0) -> None:
+        """`retry_after` is the number of seconds for which the other side asked us to wait."""
+        super().__init__(message)
+        self.retry_after = min(retry_after, LONGEST_WAIT) if retry_after > 0 else 0
+
 
 class Refused(Unavailable):
     """The other side answered, and the answer was no."""
+
+
+class NeedsOperator(Refused):
+    """A refusal that lasts until the operator acts, such as a revoked token or full storage.
+
+    It ends a command, or a daemon that is starting, with exit code 78. A running daemon raises an
+    alert and keeps trying, since the rest of its work may be unharmed.
+    """
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause.rstrip('. ')}. {remedy}")
+        self.cause, self.remedy = cause, remedy
 
 
 class Pruned(Unavailable):

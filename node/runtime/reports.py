@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from node.observe.events import Emit, Entered, Phase, Trouble
-from node.protocol.errors import Malformed, Unavailable
+from node.observe.events import Alert, Emit, Entered, Phase, Trouble
+from node.protocol.errors import Malformed, NeedsOperator, Unavailable
 
 SETBACKS = (Unavailable, Malformed, OSError)
 """Failures of a peer, the chain, the Hub or the disk. A node reports them and goes on."""
@@ -19,10 +19,17 @@ def phase(emit: Emit, round_number: int, name: Phase) -> Iterator[None]:
         emit(Entered(round_number, Phase.WAITING))
 
 
+def trouble_of(task: str, error: BaseException) -> Trouble:
+    """The event for a failure: an alert if it needs the operator, and otherwise a warning."""
+    if isinstance(error, NeedsOperator):
+        return Alert(task, error.cause.rstrip(". "), error.remedy)
+    return Trouble(task, str(error))
+
+
 @contextmanager
 def tolerating(emit: Emit, task: str) -> Iterator[None]:
     """Turn a setback into a warning about `task`, and go on after the block."""
     try:
         yield
     except SETBACKS as error:
-        emit(Trouble(task, str(error)))
+        emit(trouble_of(task, error))

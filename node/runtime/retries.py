@@ -7,15 +7,33 @@ from typing import Any, TypeVar, cast
 import tenacity
 from tenacity import AsyncRetrying, RetryCallState
 
-from node.observe.events import Emit, Trouble
-from node.protocol.errors import Unavailable
+from node.observe.events import Emit
+from node.protocol.errors import NeedsOperator, Unavailable
 from node.runtime.ports import Chain
-from node.runtime.reports import tolerating
+from node.runtime.reports import tolerating, trouble_of
 from node.runtime.tasks import together
 
 T = TypeVar("T")
 Attempt = Callable[[], Coroutine[Any, Any, object]]
 ATTEMPTS_BEFORE_DEADLINE = 4
+PAUSES = 0.5, 30
+
+
+def _failure(state: RetryCallState) -> BaseException:
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
+    return error
+
+
+def growing_pause(first: float, longest: float) -> Callable[[RetryCallState], float]:
+    """A wait for tenacity: seconds that double, and are never fewer than the server asked for."""
+    doubling = tenacity.wait_exponential(multiplier=first, max=longest)
+
+    def seconds(state: RetryCallState) -> float:
+        error = _failure(state)
+        return max(doubling(state), error.retry_after if isinstance(error, Unavailable) else 0)
+
+    return seconds
 
 
 async def retried(
@@ -31,13 +49,12 @@ async def retried(
         return await attempt()
 
     def report(state: RetryCallState) -> None:
-        emit(Trouble(task, str(state.outcome and state.outcome.exception())))
+        emit(trouble_of(task, _failure(state)))
 
     retrying = AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(failures),
         after=report,
         retry_error_callback=lambda _: None,
-        **{"sleep": asyncio.sleep, **policy},
+        **{"sleep": asyncio.sleep, "retry": tenacity.retry_if_exception_type(failures), **policy},
     )
     result: T | None = await retrying(once)
     return result
@@ -48,11 +65,20 @@ async def patiently(
     task: str,
     attempt: Callable[[], Awaitable[T]],
     failures: tuple[type[Exception], ...] = (Unavailable,),
-    pauses: tuple[float, float] = (0.5, 30),
+    pauses: tuple[float, float] = PAUSES,
 ) -> T:
     """Try until it works. The pause doubles from the first of `pauses`, up to the second."""
-    wait = tenacity.wait_exponential(multiplier=pauses[0], max=pauses[1])
-    return cast(T, await retried(emit, task, attempt, failures, wait=wait))
+    return cast(T, await retried(emit, task, attempt, failures, wait=growing_pause(*pauses)))
+
+
+async def at_start(emit: Emit, task: str, attempt: Callable[[], Awaitable[T]]) -> T:
+    """`patiently` for a node that is starting: what needs the operator is raised at once."""
+    passing = tenacity.retry_if_exception(
+        lambda error: isinstance(error, Unavailable) and not isinstance(error, NeedsOperator)
+    )
+    return cast(
+        T, await retried(emit, task, attempt, (), wait=growing_pause(*PAUSES), retry=passing)
+    )
 
 
 async def before_deadline(

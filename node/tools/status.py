@@ -58,4 +58,6 @@ def describe(status: dict[str, Any]) -> list[str]:
     for task, trouble in status["troubles"].items():
         if (age := time.time() - trouble["time"]) < RECENT_SECONDS:
             rows.append(("Trouble", f"{age:.0f} s ago, {task}: {trouble['error']}"))
+            if "remedy" in trouble:
+                rows.append(("To do", trouble["remedy"]))
     return [f"{name:<9}{printable(text, 1000)}" for name, text in rows]
