@@ -10,6 +10,7 @@ from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from node.observe.secrecy import admit_token, masked
 from node.protocol.errors import ConfigError, printable
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def print_json(value: object) -> None:
 
 
 def progress(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
+    print(printable(masked(line)), file=sys.stderr, flush=True)
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -90,9 +91,12 @@ def hub_of(options: Options) -> "HubClient":
     from node.config.schema import hub_endpoint
     from node.hub.client import HubClient
 
-    return HubClient(
-        hub_endpoint(options.network, options.hub), os.environ.get("MUSTER_HUB__TOKEN")
-    )
+    return HubClient(hub_endpoint(options.network, options.hub), token_in_environment())
+
+
+def token_in_environment() -> str | None:
+    """The Hub token of a command that reads no config."""
+    return admit_token(os.environ.get("MUSTER_HUB__TOKEN"), "MUSTER_HUB__TOKEN")
 
 
 def path(text: str) -> Path:

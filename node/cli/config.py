@@ -12,7 +12,8 @@ from node.cli.common import (
     path,
     print_json,
 )
-from node.protocol.errors import ConfigError, printable, redacted
+from node.observe.secrecy import masked
+from node.protocol.errors import ConfigError, printable
 
 
 def add_commands(commands: Commands) -> None:
@@ -71,7 +72,7 @@ def check(options: Options) -> None:
         load_config(options.file, overrides(options))
     except ConfigError as error:
         if options.json:
-            print_json({"valid": False, "error": redacted(str(error))})
+            print_json({"valid": False, "error": masked(str(error))})
         raise
     print_json({"valid": True}) if options.json else print(f"{options.file} is valid.")
 
@@ -82,8 +83,8 @@ def show(options: Options) -> None:
     config, sources = trace_config(options.file, overrides(options))
     # pydantic masks the secrets. An endpoint's address may hold a key as well.
     shown = flatten(config.model_dump(mode="json"))
-    shown["chain.fallbacks"] = list(map(redacted, config.chain.fallbacks))
-    shown |= {key: redacted(value) for key, value in shown.items() if isinstance(value, str)}
+    shown["chain.fallbacks"] = list(map(masked, config.chain.fallbacks))
+    shown |= {key: masked(value) for key, value in shown.items() if isinstance(value, str)}
     rows = {key: {"value": v, "source": sources.get(key, "default")} for key, v in shown.items()}
     if options.json:
         return print_json(rows)

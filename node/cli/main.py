@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import sys
+import traceback
 from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
@@ -21,14 +22,22 @@ from node.cli import (
     genesis,
     models,
 )
-from node.protocol.errors import ConfigError, MusterError, NeedsOperator, printable, redacted
+from node.observe.secrecy import admit, masked
+from node.protocol.errors import ConfigError, MusterError, NeedsOperator, printable
 
 EXIT_CONFIG = 78
 EXIT_INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    """argparse repeats what it cannot parse, which may be a secret in the wrong place."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(masked(message))
+
+
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(
+    root: argparse.ArgumentParser = _Parser(
         prog="muster", description="Decentralized language-model training on Bittensor."
     )
     root.add_argument("--version", action="version", version=f"muster {version('muster-node')}")
@@ -50,15 +59,29 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
+def _check_hub_addresses(options: argparse.Namespace) -> None:
+    """Check `--hub` and `--data-hub` once, for every command that has them."""
+    for name in ("hub", "data_hub"):
+        if isinstance(typed := vars(options).get(name), str) and typed:
+            from node.config.schema import check_hub
+
+            try:
+                setattr(options, name, check_hub(typed).rstrip("/"))
+            except ValueError as error:
+                raise ConfigError(f"--{name.replace('_', '-')}: {error}") from None
+
+
 def run(arguments: list[str]) -> int:
     """Run one command line in this process, and return its exit code."""
+    admit(os.environ.get("HF_TOKEN", "").strip())  # transformers reads it without asking us.
     options = parser().parse_args(arguments)
     try:
+        _check_hub_addresses(options)
         options.command(options)
     except BrokenPipeError:  # The reader of the output has gone, as happens under `| head`.
         return 1
     except (MusterError, OSError) as error:
-        print(f"muster: {printable(redacted(str(error)), 1000)}", file=sys.stderr)
+        print(f"muster: {printable(masked(str(error)), 1000)}", file=sys.stderr)
         return EXIT_CONFIG if isinstance(error, ConfigError | NeedsOperator) else 1
     except RuntimeError as error:
         # torch's error is recognized by its name, because importing torch takes seconds.
@@ -77,7 +100,11 @@ def main() -> NoReturn:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has every character.
-    status = run(sys.argv[1:])
+    try:
+        status = run(sys.argv[1:])
+    except Exception:  # noqa: BLE001  A bug's traceback is printed too, but without secrets.
+        print(masked(traceback.format_exc()), end="", file=sys.stderr)
+        status = 1
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

@@ -1,7 +1,6 @@
 """How `explain` and `audit` find a published run."""
 
 import argparse
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from node.cli.common import Options, add_config, config_of, network, path
+from node.cli.common import Options, add_config, config_of, network, path, token_in_environment
 from node.protocol.errors import ConfigError, Unavailable
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain 
     from node.publishing.archive import download_run
     from node.tools.published import Published
 
-    token, own = os.environ.get("MUSTER_HUB__TOKEN"), None
+    token, own = token_in_environment(), None
     if options.config:
         config = load_config(options.config)
         options.network, options.hub = (

@@ -14,19 +14,35 @@ from pydantic import (
     model_validator,
 )
 
+from node.observe.secrecy import admit, admit_address, admit_token, masked
 from node.protocol.commitment import REPO_PATTERN
 
 NETWORKS = ("finney", "test", "archive", "local")
 
 
 def check_network(value: str) -> str:
-    if value.lower() in NETWORKS:
+    if (value := admit_address(value)).lower() in NETWORKS:
         return value.lower()
     if not value.startswith(("ws://", "wss://", "http://", "https://")):
         raise ValueError(
-            f"{value!r} is not {', '.join(NETWORKS)}, a ws:// or wss:// node, "
+            f"{masked(value)!r} is not {', '.join(NETWORKS)}, a ws:// or wss:// node, "
             "or a devnet's http:// address"
         )
+    return value
+
+
+def check_hub(value: str) -> str:
+    if not (value := admit_address(value)).startswith(("http://", "https://")):
+        raise ValueError(f"{masked(value)!r} is not an http:// or https:// address")
+    return value
+
+
+def _token(value: object) -> object:
+    return admit_token(value, "hub.token") if isinstance(value, str) else value
+
+
+def _password(value: SecretStr) -> SecretStr:
+    admit(value.get_secret_value())
     return value
 
 
@@ -36,6 +52,9 @@ def _word(value: object) -> object:
 
 Word = BeforeValidator(_word)
 Network = Annotated[str, AfterValidator(check_network)]
+HubAddress = Annotated[str, AfterValidator(check_hub)]
+Token = Annotated[SecretStr | None, BeforeValidator(_token)]
+Password = Annotated[SecretStr, AfterValidator(_password)]
 Repo = Annotated[str, Field(pattern=REPO_PATTERN)]
 IP = Annotated[IPv4Address | IPv6Address, Field(union_mode="left_to_right")]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -57,7 +76,7 @@ class WalletConfig(Section):
     hotkey: str = "default"
     path: Path = Path("~/.bittensor/wallets")
     hotkey_file: Path | None = None
-    password: SecretStr | None = None
+    password: Password | None = None
 
     @property
     def keyfile(self) -> Path:
@@ -70,10 +89,10 @@ class ChainConfig(Section):
 
 
 class HubConfig(Section):
-    endpoint: str | None = Field(None, pattern="^https?://")
-    data_endpoint: str | None = Field(None, pattern="^https?://")
+    endpoint: HubAddress | None = None
+    data_endpoint: HubAddress | None = None
     repo: Repo | None = None
-    token: SecretStr | None = None
+    token: Token = None
     publish_updates: bool = False
     keep_checkpoints: int | None = Field(None, ge=1)
     timeout: Seconds = 60
@@ -118,7 +137,7 @@ class MqttConfig(Section):
     port: int | None = Field(None, ge=1, lt=2**16)
     prefix: str = Field("muster", pattern=r"^[\w.-]+(/[\w.-]+)*$")
     username: str | None = None
-    password: SecretStr | None = None
+    password: Password | None = None
     tls: bool = False
     ca_file: Path | None = None
 

@@ -12,8 +12,9 @@ from node.observe.board import Board
 from node.observe.events import Emit, Event, Serving, Trouble
 from node.observe.logs import Log
 from node.observe.mqtt import Broker, Mqtt
+from node.observe.secrecy import masked
 from node.observe.systemd import Notifier
-from node.protocol.errors import printable, redacted
+from node.protocol.errors import printable
 from node.runtime.tasks import end
 from node.store.files import write_bytes
 from node.store.folder import Folder
@@ -35,7 +36,7 @@ async def monitoring(config: NodeConfig, role: str, hotkey: str) -> AsyncIterato
 
     def emit(event: Event) -> None:
         if isinstance(event, Trouble):  # The only event with text that we did not write.
-            event = replace(event, error=printable(redacted(event.error, config.secrets), 1000))
+            event = replace(event, error=printable(masked(event.error, config.secrets), 1000))
         for sink in sinks:
             sink(event)
 

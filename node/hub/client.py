@@ -21,6 +21,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils._http import default_client_factory
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from node.observe.secrecy import admit_token, masked
 from node.protocol.errors import Malformed, MusterError, Refused, Unavailable, printable
 
 T = TypeVar("T")
@@ -31,6 +32,11 @@ class HubClient:
 
     def __init__(self, endpoint: str | None, token: str | None, timeout: float = 60) -> None:
         """With an endpoint of its own, the token of `hf auth login` is never sent."""
+        token = admit_token(token, "the Hub token")
+        if not (token or endpoint) and (login := get_token()):
+            # A clean one is left for the library to look up each time, since it may renew it.
+            cleaned = admit_token(login, "HF_TOKEN, or the token of `hf auth login`,")
+            token = cleaned if cleaned != login else None
         self.api = HfApi(endpoint, token or (False if endpoint else None))
         self._timeout = timeout
         self._created: set[str] = set()
@@ -59,9 +65,11 @@ class HubClient:
         except Exception as error:  # noqa: BLE001  The client raises anything on a garbled reply.
             status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
             cause = {401: "not found, or the token is not valid", 403: "the token has no access"}
-            text = cause.get(status or 0) or printable(error, 200) or type(error).__name__
+            text = (
+                cause.get(status or 0) or printable(masked(str(error)), 200) or type(error).__name__
+            )
             kind = Refused if status in (401, 403, 404) else Unavailable
-            raise kind(f"Hub repo {repo} at {self.api.endpoint}: {text}") from None
+            raise kind(masked(f"Hub repo {repo} at {self.api.endpoint}: {text}")) from None
 
     async def push(
         self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None

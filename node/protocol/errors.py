@@ -66,6 +66,7 @@ def redacted(text: str, secrets: Iterable[str] = ()) -> str:
     """The text without these secrets, and without the parts of a URL that can carry a key."""
     for value in secrets:
         text = text.replace(value, "***")
+    text = re.sub(r"\bhf_[A-Za-z0-9]{20,}", "***", text)  # A Hub token, typed in the wrong place.
     text = re.sub(r"(?<=://)[^\s/]*@", "***@", text)
     return re.sub(
         r"(?i)(\bwss?://[^\s/?]+/|://[^\s?]{1,2000}\?)[^\s'\"]*[^\s'\":;,]", r"\1***", text

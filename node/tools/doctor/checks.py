@@ -16,9 +16,10 @@ from node.daemon import startup
 from node.daemon.equipment import data_access
 from node.daemon.monitor import broker_of
 from node.hub.client import HubClient
+from node.observe.secrecy import masked
 from node.p2p.identity import check_port
 from node.protocol.commitment import Address
-from node.protocol.errors import MusterError, printable, redacted
+from node.protocol.errors import MusterError, printable
 from node.protocol.run import Run
 from node.protocol.spec import RAO_PER_TAO
 from node.protocol.subnet import Neuron, Subnet
@@ -99,7 +100,7 @@ class Doctor:
                     found = Diagnosis(Result.UNKNOWN, *error.args)
                 except (MusterError, OSError, ImportError, aiomqtt.MqttError) as error:
                     found = Diagnosis(Result.FAIL, str(error) or "no answer in time", remedy)
-                detail = printable(redacted(found.detail, config.secrets), 600)
+                detail = printable(masked(found.detail, config.secrets), 600)
                 yield name, Diagnosis(found.result, detail, found.remedy)
 
     def _wallet(self) -> Diagnosis:
