@@ -14,7 +14,7 @@ from bittensor.settings import resolve_endpoint
 
 from node.chain.devnet import DevnetSubstrate
 from node.protocol.errors import Refused, Unavailable, printable, redacted
-from node.runtime.tasks import beside
+from node.runtime.tasks import beside, end
 
 T = TypeVar("T")
 
@@ -34,6 +34,7 @@ class Connection:
         self._blocks: AsyncIterator[Any] | None = None
         self._head = -1
         self._stale_at = 0.0
+        self._reading: asyncio.Task[None] | None = None
         self._poll = 1.0
         self._not_paced = asyncio.Event()
         self._not_paced.set()
@@ -43,6 +44,7 @@ class Connection:
         return self
 
     async def __aexit__(self, *error: object) -> None:
+        await end([self._reading] if self._reading else [])
         await self.close()
 
     async def call(self, use: Callable[[Any], Awaitable[T]]) -> T:
@@ -93,10 +95,19 @@ class Connection:
     async def head(self, fresh: bool = False) -> int:
         """The newest finalized block. Unless `fresh`, it may be a quarter of a block old."""
         now = asyncio.get_running_loop().time()
-        if fresh or now >= self._stale_at:
-            self._saw(await self.call(lambda client: client.finalized_block()))
-            self._stale_at = now + self._poll
+        if fresh:
+            await self._read_head(now)
+        elif now >= self._stale_at:
+            # Hundreds of peers' calls may ask at once, and they share one request.
+            if not self._reading or self._reading.done():
+                self._reading = asyncio.ensure_future(self._read_head(now))
+                self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await asyncio.shield(self._reading)
         return self._head
+
+    async def _read_head(self, now: float) -> None:
+        self._saw(await self.call(lambda client: client.finalized_block()))
+        self._stale_at = now + self._poll
 
     def _saw(self, block: int) -> None:
         self._head = max(self._head, block)
