@@ -46,7 +46,7 @@ class Collector:
         else:
             piece = await self.fetcher.piece(self.aggregate.digests[index], self.validators)
             self.from_validators += 1
-        await self.aggregate.add(piece)
+        await self.aggregate.add(index, piece)
 
     async def _from_owners(self, index: int) -> bytes | None:
         for turn, hotkey in enumerate(self.owners.of(index), 1):
@@ -70,7 +70,7 @@ class Collector:
             reply, piece = await self.peers.call(hotkey, Method.REDUCED, record.digest, index)
             if reply.busy:
                 continue
-            if digest_of(piece) == self.aggregate.digests[index]:
+            if await asyncio.to_thread(digest_of, piece) == self.aggregate.digests[index]:
                 return piece
             if reply.document and len(self.accusations) < MAX_ACCUSATIONS:
                 signer = convict(Head(self.peers.run, record), reply.document, self.verify)

@@ -1,12 +1,13 @@
 """An owner's work: fetch its pieces of every accepted update, and reduce them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from node.following.aggregate import Aggregate
 from node.peers.fetcher import Fetcher
-from node.protocol.errors import Malformed
+from node.protocol.errors import Malformed, Unavailable
 from node.protocol.messages import Manifest
 from node.protocol.record import Finding
 from node.protocol.wire import digest_of
@@ -16,6 +17,30 @@ from node.store.database import Database
 
 _PIECES_AT_ONCE = 2
 """Each holds that piece of every update in memory."""
+_MINERS_AT_ONCE = 32
+
+
+async def fetch_ahead(
+    fetcher: Fetcher,
+    database: Database,
+    round_number: int,
+    updates: Mapping[str, str],
+    indices: Sequence[int],
+) -> None:
+    """Store these pieces of each hotkey's update, as far as its miner gives them.
+
+    The validators are not asked, since nobody knows yet whether an update will be accepted.
+    """
+
+    async def fetch(hotkey: str) -> None:
+        with suppress(Unavailable):
+            manifest = await fetcher.document(Manifest, updates[hotkey], [hotkey])
+            await asyncio.to_thread(database.add_document, manifest, round_number)
+            digests = manifest.body.pieces
+            wanted = [digests[index] for index in indices if index < len(digests)]
+            await fetcher.store_pieces(wanted, [hotkey], round_number)
+
+    await each(updates if indices else (), fetch, _MINERS_AT_ONCE)
 
 
 @dataclass(eq=False)
@@ -49,7 +74,7 @@ class Reducer:
 
         async def fetch(hotkey: str) -> None:
             digest = self._manifests[hotkey].pieces[index]
-            held = self.database.find_piece(digest)
+            held = await asyncio.to_thread(self.database.find_piece, digest)
             pieces[hotkey] = held or await self.fetcher.piece(digest, [hotkey, *self.validators])
 
         await each(self._manifests, fetch)
@@ -58,6 +83,6 @@ class Reducer:
             for entry in self.aggregate.record.body.accepted
         ]
         reduced = await asyncio.to_thread(self.exchange.reduce, index, parts)
-        if digest_of(reduced) != self.aggregate.digests[index]:
+        if await asyncio.to_thread(digest_of, reduced) != self.aggregate.digests[index]:
             raise Malformed(f"piece {index} does not come out as the record says")
-        await self.aggregate.add(reduced)
+        await self.aggregate.add(index, reduced)

@@ -1,6 +1,8 @@
 """Dishonest miners, for rehearsals. Each is the real daemon with one part replaced."""
 
+import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from node.allreduce.all_reduce import AllReduce
 from node.devnet.cheats import CHEATS, Copier, Rider
@@ -9,9 +11,11 @@ from node.mining.delivery import Delivery
 from node.mining.round import Miner
 from node.mining.submitting import Submitter
 from node.participant.assembly import Conduct
+from node.peers.calls import Peers
 from node.peers.fetcher import Fetcher
-from node.peers.service import Answer
-from node.protocol.errors import ConfigError, Unavailable
+from node.peers.service import Answer, Service
+from node.protocol.calls import Method, Reply, Request, pack, unpack
+from node.protocol.errors import ConfigError, Malformed, Unavailable
 from node.protocol.messages import Manifest
 from node.protocol.record import Record
 from node.protocol.schedule import Round
@@ -44,7 +48,7 @@ class Thief(Miner):
 class Concealer(Submitter):
     """Throws its committed pieces away, so that nobody can fetch them."""
 
-    def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
+    async def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
         self.database.prune(now.number + 1, 1, now.number, 0)
         return self.manifest_of(now)
 
@@ -54,6 +58,52 @@ class Switcher(Delivery):
 
     def piece(self, digest: str) -> bytes:
         return _garbled(digest.encode())
+
+
+class Withholder(Delivery):
+    """Commits to an update in every round, and never delivers it."""
+
+    async def deliver(self, now: Round, subnet: Subnet, manifest: Signed[Manifest]) -> None:
+        pass
+
+
+class OldRecord(Submitter):
+    """Commits the digest of the last record as its manifest's. Every validator holds that one."""
+
+    async def commit(self, now: Round, manifest: Signed[Manifest]) -> None:
+        await super().commit(now, replace(manifest, digest=self.follower.head.digest))
+
+    async def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
+        return None
+
+
+def _favourite(peers: Peers, subnet: Subnet) -> str | None:
+    """One validator, chosen so that miners on neighbouring UIDs have different ones."""
+    validators, me = sorted(peers.other_validators(subnet)), subnet.by_hotkey.get(peers.hotkey)
+    return validators[me.uid % len(validators)] if me and validators else None
+
+
+class LastMoment(Delivery):
+    """Uploads to one validator in the last block. Under protocol 1 it waits to be asked."""
+
+    async def deliver(self, now: Round, subnet: Subnet, manifest: Signed[Manifest]) -> None:
+        if self.run.rules(now.number).shares and (favourite := _favourite(self.peers, subnet)):
+            await self.chain.wait(now.deliver - 1)
+            with suppress(Unavailable, Malformed):
+                await self.upload(manifest, favourite)
+
+
+class Partial(Service):
+    """Serves its update to one validator only, and late, once the others have asked that one."""
+
+    async def handle(self, peer: str, message: bytes) -> bytes:
+        with suppress(Unavailable, Malformed):
+            request, _ = unpack(Request, message)
+            if request.method in (Method.DOCUMENT, Method.PIECE):
+                if request.sender != _favourite(self._peers, await self._peers.refresh()):
+                    return pack(Reply(error="not held here"))
+                await asyncio.sleep(self._peers.config.timeout / 10)
+        return await super().handle(peer, message)
 
 
 class BadReducer(AllReduce):
@@ -68,6 +118,9 @@ ADVERSARIES: dict[str, Conduct] = {
     "copier": Conduct(model=Copier, miner=Thief),
     "rider": Conduct(model=Rider, miner=Thief),
     "switcher": Conduct(submitter=Concealer, delivery=Switcher),
+    "selective": Conduct(delivery=LastMoment, service=Partial),
+    "withholder": Conduct(submitter=Concealer, delivery=Withholder),
+    "old-record": Conduct(submitter=OldRecord),
     "bad-reducer": Conduct(all_reduce=BadReducer),
 }
 

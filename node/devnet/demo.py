@@ -33,7 +33,7 @@ MARKER = ".muster-demo"
 CONTENTS = ("devnet", "nodes", "genesis", "checkpoint", "miner_checkpoint")
 FILES = ("genesis.txt", "summary.json", "run.toml")
 PATIENCE_SECONDS = 180
-MAX_VOID_ROUNDS = 10
+MAX_IDLE_ROUNDS = 10
 
 Say = Callable[[str], None]
 
@@ -131,23 +131,25 @@ class Watcher:
         }
 
     async def follow(self) -> None:
-        """Play until the run's last round is decided. A round that is not decided is void."""
+        """Play until the run's last record is decided. A round that is not decided is void."""
         swarm, spec = self._swarm, self._swarm.run.spec
         self._say(f"round 0  loss {self._summary['initial_loss']:.3f}")
-        number = decided = 0
-        while decided < spec.rounds:
+        number = progress = progressed_in = 0
+        while progress < spec.rounds:
             number += 1
             await self.play(number)
-            if self.records and self.records[-1].round == number:
-                decided = number
-                self._say(self._line(self.records[-1]))
+            if self.records and (record := self.records[-1]).round == number:
+                self._say(self._line(record))
                 await self._write()
-            elif number - decided >= MAX_VOID_ROUNDS:
-                raise MusterError(
-                    f"{MAX_VOID_ROUNDS} rounds in a row were void: see {swarm.home(0)}"
-                )
+                if record.progress > progress:
+                    progress, progressed_in = record.progress, number
             else:
                 self._say(f"round {number}  void")
+            if number - progressed_in >= MAX_IDLE_ROUNDS:
+                raise MusterError(
+                    f"{MAX_IDLE_ROUNDS} rounds in a row were void or learned nothing: "
+                    f"see {swarm.home(0)}"
+                )
 
     async def play(self, number: int) -> None:
         """Let the chain run to the end of this round, and collect its record if it has one."""

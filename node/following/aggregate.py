@@ -16,15 +16,17 @@ class Aggregate:
     def __init__(self, record: Signed[Record], database: Database) -> None:
         self.record, self.round, self.digests = record, record.body.round, record.body.aggregate
         self._database = database
+        self._here: set[int] = set()
         self._changed = asyncio.Condition()
         self.filling = True
         """False once the all-reduce is over, and no more pieces are to be expected from it."""
 
-    def missing(self) -> list[int]:
-        return [index for index in range(len(self.digests)) if not self._has(index)]
-
-    def _has(self, index: int) -> bool:
-        return self._database.has_piece(self.digests[index])
+    async def missing(self) -> list[int]:
+        """Look on the disk, where pieces may be left from before a restart."""
+        lacking = set(await asyncio.to_thread(self._database.lacking, self.digests))
+        self._here |= {index for index, digest in enumerate(self.digests) if digest not in lacking}
+        await self._notify()
+        return [index for index in range(len(self.digests)) if index not in self._here]
 
     def find(self, digest: str) -> bytes | None:
         return self._database.find_piece(digest)
@@ -32,8 +34,9 @@ class Aggregate:
     def read(self, digest: str) -> bytes:
         return self._database.piece(digest)
 
-    async def add(self, piece: bytes) -> None:
+    async def add(self, index: int, piece: bytes) -> None:
         await asyncio.to_thread(self._database.add_pieces, [piece], self.round, True)
+        self._here.add(index)
         await self._notify()
 
     async def stop_filling(self) -> None:
@@ -47,5 +50,5 @@ class Aggregate:
     async def wait_for(self, index: int) -> bool:
         """True when this piece is here. False if the all-reduce ends without it."""
         async with self._changed:
-            await self._changed.wait_for(lambda: self._has(index) or not self.filling)
-        return self._has(index)
+            await self._changed.wait_for(lambda: index in self._here or not self.filling)
+        return index in self._here

@@ -66,7 +66,7 @@ class Follower:
     async def read_tallies(self) -> int:
         """Bring `decided` up to date from the chain alone. Returns the block that this holds at."""
         block = await self.chain.head(fresh=True)
-        if self.run.ends_by(self.decided.round):
+        if self.head.final or self.run.ends_by(self.decided.round):
             return block
         last = self.run.round_at(block).number - 1
         decision = await newest_decision(self.chain, self.run, last, self._known_through)

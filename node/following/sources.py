@@ -61,7 +61,7 @@ class Sources:
         about_that_round = (body.run, body.round) == (self.run.id, pointer.round)
         if not about_that_round or body.parent_round >= body.round:
             raise Malformed(f"the record decided in round {pointer.round} is not about that round")
-        self.database.add_document(record, body.round)
+        await asyncio.to_thread(self.database.add_document, record, body.round)
         return record
 
     async def complete_aggregate(self, record: Record) -> None:
@@ -73,7 +73,7 @@ class Sources:
             )
             pieces = (bundle[digest] for digest in record.aggregate if digest in bundle)
             await asyncio.to_thread(self.database.add_pieces, pieces, record.round, True)
-            if not all(map(self.database.has_piece, record.aggregate)):
+            if await asyncio.to_thread(self.database.lacking, record.aggregate):
                 raise Malformed(f"{repo} holds a wrong aggregate for round {record.round}")
 
         try:
@@ -107,10 +107,15 @@ class Sources:
         index = parse(Index, await self._fetcher.piece(record.state, holders))
         state = await asyncio.to_thread(State.unfilled, Layout(index.shapes), self.folder.allocator)
 
-        async def fill(number: int, chunk: bytes) -> None:
-            state.fill(number, chunk)
+        places: dict[str, list[int]] = {}  # Chunks can be equal, as those of a zero momentum are.
+        for number, digest in enumerate(index.chunks):
+            places.setdefault(digest, []).append(number)
 
-        await self._fetcher.pieces(index.chunks, holders, fill)
+        async def fill(digest: str, chunk: bytes) -> None:
+            for number in places[digest]:
+                await asyncio.to_thread(state.fill, number, chunk)
+
+        await self._fetcher.each_piece(places, holders, fill)
         return state
 
     def _holders(self, record: Record) -> list[str]:

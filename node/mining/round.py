@@ -55,10 +55,10 @@ class Miner:
         await self.chain.wait(now.commit)
 
         # 2. Deliver the update to a validator. Training goes on meanwhile, if the run overlaps.
-        overlap = [self.training.await_overlap(now)] if self.training else []
-        await together(self._deliver(now), *overlap)
-
         # 3. The validators judge the updates, and vote on a record that says what they add up to.
+        # In that time the miners fetch from each other the pieces that each will have to reduce.
+        overlap = [self.training.await_overlap(now)] if self.training else []
+        await together(self._deliver_and_prepare(now), *overlap)
         await self.chain.wait(now.tally)
 
         # 4. All-reduce the accepted updates, and apply the result. The validators have computed it
@@ -77,19 +77,22 @@ class Miner:
                 training.start_overlap(now, manifest.body)
                 await self.submitter.commit(now, manifest)
 
-    async def _deliver(self, now: Round) -> None:
-        """Send every validator a heartbeat, and one of them the update."""
+    async def _deliver_and_prepare(self, now: Round) -> None:
+        """Send every validator a heartbeat and one the update. Then prepare the all-reduce."""
         subnet = await self.chain.subnet(now.commit)
         await self.peers.refresh()
-        validators, accusations = self.peers.other_validators(subnet), self.all_reduce.accusations
-        heartbeat = self.heartbeats.sender(now.number, self._presence(), validators, accusations)
-        tasks = {"reporting": heartbeat}
-        if manifest := self.submitter.release(now, subnet):
-            tasks["delivering"] = lambda: self.delivery.deliver(manifest, validators)
+        manifest = await self.submitter.release(now, subnet)
         with phase(self.emit, now.number, Phase.DELIVERING):
-            await before_deadline(self.chain, self.emit, now.deliver, tasks)
+            upload = [self.delivery.deliver(now, subnet, manifest)] if manifest else []
+            await together(self._report(now, subnet), *upload)
         if manifest:
             await self._connect_if_unreachable(now, subnet)
+        await self.all_reduce.prepare(now, subnet)
+
+    async def _report(self, now: Round, subnet: Subnet) -> None:
+        validators, accusations = self.peers.other_validators(subnet), self.all_reduce.accusations
+        send = self.heartbeats.sender(now.number, self._presence(), validators, accusations)
+        await before_deadline(self.chain, self.emit, now.deliver, {"reporting": send})
 
     async def _connect_if_unreachable(self, now: Round, subnet: Subnet) -> None:
         """In the all-reduce, other miners fetch pieces of this one's update.

@@ -81,7 +81,8 @@ class Submitter:
             model.submission = None  # Committing what cannot be delivered would earn a FAIL.
             raise
         self._manifest = submission.manifest
-        if self.publisher and self.run.rules(now.number).spec.is_checkpoint(now.number):
+        rules = self.run.rules(now.number)
+        if self.publisher and rules.spec.is_checkpoint(rules.progress(model.head)):
             own = replace(model.state, weights=submission.weights)
             self.publisher.publish_checkpoint(model.head, own, submission.manifest.body.claim)
         return self._manifest
@@ -92,7 +93,7 @@ class Submitter:
         if await before_deadline(self.chain, self.emit, now.commit, write):
             self.emit(Committed(now.number, manifest.digest, steps_in(manifest.body.claim)))
 
-    def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
+    async def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
         """Let peers fetch the update, now that it is too late for them to commit to a copy.
 
         `subnet` is that of the commit block. Returns the manifest, if its digest stands there.
@@ -105,5 +106,5 @@ class Submitter:
             advice = f"training will stop {self._lead(now)} blocks before the next"
             self.emit(Trouble("committing", f"the commitment missed the deadline; {advice}"))
             return None
-        self.database.add_document(manifest, now.number)
+        await asyncio.to_thread(self.database.add_document, manifest, now.number)
         return manifest

@@ -53,6 +53,7 @@ class _Metrics(Collector):
             ("reachable", "1 if a validator could dial this node.", status["reachable"]),
             ("round", "The round in progress.", status["round"]),
             ("decided_round", "The newest round that was applied.", status["decided_round"]),
+            ("progress_rounds", "The run's rounds that are used up.", status["progress"]),
             ("phase", "1 for the current phase.", {p: p is board.phase for p in Phase}, "phase"),
             ("held_out_loss", "Of the agreed state, in nats.", status["loss"]),
             ("training_loss", "Over the latest local steps, in nats.", status["training_loss"]),

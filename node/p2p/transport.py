@@ -25,7 +25,7 @@ from node.protocol.commitment import Address
 from node.protocol.errors import Malformed, Unavailable, printable
 
 PROTOCOL = "/muster/call/1"
-CALLS_PER_PEER = 8
+CALLS_PER_PEER = 24
 IDLE_SECONDS = 0.25
 _DONE, _MORE = b"\1", b"\2"
 _FAILURES = (OSError, EOFError, Malformed, ControlFailure, DispatchFailure, P2PDaemonError)

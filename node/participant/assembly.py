@@ -44,10 +44,13 @@ from node.runtime.tasks import beside, together
 from node.store.database import Database
 from node.store.deny import DenyList
 from node.store.folder import Folder
+from node.validating.deadline import Deadline
+from node.validating.gathering import Gathering
 from node.validating.inbox import Inbox
 from node.validating.proposals import Proposals
 from node.validating.round import Validator
 from node.validating.sharing import Sharing
+from node.validating.stock import Stock
 from node.validating.weights import WeightSetter
 
 
@@ -80,7 +83,7 @@ class Equipment:
 
 @dataclass(frozen=True)
 class Conduct:
-    """The classes that a miner is built from. An adversary replaces some of them."""
+    """The classes that a node is built from. An adversary replaces some of them."""
 
     model: type[LocalModel] = LocalModel
     training: type[Training] = Training
@@ -88,6 +91,9 @@ class Conduct:
     delivery: type[Delivery] = Delivery
     all_reduce: type[AllReduce] = AllReduce
     miner: type[Miner] = Miner
+    service: type[Service] = Service
+    sharing: type[Sharing] = Sharing
+    deadline: type[Deadline] = Deadline
 
 
 class Participant:
@@ -112,7 +118,9 @@ class Participant:
             genesis=equipment.genesis,
             verify=io.verify,
         )
-        self.service = Service(self.peers, io.database, lambda: self.follower.state, config.secrets)
+        self.service = conduct.service(
+            self.peers, io.database, lambda: self.follower.state, config.secrets
+        )
         self._announcer = Announcer(run, io.chain, hotkey)
         self._heartbeats = Heartbeats(run.id, io.signer, self.peers)
         self._publisher = Publisher(
@@ -137,7 +145,8 @@ class Participant:
             emit=io.emit,
         )
         self.training = self._training(equipment, conduct)
-        self.role = self._validator(equipment.judge) if equipment.judge else self._miner(conduct)
+        judge = equipment.judge
+        self.role = self._validator(judge, conduct) if judge else self._miner(conduct)
 
     async def take_part(
         self, identity: Commitment, while_playing: AbstractContextManager[None] | None = None
@@ -224,6 +233,7 @@ class Participant:
             run=run,
             chain=io.chain,
             peers=peers,
+            follower=self.follower,
             database=io.database,
             signer=io.signer,
             verify=io.verify,
@@ -231,7 +241,12 @@ class Participant:
         )
         self.service.handlers[Method.REDUCED] = all_reduce.serve
         delivery = conduct.delivery(
-            peers=peers, database=io.database, verify=io.verify, emit=io.emit
+            run=run,
+            chain=io.chain,
+            peers=peers,
+            database=io.database,
+            verify=io.verify,
+            emit=io.emit,
         )
         return conduct.miner(
             run=run,
@@ -246,7 +261,7 @@ class Participant:
             emit=io.emit,
         )
 
-    def _validator(self, judge: Judge) -> Validator:
+    def _validator(self, judge: Judge, conduct: Conduct) -> Validator:
         run, io, follower = self._run, self._io, self.follower
         new_fetcher = partial(Fetcher, run, self.peers, io.database, io.verify)
         inbox = Inbox(
@@ -257,10 +272,13 @@ class Participant:
             signer=io.signer,
             verify=io.verify,
         )
-        self.service.handlers |= inbox.handlers
-        sharing = Sharing(
-            run=run, chain=io.chain, inbox=inbox, database=io.database, new_fetcher=new_fetcher
+        sharing = conduct.sharing(
+            chain=io.chain, peers=self.peers, inbox=inbox, new_fetcher=new_fetcher
         )
+        gathering = Gathering(run=run, chain=io.chain, new_fetcher=new_fetcher)
+        deadline = conduct.deadline(run=run, chain=io.chain, peers=self.peers, judge=judge)
+        self.service.handlers |= inbox.handlers
+        self.service.handlers |= {Method.HOLDINGS: sharing.serve, Method.REACH: deadline.serve}
         weights = WeightSetter(
             run=run,
             chain=io.background_chain,
@@ -270,15 +288,16 @@ class Participant:
             emit=io.emit,
         )
 
-        def new_proposals(now: Round, subnet: Subnet) -> Proposals:
+        def new_proposals(now: Round, subnet: Subnet, stock: Stock) -> Proposals:
             return Proposals(
                 now=now,
                 subnet=subnet,
                 parent=follower.head,
                 state=follower.state,
                 judge=judge,
-                inbox=inbox,
-                sharing=sharing,
+                stock=stock,
+                gathering=gathering,
+                deadline=deadline,
                 new_fetcher=new_fetcher,
                 chain=io.chain,
                 database=io.database,
@@ -298,6 +317,7 @@ class Participant:
             heartbeats=self._heartbeats,
             inbox=inbox,
             sharing=sharing,
+            gathering=gathering,
             new_proposals=new_proposals,
             announcer=self._announcer,
             publisher=self._publisher,

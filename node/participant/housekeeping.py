@@ -24,9 +24,9 @@ class Housekeeping:
     """If so, an aggregate is kept until it is on the Hub."""
     emit: Emit
 
-    def drop_void_rounds(self, now: int) -> None:
+    async def drop_void_rounds(self, now: int) -> None:
         """Drop what was stored for rounds that decided nothing, but for the most recent one."""
-        self.database.drop_void(self.follower.decided.round, now - 1)
+        await asyncio.to_thread(self.database.drop_void, self.follower.decided.round, now - 1)
 
     async def save_and_prune(self) -> None:
         newest, config = self.follower.head.round, self.config

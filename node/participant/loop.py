@@ -15,7 +15,7 @@ from node.peers.announcer import Announcer
 from node.peers.calls import Peers
 from node.protocol.commitment import Commitment
 from node.protocol.run import Run
-from node.protocol.schedule import Round
+from node.protocol.schedule import KEPT_BLOCKS, Round
 from node.runtime.ports import Chain
 from node.runtime.reports import SETBACKS, phase
 from node.runtime.retries import patiently, retried
@@ -71,14 +71,16 @@ class RoundLoop:
         follower = self.follower
         now = self.run.round_at(await follower.read_tallies())
         with phase(self.emit, now.number, Phase.SYNCING):
-            self.housekeeping.drop_void_rounds(now.number)
+            await self.housekeeping.drop_void_rounds(now.number)
             await self.announcer.announce(identity, follower.decided)
             await self.peers.refresh()
             await self._catch_up(now)
         self.emit(Synced(follower.in_sync))
         if follower.head.final:
             return
-        if await self.chain.head() < now.tally and not self.run.ends_by(follower.decided.round):
+        # Late in a long round, the chain has pruned the commit block, and it cannot be joined.
+        in_time = await self.chain.head() < min(now.tally, now.commit + KEPT_BLOCKS)
+        if in_time and not self.run.ends_by(follower.decided.round):
             play = self.role.play(now, self.new_sources())
         else:
             play = self.chain.wait(now.tally)

@@ -12,7 +12,7 @@ from node.protocol.messages import Manifest, max_manifest_bytes
 from node.protocol.run import Run
 from node.protocol.wire import Document, Signed, Verify, digest_of, is_document, unseal
 from node.reduce.exchange import exchange_for
-from node.runtime.tasks import each, end
+from node.runtime.tasks import PARALLEL, each, end
 from node.store.database import Database
 
 T = TypeVar("T")
@@ -52,22 +52,23 @@ class Fetcher:
     async def piece(self, digest: str, holders: Sequence[str]) -> bytes:
         return (await self._piece(digest, holders, None))[1]
 
-    async def pieces(
+    async def each_piece(
         self,
         digests: Iterable[str],
         holders: Sequence[str],
-        keep: Callable[[int, bytes], Awaitable[object]],
+        keep: Callable[[str, bytes], Awaitable[object]],
         max_bytes: int | None = None,
+        parallel: int = PARALLEL,
     ) -> None:
-        """Give each piece to `keep` with its position. Whoever answered last is asked first."""
+        """Give each piece to `keep` with its digest. Whoever answered last is asked first."""
         order = list(holders)
 
-        async def fetch(wanted: tuple[int, str]) -> None:
-            hotkey, data = await self._piece(wanted[1], order, max_bytes)
+        async def fetch(digest: str) -> None:
+            hotkey, data = await self._piece(digest, order, max_bytes)
             order.insert(0, order.pop(order.index(hotkey)))
-            await keep(wanted[0], data)
+            await keep(digest, data)
 
-        await each(enumerate(digests), fetch)
+        await each(digests, fetch, parallel)
 
     async def store_pieces(
         self,
@@ -79,11 +80,11 @@ class Fetcher:
         """Put the missing pieces on disk. Those that arrive stay there, even if the rest fail."""
         database, exchange = self._database, exchange_for(self._run, round_number)
 
-        async def store(_: int, data: bytes) -> None:
+        async def store(_: str, data: bytes) -> None:
             await asyncio.to_thread(database.add_pieces, [data], round_number, aggregate)
 
         missing = await asyncio.to_thread(database.lacking, list(digests))
-        await self.pieces(
+        await self.each_piece(
             missing, holders, store, exchange.largest if aggregate else max(exchange.sizes)
         )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from node.protocol.messages import Manifest
 from node.protocol.record import Finding, Head
 from node.protocol.rules import Rules
+from node.protocol.turns import EVERY_TURN
 from node.reduce.exchange import Exchange, exchange_for
 from node.reduce.state import State
 
@@ -29,6 +30,8 @@ class RoundInputs:
     block_hashes: Mapping[int, str]
     """The hash of each block that the updates claim."""
     accusations: tuple[str, ...] = ()
+    reach: int = EVERY_TURN
+    """Updates whose turn is this or later are not probed, for lack of time."""
 
     @property
     def rules(self) -> Rules:

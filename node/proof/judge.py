@@ -1,7 +1,7 @@
 """Drafts a round's record from its updates, and checks another validator's."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
@@ -15,9 +15,14 @@ from node.protocol.reasons import Reason, Status
 from node.protocol.record import Finding, Outcome, Record
 from node.protocol.rules import Trial, check_record
 from node.protocol.run import Run
+from node.protocol.turns import EVERY_TURN, reach_of, turn_of
+from node.protocol.v1 import figures as v1_figures
+from node.protocol.v2 import figures as v2_figures
 from node.protocol.wire import Verify, digest_of
 from node.reduce.exchange import Part
 from node.reduce.state import State
+
+Probe = v1_figures.Probe | v2_figures.Probe
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,26 @@ class Judge:
         self._verify = verify
         self._trials: LRUCache[tuple[str, str], Trial] = LRUCache(maxsize=16)
         """By the round's seed and the new state's digest, as most proposals lead to one state."""
+        # What is known of one round's updates, so that checking a proposal repeats little.
+        self._round = "", ""
+        self._norms: dict[str, int | Reason] = {}
+        self._probes: LRUCache[tuple[str | None, ...], dict[str, Probe]] = LRUCache(maxsize=16)
+        """By the set of well-formed updates, on which probes depend. So a proposal with another
+        set does not cost a validator the probes of its own."""
+
+    def probe_in_turns(self, inputs: RoundInputs) -> Generator[int, None, None]:
+        """Probes one update at each step, and gives the reach so far. The caller may stop early.
+
+        `draft` and `check` then find those probes done.
+        """
+        findings = self._examine(inputs)
+        turns = [
+            turn_of(inputs.parent, inputs.block_hash, f.hotkey) for f in _queue(inputs, findings)
+        ]
+        reaches = iter([*turns, EVERY_TURN])
+        yield next(reaches)
+        for _ in self._probe(inputs, findings):
+            yield next(reaches)
 
     def draft(self, inputs: RoundInputs, signer: str) -> Draft:
         return self._conclude(inputs, self._findings(inputs), signer, None)
@@ -52,6 +77,8 @@ class Judge:
     def check(self, inputs: RoundInputs, proposal: Record) -> Draft:
         """Raises Malformed unless the measurements match ours and all else follows from them."""
         theirs = [entry.finding for entry in proposal.entries]
+        if inputs.rules.shares:
+            inputs = replace(inputs, reach=reach_of(inputs.parent, proposal))
         inputs.rules.check_findings(theirs, self._findings(inputs))
         trial = Trial(proposal.trial_loss, proposal.loss_rise)
         draft = self._conclude(inputs, theirs, proposal.signer, trial)
@@ -62,15 +89,54 @@ class Judge:
         return {convict(inputs.parent, each, self._verify) for each in inputs.accusations}
 
     def _findings(self, inputs: RoundInputs) -> list[Finding]:
-        submitters = [f.hotkey for f in inputs.arrivals if f.manifest]
-        left_out = inputs.rules.exclusions(
-            inputs.parent, inputs.block_hash, submitters, self._convicts(inputs)
-        )
-        findings = [_check_form(inputs, f, left_out.get(f.hotkey)) for f in inputs.arrivals]
-        sound = [finding for finding in findings if finding.norm]
-        taken = self._prober.probe_all(inputs, sound, sound)
-        probes = {finding.hotkey: probe for finding, probe in zip(sound, taken, strict=True)}
+        findings = self._examine(inputs)
+        probes = {finding.hotkey: probe for finding, probe in self._probe(inputs, findings)}
         return [f.model_copy(update={"probe": probes.get(f.hotkey)}) for f in findings]
+
+    def _examine(self, inputs: RoundInputs) -> list[Finding]:
+        """The findings without their probes. One with a norm and no obstacle is to be probed."""
+        parent, rules, seed = inputs.parent, inputs.rules, inputs.block_hash
+        if self._round != (seed, parent.digest):
+            self._round = seed, parent.digest
+            self._norms.clear()
+            self._probes.clear()
+        submitters = [f.hotkey for f in inputs.arrivals if f.manifest]
+        left_out = rules.exclusions(parent, seed, submitters, self._convicts(inputs))
+        findings = [self._check_form(inputs, f, left_out.get(f.hotkey)) for f in inputs.arrivals]
+        sound = [finding for finding in findings if finding.norm]
+        late = (f.hotkey for f in sound if turn_of(parent, seed, f.hotkey) >= inputs.reach)
+        unprobed = dict.fromkeys(late, Reason.OUT_OF_TIME) | rules.passed_over(parent, seed, sound)
+        return [_stopped(f, unprobed[f.hotkey]) if f.hotkey in unprobed else f for f in findings]
+
+    def _check_form(
+        self, inputs: RoundInputs, arrival: Finding, exclusion: Reason | None
+    ) -> Finding:
+        """The finding with the update's claim and norm, or with why it cannot be probed."""
+        if not (digest := arrival.manifest):
+            return arrival
+        if exclusion:
+            return _stopped(arrival, exclusion)
+        if arrival.obstacle or not (manifest := inputs.manifests.get(digest)):
+            return _stopped(arrival, arrival.obstacle or Reason.UNDELIVERED)
+        if fault := inputs.rules.manifest_fault(inputs.parent, arrival, manifest):
+            return _stopped(arrival, fault)
+        if digest not in self._norms:
+            self._norms[digest] = inputs.exchange.inspect(manifest.pieces, inputs.read)
+        if isinstance(norm := self._norms[digest], Reason):
+            return _stopped(arrival, norm)
+        return arrival.model_copy(update={"claim": manifest.claim, "norm": norm})
+
+    def _probe(
+        self, inputs: RoundInputs, findings: Sequence[Finding]
+    ) -> Iterator[tuple[Finding, Probe]]:
+        sound, queue = [finding for finding in findings if finding.norm], _queue(inputs, findings)
+        known = self._probes.setdefault(tuple(finding.manifest for finding in sound), {})
+        wanted = [finding for finding in queue if finding.hotkey not in known]
+        fresh: Iterator[Probe] = self._prober.probe_all(inputs, sound, wanted)
+        for finding in queue:
+            if finding.hotkey not in known:
+                known[finding.hotkey] = next(fresh)
+            yield finding, known[finding.hotkey]
 
     def _conclude(
         self,
@@ -106,6 +172,7 @@ class Judge:
                 outcome = Outcome.ROLLED_BACK
                 state = State.at_rest(state.layout, inputs.state.weights, state.allocator)
         claimed = {stretch.block for finding in findings for stretch in finding.claim}
+        totals = rules.run_totals(parent, verdicts.entries, outcome)
         record = Record(
             format=rules.record_format,
             run=parent.run.id,
@@ -125,6 +192,8 @@ class Judge:
             loss_rise=trial.rise,
             loss=trial.held_out_loss if outcome is Outcome.APPLIED else parent.loss,
             state=state.digest,
+            learned=totals.learned,
+            waste=totals.waste,
         )
         return Draft(record, pieces, state)
 
@@ -134,20 +203,13 @@ class Judge:
         return self._trials[key]
 
 
-def _check_form(inputs: RoundInputs, arrival: Finding, exclusion: Reason | None) -> Finding:
-    """The finding with the update's claim and norm, or with the reason why it cannot be probed."""
+def _stopped(finding: Finding, reason: Reason) -> Finding:
+    return finding.model_copy(update={"obstacle": reason})
 
-    def stopped(reason: Reason) -> Finding:
-        return arrival.model_copy(update={"obstacle": reason})
 
-    if not arrival.manifest:
-        return arrival
-    if exclusion:
-        return stopped(exclusion)
-    if arrival.obstacle or not (manifest := inputs.manifests.get(arrival.manifest)):
-        return stopped(arrival.obstacle or Reason.UNDELIVERED)
-    if fault := inputs.rules.manifest_fault(inputs.parent, arrival, manifest):
-        return stopped(fault)
-    if isinstance(norm := inputs.exchange.inspect(manifest.pieces, inputs.read), Reason):
-        return stopped(norm)
-    return arrival.model_copy(update={"claim": manifest.claim, "norm": norm})
+def _queue(inputs: RoundInputs, findings: Sequence[Finding]) -> list[Finding]:
+    """The updates that are to be probed, in the order of their turns."""
+    due = (finding for finding in findings if finding.norm and not finding.obstacle)
+    return sorted(
+        due, key=lambda finding: turn_of(inputs.parent, inputs.block_hash, finding.hotkey)
+    )

@@ -32,6 +32,10 @@ class Method(StrEnum):
     PUT = "put"
     REDUCED = "reduced"
     """Ask for a piece of a record's aggregate, and wait a while if it is being made."""
+    HOLDINGS = "holdings"
+    """Ask a validator which updates of round `index` it holds in full."""
+    REACH = "reach"
+    """Ask a validator how far its judging of round `index` got by the deadline."""
     DIAL_BACK = "dial-back"
     """Ask for a new connection to the address on chain. The answer is a byte: 1 if it worked."""
 

@@ -1,7 +1,7 @@
 """The signed statements that nodes make to each other."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
@@ -83,4 +83,13 @@ class Heartbeat(Document):
     kind = "heartbeat"
     max_bytes = 16 << 10
     presence: Presence
+    accusations: Accusations = ()
+
+
+class Holdings(Model):
+    """What one validator tells another about a round's arrivals. It is checked by fetching them."""
+
+    max_bytes: ClassVar[int] = 64 << 10
+    uids: Annotated[tuple[Count, ...], Field(fail_fast=True)]
+    """Those whose update it holds in full."""
     accusations: Accusations = ()

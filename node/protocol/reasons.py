@@ -33,6 +33,9 @@ class Reason(StrEnum):
     BANNED = "banned"
     PROBATION = "probation"
     OVER_CAP = "over_cap"
+    OUT_OF_TIME = "out_of_time"
+    TOO_FEW_MINERS = "too_few_miners"
+    BACKED_OFF = "backed_off"
     NO_SUBMISSION = "no_submission"
     PAUSED = "paused"
     SYNCING = "syncing"
@@ -127,6 +130,21 @@ MEANINGS: dict[Reason, Meaning] = {
         Status.NON_PARTICIPATING,
         "There were more updates than a round judges, and this one was not drawn.",
         "Nothing: the rounds in which it is drawn pay for the others.",
+    ),
+    Reason.OUT_OF_TIME: Meaning(
+        Status.NON_PARTICIPATING,
+        "The validators' time ran out before this update's turn. Who waits longest goes first.",
+        "Nothing. The run needs faster validators, or a longer schedule.judge_blocks.",
+    ),
+    Reason.TOO_FEW_MINERS: Meaning(
+        Status.NON_PARTICIPATING,
+        "Fewer miners delivered an update than the run asks for, so it waits.",
+        "Keep the node running: the run goes on once scoring.min_miners take part.",
+    ),
+    Reason.BACKED_OFF: Meaning(
+        Status.FAIL,
+        "Several updates in a row were missing or of no use, so the hotkey sits out a few rounds.",
+        "Remove the cause that the earlier rounds name. It is no ban: one good update ends it.",
     ),
     Reason.NO_SUBMISSION: Meaning(
         Status.NON_PARTICIPATING,

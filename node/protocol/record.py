@@ -53,8 +53,8 @@ class Finding(Model):
     @property
     def examined(self) -> bool:
         """Whether the verdict rests on the update's own bytes."""
-        unread = {*MISSING, Reason.BANNED, Reason.OVER_CAP}
-        return self.manifest is not None and self.obstacle not in unread
+        unread = {*MISSING, Reason.BANNED, Reason.BACKED_OFF, Reason.OVER_CAP}
+        return self.manifest is not None and (self.norm > 0 or self.obstacle not in unread)
 
 
 class Verdict(Model):
@@ -81,6 +81,15 @@ class Entry(Model):
 
     finding: Finding
     verdict: Verdict
+
+
+class Waste(Model):
+    """How a hotkey has lately wasted the validators' time."""
+
+    rounds: Count
+    """Its updates in a row that were missing or of no use."""
+    until: Count
+    """The last round that it sits out."""
 
 
 class Outcome(StrEnum):
@@ -118,6 +127,9 @@ class Record(Document):
     """From protocol 2 on, how far the aggregate raises the loss of a freshly drawn sample."""
     loss: Count
     state: Digest
+    learned: Count | None = absent_unless_set()
+    """From protocol 2 on, how many rounds so far have changed the weights."""
+    waste: dict[Hotkey, Waste] = absent_unless_set({})
 
     @model_validator(mode="after")
     def _figures_are_of_its_format(self) -> Self:
@@ -133,6 +145,11 @@ class Record(Document):
     @property
     def parent_pointer(self) -> Pointer:
         return Pointer(self.parent_round, self.parent)
+
+    @property
+    def progress(self) -> int:
+        """In protocol 1 every round uses up one of the run's. Later, only one that learns does."""
+        return self.round if self.learned is None else self.learned
 
     @property
     def accepted(self) -> list[Entry]:
@@ -178,8 +195,24 @@ class Head:
         return self.record.body.standings if self.record else {}
 
     @property
+    def waste(self) -> dict[str, Waste]:
+        return self.record.body.waste if self.record else {}
+
+    @property
+    def progress(self) -> int:
+        """How many of the run's `rounds` are used up."""
+        return self.record.body.progress if self.record else 0
+
+    @property
     def final(self) -> bool:
-        return self.run.ends_by(self.round)
+        return self.progress >= self.run.rules(self.round).spec.rounds
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether validators publish this state. A round that the run waited in adds none."""
+        rules = self.run.rules(self.round)
+        applied = self.record is not None and self.record.body.outcome is Outcome.APPLIED
+        return (applied or not rules.waits) and rules.spec.is_checkpoint(self.progress)
 
     def standing(self, hotkey: str, registered: int, kind: type[S]) -> S:
         """A new registration starts from nothing, except that it does not end a ban."""

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from node.protocol.errors import Malformed
 from node.protocol.messages import Manifest
 from node.protocol.reasons import Reason
-from node.protocol.record import Entry, Finding, Head, Record, Standing
+from node.protocol.record import Entry, Finding, Head, Outcome, Record, Standing, Waste
 from node.protocol.spec import RunSpec
 
 
@@ -19,6 +19,14 @@ class Verdicts:
     entries: tuple[Entry, ...]
     standings: dict[str, Standing]
     norm: int
+
+
+@dataclass(frozen=True)
+class RunTotals:
+    """The running totals beside the standings. Protocol 1 keeps none."""
+
+    learned: int | None = None
+    waste: dict[str, Waste] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,10 @@ class Rules(ABC):
     """The settings that hold in this round."""
     round: int
     record_format: ClassVar[int] = 1
+    shares: ClassVar[bool] = False
+    """Whether validators agree on what arrived before they judge, and judge against a deadline."""
+    waits: ClassVar[bool] = False
+    """Whether only the rounds that change the weights count towards the run's length."""
 
     def most_steps(self, parent: Head) -> int:
         """The most steps that an update may claim. Void rounds since the parent add theirs."""
@@ -49,7 +61,20 @@ class Rules(ABC):
     def learning_rate(self, parent: Head, steps_taken: int) -> float:
         """The rate of a miner's next step, after this many on top of the parent's state."""
         training = self.spec.training
-        return training.rate(parent.round * training.inner_steps + steps_taken, self.spec.rounds)
+        return training.rate(parent.progress * training.inner_steps + steps_taken, self.spec.rounds)
+
+    def progress(self, parent: Head) -> int:
+        """How many of the run's `rounds` are used up if this round learns."""
+        return parent.progress + 1 if self.waits else self.round
+
+    def passed_over(
+        self, parent: Head, block_hash: str, sound: Sequence[Finding]
+    ) -> dict[str, Reason]:
+        """The hotkeys whose well-formed updates are not probed, however much time there is."""
+        return {}
+
+    def run_totals(self, parent: Head, entries: Sequence[Entry], outcome: Outcome) -> RunTotals:
+        return RunTotals()
 
     @abstractmethod
     def oldest_block(self, parent: Head, hotkey: str, registered: int) -> int:
@@ -84,6 +109,6 @@ class Rules(ABC):
 
 def check_record(theirs: Record, ours: Record) -> None:
     """`ours` was derived from their findings, so the two must be equal."""
-    for field in Record.model_fields:
-        if getattr(theirs, field) != getattr(ours, field):
-            raise Malformed(f"the field '{field}' does not follow from its findings")
+    for name in Record.model_fields:
+        if getattr(theirs, name) != getattr(ours, name):
+            raise Malformed(f"the field '{name}' does not follow from its findings")

@@ -58,8 +58,8 @@ class Run:
         return self.spec.schedule.round_at(block)
 
     def ends_by(self, round_number: int) -> bool:
-        """Whether a record of this round is the run's last."""
-        return round_number >= self.spec.rounds
+        """Whether any record of this round is the run's last. If not, `Head.final` can tell."""
+        return not self.rules(round_number).waits and round_number >= self.spec.rounds
 
 
 def tag(run_id: str, round_number: int, step: int = 0) -> str:

@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 from math import ceil
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from node.protocol.commitment import MAX_BYTES
-from node.protocol.wire import Model
+from node.protocol.wire import Model, absent_unless_set
 
 # Subtensor's limits.
 EPOCH_BLOCKS = 360
 COMMITMENT_BUDGET = 3100
 KEPT_BLOCKS = 256
 
+LEAST_SHARE_BLOCKS = 8
+"""Each half of sharing must cover asking a validator, giving up on it, and asking another."""
 WRITES_PER_ROUND = 3  # A validator that trains: its manifest, its vote and one change of vote.
 
 
@@ -27,10 +29,24 @@ class Round:
     """The manifest digests that stand on chain at this block are the submissions."""
     deliver: int
     """The updates must have reached a validator by this block."""
+    shared: int
+    """Validators get updates from each other until this block. In protocol 1 it is `deliver`."""
+    judged: int
+    """No probe that ends later counts. In protocol 1 it is `deliver`, and binds nobody."""
     slots: tuple[int, ...]
     """The block at which each validator's proposal is read, in the order of their ranks."""
     tally: int
     """The votes that stand on chain at this block decide the round, and the next one opens."""
+
+    @property
+    def confirm(self) -> int:
+        """A miner makes sure now that its update has spread, while it can still upload it again."""
+        return self.commit + 2 * (self.deliver - self.commit) // 3
+
+    @property
+    def offered(self) -> int:
+        """A validator insists only on what it held at this block, half-way through sharing."""
+        return (self.deliver + self.shared) // 2
 
     @property
     def mid_training(self) -> int:
@@ -44,13 +60,26 @@ class Schedule(Model):
     start_block: int | None = Field(None, ge=0)
     train_blocks: int = Field(60, ge=2)
     deliver_blocks: int = Field(12, ge=2)
+    share_blocks: Annotated[int, Field(ge=0)] = absent_unless_set(0)
+    judge_blocks: Annotated[int, Field(ge=0)] = absent_unless_set(0)
+    """These two phases are protocol 2's. A spec that does not size them gets `with_new_phases`."""
     slot_blocks: int = Field(7, ge=2)
     slots: int = Field(3, ge=1, le=16)
     lead_blocks: int = Field(5, ge=1)
 
     @property
     def round_blocks(self) -> int:
-        return self.train_blocks + self.deliver_blocks + (self.slots + 1) * self.slot_blocks
+        arriving, voting = (
+            self.deliver_blocks + self.share_blocks,
+            (self.slots + 1) * self.slot_blocks,
+        )
+        return self.train_blocks + arriving + self.judge_blocks + voting
+
+    def with_new_phases(self) -> "Schedule":
+        """Sharing gets as long as a first upload has, and judging as long as a slot."""
+        share = self.share_blocks or max(LEAST_SHARE_BLOCKS, 2 * self.deliver_blocks // 3)
+        phases = {"share_blocks": share, "judge_blocks": self.judge_blocks or self.slot_blocks}
+        return self.model_copy(update=phases)
 
     @model_validator(mode="after")
     def _fits_the_chain(self) -> Self:
@@ -61,9 +90,14 @@ class Schedule(Model):
                 f"rounds of {self.round_blocks} blocks would exceed the chain's commitment budget; "
                 f"make them at least {shortest} blocks long"
             )
-        if self.round_blocks - self.train_blocks >= KEPT_BLOCKS:
+        if 0 < self.share_blocks < LEAST_SHARE_BLOCKS:
+            raise ValueError(f"share_blocks must be at least {LEAST_SHARE_BLOCKS}")
+        phases, blocks = "delivery and voting", self.round_blocks - self.train_blocks
+        if self.share_blocks:
+            phases, blocks = "delivery and sharing", self.deliver_blocks + self.share_blocks
+        if blocks >= KEPT_BLOCKS:
             raise ValueError(
-                f"delivery and voting must take under {KEPT_BLOCKS} blocks, "
+                f"{phases} must take under {KEPT_BLOCKS} blocks, "
                 "after which the chain forgets the submissions"
             )
         if self.lead_blocks >= self.train_blocks:
@@ -74,8 +108,11 @@ class Schedule(Model):
         opens = (self.start_block or 0) + (number - 1) * self.round_blocks
         commit = opens + self.train_blocks
         deliver = commit + self.deliver_blocks
-        slots = tuple(deliver + (rank + 1) * self.slot_blocks for rank in range(self.slots))
-        return Round(number, opens, commit, deliver, slots, opens + self.round_blocks)
+        shared = deliver + self.share_blocks
+        judged = shared + self.judge_blocks
+        slots = tuple(judged + (rank + 1) * self.slot_blocks for rank in range(self.slots))
+        tally = opens + self.round_blocks
+        return Round(number, opens, commit, deliver, shared, judged, slots, tally)
 
     def round_at(self, block: int) -> Round:
         """The first round whose tally comes after this block."""

@@ -3,7 +3,7 @@
 from math import cos, pi
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from node.protocol.commitment import REPO_PATTERN
 from node.protocol.schedule import Schedule
@@ -117,6 +117,8 @@ class ScoringSpec(Model):
     """How updates are judged, paid and punished."""
 
     max_updates: int = Field(256, ge=1)
+    min_miners: Annotated[int, Field(ge=1)] = absent_unless_set(1)
+    """With fewer well-formed updates than this, a round judges none, and the run waits."""
     samples: int = Field(48, ge=8, le=4096)
     grace_rounds: int = Field(5, ge=0)
     """Only protocol 1 uses it. Protocol 2 averages every update that is not refuted."""
@@ -162,7 +164,7 @@ class Recipe(Model):
     training: TrainingSpec = TrainingSpec()
     exchange: ExchangeSpec = ExchangeSpec()
     scoring: ScoringSpec = ScoringSpec()
-    schedule: Schedule = Schedule()
+    schedule: Schedule = Field(Schedule(), validate_default=True)
     validators: ValidatorSpec
 
     @model_validator(mode="after")
@@ -171,8 +173,18 @@ class Recipe(Model):
             raise ValueError("lora needs model.pretrained")
         return self
 
+    @field_validator("schedule")
+    @classmethod
+    def _has_its_protocols_phases(cls, schedule: Schedule, info: ValidationInfo) -> Schedule:
+        return schedule if info.data.get("protocol") == 1 else schedule.with_new_phases()
+
     @model_validator(mode="after")
     def _fits_its_protocol(self) -> Self:
+        schedule = self.schedule
+        if self.protocol == 1 and (schedule.share_blocks or schedule.judge_blocks):
+            raise ValueError("schedule.share_blocks and schedule.judge_blocks need protocol 2")
+        if self.protocol == 1 and self.scoring.min_miners > 1:
+            raise ValueError("scoring.min_miners needs protocol 2")
         if self.protocol == 1 and self.scoring.trusted:
             raise ValueError("scoring.trusted needs protocol 2")
         return self
@@ -181,8 +193,9 @@ class Recipe(Model):
     def step_tokens(self) -> int:
         return self.training.batch_size * self.data.sequence_length
 
-    def is_checkpoint(self, round_number: int) -> bool:
-        return round_number % self.checkpoint_every == 0 or round_number >= self.rounds
+    def is_checkpoint(self, progress: int) -> bool:
+        """Whether the state is published after this many of the run's `rounds`."""
+        return progress % self.checkpoint_every == 0 or progress >= self.rounds
 
 
 class Genesis(Model):

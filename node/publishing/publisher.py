@@ -73,7 +73,7 @@ class Publisher:
     def publish_round(self, head: Head, state: State) -> None:
         """Queue a decided round, and its state too if the run spec wants a checkpoint of it."""
         if head.record and self._repo:
-            if self.run.rules(head.round).spec.is_checkpoint(head.round):
+            if head.is_checkpoint:
                 self.publish_checkpoint(head, state)
             self._nudge()
 

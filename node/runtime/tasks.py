@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from node.protocol.errors import Unavailable
@@ -16,20 +17,27 @@ async def each(
     """Work through items a few at a time. The first failure ends it, and is raised as it is."""
     queue = iter(items)
 
-    async def drain() -> None:
-        for item in queue:
+    async def drain(first: T) -> None:
+        for item in chain([first], queue):
             await work(item)
 
-    await together(*(drain() for _ in range(parallel)))
+    await together(*map(drain, list(islice(queue, parallel))))
 
 
-async def together(*work: Coroutine[Any, Any, object]) -> None:
+async def together(*work: Awaitable[object]) -> None:
     """Wait for all. The first failure cancels the rest."""
     tasks = [asyncio.ensure_future(part) for part in work]
     try:
         await asyncio.gather(*tasks)
     finally:
         await end(tasks)
+
+
+async def alongside(chore: Coroutine[Any, Any, object], work: Coroutine[Any, Any, T]) -> T:
+    """As `together`, with the result of `work`."""
+    task = asyncio.ensure_future(work)
+    await together(chore, task)
+    return task.result()
 
 
 async def beside(helper: Coroutine[Any, Any, T], work: Coroutine[Any, Any, T]) -> T:

@@ -72,7 +72,7 @@ tags: [muster, bittensor]
 
 # {name}
 
-{what} after round {head.round} of {spec.rounds}, trained with muster on subnet {spec.netuid}.
+{what} after round {head.progress} of {spec.rounds}, trained with muster on subnet {spec.netuid}.
 
 - Run: `{head.run.id}`
 - Tag: `{tag(head.run.id, head.round, steps)}`

@@ -14,7 +14,7 @@ from node.protocol.errors import Malformed, Pruned, Unavailable
 from node.protocol.messages import Manifest
 from node.protocol.record import Head, Outcome, Record
 from node.protocol.rewards import same_weights, weights
-from node.protocol.rules import Trial
+from node.protocol.rules import RunTotals, Trial
 from node.protocol.tally import active, hinges_on_unread_votes, tally, upgrade_notice
 from node.protocol.wire import unseal
 from node.publishing import archive
@@ -187,6 +187,8 @@ def _check_verdicts(parent: Head, record: Record) -> None:
         record.trial_loss if outcome is Outcome.APPLIED else parent.loss,
     ):
         raise Malformed("the outcome does not follow from the losses")
+    if rules.run_totals(parent, record.entries, outcome) != RunTotals(record.learned, record.waste):
+        raise Malformed("the counts of learning and of wasted rounds do not follow from the rest")
 
 
 async def compare_votes(chain: Chain, head: Head, say: Say) -> None:

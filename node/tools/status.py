@@ -42,10 +42,14 @@ def describe(status: dict[str, Any]) -> list[str]:
         "paused": status["paused"],
         "its port is closed": status["reachable"] is False,
     }
+    # Rounds in which a run waited have a number, but do not count towards its length.
+    extra = status["decided_round"] - status.get("progress", status["decided_round"])
+    number, length = status["round"], status["rounds"] + extra if status["rounds"] else "?"
+    waited = f" ({extra} added for rounds that learned nothing)" if extra else ""
     rows = [
         ("Node", f"{status['role']} {status['hotkey']}, UID {shown('uid')}"),
         ("Run", shown("run_name")),
-        ("Round", f"{status['round']} of {status['rounds'] or '?'}, {status['phase']}"),
+        ("Round", f"{number} of {length}{waited}, {status['phase']}"),
         ("Sync", ", ".join(flag for flag, holds in flags.items() if holds)),
         ("Loss", shown("loss", ".4f")),
         ("Tokens/s", shown("tokens_per_second", ",.0f")),

@@ -1,9 +1,10 @@
 """What a validator receives in a round: heartbeats and updates."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from node.following.follower import Follower
 from node.peers.fetcher import read_document
@@ -20,6 +21,7 @@ from node.protocol.wire import Signer, Verify, digest_of, seal, unseal
 from node.reduce.exchange import exchange_for
 from node.runtime.ports import Chain
 from node.store.database import Database
+from node.validating.stock import Stock
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Arrivals:
 
 @dataclass
 class _Received:
-    """What has come in so far in one round, by hotkey. The updates themselves are on disk."""
+    """What has come in so far in one round, by hotkey."""
 
     round: int
     presences: dict[str, Presence] = field(default_factory=dict)
@@ -44,7 +46,8 @@ class _Received:
     """By the digest of the record that they are about, as some may come before we have applied
     the newest. One about any record but the parent would make ours invalid."""
     faults: dict[str, Reason] = field(default_factory=dict)
-    offered: dict[str, Manifest] = field(default_factory=dict)
+    stock: Stock | None = None
+    opening: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -60,36 +63,56 @@ class Inbox:
 
     def __post_init__(self) -> None:
         self._newest = _Received(0)
+        self._expected: tuple[object, frozenset[str]] = None, frozenset()
         self.handlers: dict[Method, Handler] = {
             Method.HEARTBEAT: self._heartbeat,
             Method.OFFER: self._offer,
             Method.PUT: self._put,
         }
 
-    def expected(self, now: Round, subnet: Subnet) -> dict[str, str]:
-        """Hotkey -> manifest digest, for the committed updates that this round judges."""
-        committed, rules = subnet.submissions(now.number), self.run.rules(now.number)
-        left_out = rules.exclusions(self.follower.head, subnet.hash, committed, set())
-        return {hotkey: digest for hotkey, digest in committed.items() if hotkey not in left_out}
-
-    def held(self, now: Round, hotkey: str, digest: str) -> Manifest | None:
-        """The manifest of this hotkey's update, if all of the update is here."""
-        manifest = self.database.document(Manifest, digest)
-        if manifest and manifest.body.signer == hotkey:
-            pieces = exchange_for(self.run, now.number).needed(manifest.body.pieces)
-            return manifest.body if all(map(self.database.has_piece, pieces)) else None
-        return None
-
-    def arrivals(self, now: Round, expected: Mapping[str, str]) -> Arrivals:
+    async def stock(self, now: Round) -> Stock:
+        """The round's updates. The commit block must be final."""
         received = self._received(now)
-        held = frozenset(key for key, digest in expected.items() if self.held(now, key, digest))
-        missing = {
-            key: received.faults.get(key, Reason.UNDELIVERED) for key in expected.keys() - held
-        }
-        accusations = tuple(
-            sorted(received.accusations.get(self.follower.head.digest, {}).values())
-        )
-        return Arrivals(dict(received.presences), missing, accusations, held)
+        async with received.opening:
+            if not received.stock:
+                committed = (await self.chain.subnet(now.commit)).submissions(now.number)
+                stock = Stock(
+                    now.number, committed, exchange_for(self.run, now.number), self.database
+                )
+                await asyncio.to_thread(stock.load)
+                received.stock = stock
+            return received.stock
+
+    def expected(self, now: Round, subnet: Subnet) -> frozenset[str]:
+        """The hotkeys whose committed updates this round takes in."""
+        head = self.follower.head
+        if self._expected[0] != (key := (subnet.hash, head.digest)):
+            committed, rules = subnet.submissions(now.number), self.run.rules(now.number)
+            left_out = rules.exclusions(head, subnet.hash, committed, set())
+            self._expected = key, frozenset(committed.keys() - left_out)
+        return self._expected[1]
+
+    async def arrivals(self, now: Round, subnet: Subnet) -> Arrivals:
+        received, expected = self._received(now), self.expected(now, subnet)
+        held = expected & (await self.stock(now)).held
+        missing = {key: received.faults.get(key, Reason.UNDELIVERED) for key in expected - held}
+        return Arrivals(dict(received.presences), missing, self.accusations(now), held)
+
+    def accusations(self, now: Round) -> tuple[str, ...]:
+        known = self._received(now).accusations.get(self.follower.head.digest, {})
+        return tuple(sorted(known.values()))
+
+    def note_accusations(self, now: Round, accusations: Iterable[str]) -> None:
+        """Of too many, those against the first hotkeys are kept, as on every other validator."""
+        head = self.follower.head
+        known = self._received(now).accusations.setdefault(head.digest, {})
+        for accusation in sorted(set(accusations).difference(known.values())):
+            with suppress(Malformed):
+                # Only a hotkey that is in the run counts, or throwaway keys could fill the list.
+                if (convicted := convict(head, accusation, self.verify)) in head.standings:
+                    known.setdefault(convicted, accusation)
+        for hotkey in sorted(known)[MAX_ACCUSATIONS:]:
+            del known[hotkey]
 
     def note_presence(self, now: Round, hotkey: str, presence: Presence) -> None:
         self._received(now).presences[hotkey] = presence
@@ -100,30 +123,25 @@ class Inbox:
             self._newest = _Received(now.number)
         return self._newest if now.number == self._newest.round else _Received(now.number)
 
-    async def _round_and_block(self) -> tuple[Round, int]:
+    async def round_and_block(self) -> tuple[Round, int]:
         block = await self.chain.head()
         if block < self.run.round_at(block).commit:  # The caller may have seen a newer block.
             block = await self.chain.head(fresh=True)
         return self.run.round_at(block), block
 
     async def _heartbeat(self, request: Request, payload: bytes) -> Answer:
-        now, _ = await self._round_and_block()
-        beat = unseal(Heartbeat, payload, self.verify).body
+        now, block = await self.round_and_block()
+        beat = (await asyncio.to_thread(unseal, Heartbeat, payload, self.verify)).body
         if (beat.run, beat.round, beat.signer) != (self.run.id, now.number, request.sender):
             raise Refused(f"that is not your heartbeat for round {now.number}")
         self.note_presence(now, beat.signer, beat.presence)
-        head = self.follower.head
-        known = self._received(now).accusations.setdefault(head.digest, {})
-        for accusation in beat.accusations:
-            with suppress(Malformed):
-                convicted = convict(head, accusation, self.verify)
-                # Only a hotkey that is in the run counts, or throwaway keys could fill the list.
-                if convicted in head.standings and len(known) < MAX_ACCUSATIONS:
-                    known[convicted] = accusation
+        # A later accusation could not be shared, and would set this validator's record apart.
+        if block < now.deliver or not self.run.rules(now.number).shares:
+            self.note_accusations(now, beat.accusations)
         return Reply(), b""
 
     async def _delivering_round(self) -> Round:
-        now, block = await self._round_and_block()
+        now, block = await self.round_and_block()
         if not now.commit <= block < now.deliver:
             raise Refused(
                 f"updates are taken from block {now.commit} until {now.deliver}; it is {block}"
@@ -132,41 +150,44 @@ class Inbox:
 
     async def _offer(self, request: Request, payload: bytes) -> Answer:
         now, sender = await self._delivering_round(), request.sender
-        received = self._received(now)
-        committed = self.expected(now, await self.chain.subnet(now.commit)).get(sender)
-        if not committed:
+        if sender not in self.expected(now, await self.chain.subnet(now.commit)):
             raise Refused(
-                "no update of yours is judged this round: none committed, banned, or over the cap"
+                "no update of yours is judged this round: "
+                "none committed, banned, backed off, or over the cap"
             )
-        # Each fault is noted before its check, so that it stands if the check raises.
-        received.faults[sender] = Reason.BAD_MANIFEST
-        manifest = read_document(self.run, self.verify, Manifest, payload)
-        if manifest.body.signer != sender:
-            raise Refused("the manifest is not yours")
-        received.faults[sender] = Reason.NOT_AS_COMMITTED
-        if manifest.digest != committed:
-            raise Refused("that is not the manifest that you committed")
-        del received.faults[sender]
-        received.offered[sender] = manifest.body
-        self.database.add_document(manifest, now.number)
-        needed = exchange_for(self.run, now.number).needed(manifest.body.pieces)
-        if any(wanted := bytes(not self.database.has_piece(digest) for digest in needed)):
-            return Reply(), wanted
+        stock, faults = await self.stock(now), self._received(now).faults
+        if sender not in stock.manifests:
+            # Each fault is noted before its check, so that it stands if the check raises.
+            faults[sender] = Reason.BAD_MANIFEST
+            read = partial(read_document, self.run, self.verify, Manifest, payload)
+            if (manifest := await asyncio.to_thread(read)).body.signer != sender:
+                raise Refused("the manifest is not yours")
+            faults[sender] = Reason.NOT_AS_COMMITTED
+            if manifest.digest != stock.committed[sender]:
+                raise Refused("that is not the manifest that you committed")
+            faults.pop(sender, None)
+            await stock.add_manifest(manifest)
+        if not stock.complete(sender):
+            return Reply(), stock.wanted(sender)
         receipt = Receipt(
-            run=self.run.id, round=now.number, signer=self.signer.hotkey, manifest=manifest.digest
+            run=self.run.id,
+            round=now.number,
+            signer=self.signer.hotkey,
+            manifest=stock.committed[sender],
         )
-        return Reply(document=seal(receipt, self.signer).raw.decode()), b""
+        signed = await asyncio.to_thread(seal, receipt, self.signer)
+        return Reply(document=signed.raw.decode()), b""
 
     async def _put(self, request: Request, payload: bytes) -> Answer:
-        now = await self._delivering_round()
-        received, exchange = self._received(now), exchange_for(self.run, now.number)
-        manifest = received.offered.get(request.sender)
-        if not manifest or request.index >= len(exchange.needed(manifest.pieces)):
+        now, sender = await self._delivering_round(), request.sender
+        stock = await self.stock(now)
+        if sender not in stock.manifests or request.index >= len(digests := stock.needed(sender)):
             raise Refused("offer the manifest first")
-        if len(payload) > max(exchange.sizes):
+        if len(payload) > stock.largest_piece:
             raise Refused("the piece is larger than any piece of this run")
-        if digest_of(payload) != manifest.pieces[request.index]:
-            received.faults[request.sender] = Reason.NOT_AS_COMMITTED
+        if await asyncio.to_thread(digest_of, payload) != digests[request.index]:
+            self._received(now).faults[sender] = Reason.NOT_AS_COMMITTED
             raise Refused(f"piece {request.index} is not the one that you committed")
-        await asyncio.to_thread(self.database.add_pieces, [payload], now.number)
+        await stock.add_piece(digests[request.index], payload)
+        stock.complete(sender)
         return Reply(), b""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from node.observe.events import Emit, Trouble
 from node.peers.fetcher import Fetcher
@@ -14,13 +14,18 @@ from node.protocol.record import Finding, Head, Record
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.tally import eligible
+from node.protocol.turns import EVERY_TURN, reach_of
 from node.protocol.wire import Signed, Signer, seal
 from node.reduce.state import State
 from node.runtime.ports import Chain
 from node.runtime.reports import tolerating
 from node.store.database import Database
-from node.validating.inbox import Arrivals, Inbox
-from node.validating.sharing import Sharing
+from node.validating.deadline import Deadline
+from node.validating.gathering import Gathering
+from node.validating.inbox import Arrivals
+from node.validating.stock import Stock
+
+_FASTER = "Judge on a faster device, or make a run with a longer schedule.judge_blocks."
 
 
 @dataclass(eq=False, kw_only=True)
@@ -33,8 +38,9 @@ class Proposals:
     parent: Head
     state: State
     judge: Judge
-    inbox: Inbox
-    sharing: Sharing
+    stock: Stock
+    gathering: Gathering
+    deadline: Deadline
     new_fetcher: Callable[[], Fetcher]
     chain: Chain
     database: Database
@@ -43,16 +49,16 @@ class Proposals:
 
     def __post_init__(self) -> None:
         self._rules = self.parent.run.rules(self.now.number)
-        self._committed = self.subnet.submissions(self.now.number)
-        self._held_in_time: frozenset[str] = frozenset()
+        self._insisted: frozenset[str] = frozenset()
         self._arrivals: Arrivals | None = None
+        self._agreed_reach: int | None = None
         self._own: Draft | None = None
         self._newest_state: State | None = None
         self._approved: dict[str, bool] = {}
 
-    async def draft(self, arrivals: Arrivals) -> None:
-        """Judge what has arrived here."""
-        self._held_in_time, me = arrivals.held, {self.signer.hotkey}
+    async def draft(self, arrivals: Arrivals, insisted: frozenset[str]) -> None:
+        """Judge what has arrived here. A record that lacks an `insisted` update will be refused."""
+        self._insisted, me = insisted, {self.signer.hotkey}
         if arrivals.missing.keys() - me and not {*arrivals.held, *arrivals.presences} - me:
             raise Unavailable("nothing arrived from anyone, which is more likely this node's fault")
         self._arrivals = arrivals
@@ -61,7 +67,26 @@ class Proposals:
     async def _draft_once(self) -> None:
         if self._arrivals and not self._own:
             inputs = await self._inputs(self._arrivals)
+            if self._rules.shares:
+                inputs = replace(inputs, reach=await self._probe_what_fits(inputs))
             self._own = await asyncio.to_thread(self.judge.draft, inputs, self.signer.hotkey)
+
+    async def _probe_what_fits(self, inputs: RoundInputs) -> int:
+        """Returns the reach of this round's record. Raises if this validator falls short of it."""
+        now, first = self.now, self._agreed_reach is None
+        until = now.judged if await self.chain.head() < now.judged else await self._one_more_slot()
+        own = await self.deadline.probe(inputs, until, report=first)
+        if self._agreed_reach is None:
+            await self.chain.wait(now.judged)
+            self._agreed_reach = await self.deadline.agreed_reach(now, self.subnet, own)
+        if own < self._agreed_reach:
+            raise Unavailable(f"this node probed fewer updates in time than most. {_FASTER}")
+        if self._agreed_reach < EVERY_TURN:
+            self.emit(Trouble("judging", f"most validators ran out of time. {_FASTER}"))
+        return self._agreed_reach
+
+    async def _one_more_slot(self) -> int:
+        return await self.chain.head() + self._rules.spec.schedule.slot_blocks
 
     async def propose(self) -> str | None:
         """Sign this validator's draft and let peers fetch it. Returns its digest, if it has one."""
@@ -69,7 +94,7 @@ class Proposals:
             await self._draft_once()  # Again, in case the data or the chain was out of reach.
         if not self._own:
             return None
-        record = seal(self._own.record, self.signer)
+        record = await asyncio.to_thread(seal, self._own.record, self.signer)
         await self._approve(record, self._own)
         return record.digest
 
@@ -91,7 +116,7 @@ class Proposals:
         return state if state and state.digest == record.state else None
 
     async def _check(self, digest: str, voters: Sequence[str]) -> None:
-        deadline = await self.sharing.deadline(self.now)
+        deadline = await self.gathering.deadline(self.now)
         fetching = self.new_fetcher().document(Record, digest, voters)
         record = await self.chain.before(deadline, fetching)
         body = record.body
@@ -103,31 +128,37 @@ class Proposals:
 
         findings = [entry.finding for entry in body.entries]
         missing = {f.hotkey: f.obstacle for f in findings if f.obstacle and f.obstacle in MISSING}
-        if wronged := sorted(missing.keys() & self._held_in_time):
+        if wronged := sorted(missing.keys() & self._insisted):
             raise Malformed(
                 f"it calls the update of {wronged[0]} missing, which arrived here in time"
             )
-        examined = {f.hotkey for f in findings if f.examined}
-        needed = {key: manifest for key, manifest in self._committed.items() if key in examined}
-        await self.sharing.gather(self.now, needed, voters)
-        if not all(self.inbox.held(self.now, *update) for update in needed.items()):
+        reach = reach_of(self.parent, body)
+        if reach < (EVERY_TURN if self._agreed_reach is None else self._agreed_reach):
+            raise Malformed("it leaves updates unjudged that most of the stake had time for")
+        needed = {f.hotkey for f in findings if f.examined} & self.stock.committed.keys()
+        await self.gathering.gather(self.now, self.stock, needed, voters)
+        if not needed <= self.stock.held:
             raise Unavailable("not all of the updates that it judges can be had")
 
         presences = {f.hotkey: f.presence for f in findings if f.presence}
         inputs = await self._inputs(Arrivals(presences, missing, body.accusations))
+        if self._rules.shares:
+            inputs = replace(inputs, reach=reach)
+            if await self.deadline.probe(inputs, await self._one_more_slot()) < EVERY_TURN:
+                raise Unavailable("there was no time to probe all that it judges")
         await self._approve(record, await asyncio.to_thread(self.judge.check, inputs, body))
 
     async def _approve(self, record: Signed[Record], draft: Draft) -> None:
         """Store a record and its aggregate, as a voter must be able to serve both to peers."""
         await asyncio.to_thread(self.database.add_pieces, draft.pieces, self.now.number, True)
-        self.database.add_document(record, self.now.number)
+        await asyncio.to_thread(self.database.add_document, record, self.now.number)
         self._approved[record.digest] = True
         self._newest_state = draft.state  # Only one is kept, as each is twice the model's size.
 
     async def _inputs(self, arrivals: Arrivals) -> RoundInputs:
         findings, manifests, blocks = [], {}, set()
         for neuron in self.subnet.neurons:
-            digest = self._committed.get(neuron.hotkey)
+            digest = self.stock.committed.get(neuron.hotkey)
             finding = Finding(
                 uid=neuron.uid,
                 hotkey=neuron.hotkey,
@@ -139,8 +170,8 @@ class Proposals:
             findings.append(finding)
             if not digest or finding.obstacle:
                 continue
-            if manifest := self.inbox.held(self.now, neuron.hotkey, digest):
-                manifests[digest] = manifest
+            if neuron.hotkey in self.stock.held:
+                manifests[digest] = manifest = self.stock.manifests[neuron.hotkey]
                 if not self._rules.manifest_fault(self.parent, finding, manifest):
                     blocks |= {stretch.block for stretch in manifest.claim}
         return RoundInputs(

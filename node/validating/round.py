@@ -27,10 +27,13 @@ from node.reduce.state import State
 from node.runtime.ports import Chain
 from node.runtime.reports import phase, tolerating
 from node.runtime.retries import before_deadline
+from node.runtime.tasks import alongside
 from node.validating.ballot import Ballot
+from node.validating.gathering import Gathering
 from node.validating.inbox import Inbox
 from node.validating.proposals import Proposals
 from node.validating.sharing import Sharing
+from node.validating.stock import Stock
 from node.validating.weights import WeightSetter
 
 
@@ -48,7 +51,8 @@ class Validator:
     heartbeats: Heartbeats
     inbox: Inbox
     sharing: Sharing
-    new_proposals: Callable[[Round, Subnet], Proposals]
+    gathering: Gathering
+    new_proposals: Callable[[Round, Subnet, Stock], Proposals]
     announcer: Announcer
     publisher: Publisher
     weights: WeightSetter
@@ -64,16 +68,17 @@ class Validator:
         subnet = await self.chain.subnet(now.commit)
 
         # 2. The miners deliver their updates and heartbeats, which the inbox takes as they come.
+        # Meanwhile, and for a while after, the validators share them until all hold the same.
         with phase(self.emit, now.number, Phase.DELIVERING):
-            await self._report(now, subnet)
-            await self.chain.wait(now.deliver)
+            insisted = await self._receive(now, subnet)
 
         proposals = None
         me = subnet.by_hotkey.get(self.peers.hotkey)
         if me and eligible(self.run.rules(now.number), me):
-            # 3. Get the updates that went to other validators, judge all, and draft a record.
+            # 3. Judge the updates, as many as there is time for, and draft a record.
             with phase(self.emit, now.number, Phase.JUDGING):
-                proposals = await self._judge(now, subnet) if self.follower.in_sync else None
+                if self.follower.in_sync:
+                    proposals = await self._judge(now, subnet, insisted)
 
             # 4. Vote on chain, for a better-ranked validator's record if it holds, or for our own.
             with phase(self.emit, now.number, Phase.VOTING):
@@ -98,12 +103,28 @@ class Validator:
             if manifest := await self.submitter.prepare(now, training.model):
                 await self.submitter.commit(now, manifest)
 
+    async def _receive(self, now: Round, subnet: Subnet) -> frozenset[str]:
+        """Returns the hotkeys whose updates are here in time for this validator to insist on."""
+        stock, shares = await self.inbox.stock(now), self.run.rules(now.number).shares
+        if own := await self.submitter.release(now, subnet):
+            await stock.add_manifest(own)
+            stock.complete(own.body.signer)
+        await self.peers.refresh()
+        if shares:
+            return await alongside(self._report(now, subnet), self.sharing.share(now, subnet))
+        # Protocol 1 has no time set aside for sharing. It fetches in the first voting slot.
+        await self._report(now, subnet)
+        await self.chain.wait(now.deliver)
+        await self.peers.refresh()
+        expected, others = self.inbox.expected(now, subnet), self.peers.other_validators(subnet)
+        with tolerating(self.emit, "judging"):
+            await self.gathering.gather(now, stock, expected, others)
+        return expected & stock.held
+
     async def _report(self, now: Round, subnet: Subnet) -> None:
-        """Send the other validators a heartbeat, and let them fetch this one's own update."""
-        self.submitter.release(now, subnet)
+        """Send the other validators a heartbeat."""
         presence = self._presence()
         self.inbox.note_presence(now, self.peers.hotkey, presence)
-        await self.peers.refresh()
         send = self.heartbeats.sender(now.number, presence, self.peers.other_validators(subnet))
         await before_deadline(self.chain, self.emit, now.deliver, {"reporting": send})
 
@@ -113,14 +134,12 @@ class Validator:
         trains = self.training and not self.training.paused
         return Presence.TRAINING if trains else Presence.VALIDATING
 
-    async def _judge(self, now: Round, subnet: Subnet) -> Proposals:
-        await self.peers.refresh()
+    async def _judge(self, now: Round, subnet: Subnet, insisted: frozenset[str]) -> Proposals:
         began_in_time = await self.chain.head() < now.slots[0]
-        proposals = self.new_proposals(now, subnet)
+        await self.peers.refresh()
+        proposals = self.new_proposals(now, subnet, await self.inbox.stock(now))
         with tolerating(self.emit, "judging"):
-            expected = self.inbox.expected(now, subnet)
-            await self.sharing.gather(now, expected, self.peers.other_validators(subnet))
-            await proposals.draft(self.inbox.arrivals(now, expected))
+            await proposals.draft(await self.inbox.arrivals(now, subnet), insisted)
         if began_in_time:
             await self._warn_if_late(now)
         return proposals

@@ -74,13 +74,12 @@ def test_a_probe_costs_the_same_whatever_is_claimed_and_spans_all_steps(game, mo
     )
     game.judge.draft(replace(inputs, block_hash="1" * 64), key("v").hotkey)
     assert [len(batch) for batch in batches] == [96, 96, 48] * 2 + [64]
-    sampled, data_hash = (
-        {row.tobytes() for row in batches[0][:48]},
-        next(iter(inputs.block_hashes.values())),
-    )
-    model = game.players["a"].model
+    sampled = {row.tobytes() for batch in (batches[0], batches[3]) for row in batch[:48]}
+    data_hash = next(iter(inputs.block_hashes.values()))
     assert all(
-        sampled & {row.tobytes() for row in model.batch(data_hash, step, 4)} for step in range(15)
+        sampled & {row.tobytes() for row in game.players[name].model.batch(data_hash, step, 4)}
+        for name in "ab"
+        for step in range(15)
     )
 
 

@@ -47,7 +47,8 @@ function drawStatus() {
     status.reachable === false && ["port closed", false],
   );
   const figures = {
-    Round: shown(status.rounds, (last) => `${status.round} of ${last}`),
+    Round: shown(status.rounds, (last) =>
+      `${status.round} of ${last + status.decided_round - status.progress}`),
     Phase: status.phase,
     "Held-out loss": shown(status.loss, (loss) => loss.toFixed(4)),
     "Tokens/s": shown(status.tokens_per_second, (speed) => Math.round(speed).toLocaleString()),

@@ -1,14 +1,15 @@
 """Protocol 2's answers to the questions that the rest of muster asks of a round's rules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from node.protocol.errors import Malformed
-from node.protocol.record import Finding, Head
-from node.protocol.rules import Trial, Verdicts
+from node.protocol.reasons import Reason
+from node.protocol.record import Entry, Finding, Head, Outcome
+from node.protocol.rules import RunTotals, Trial, Verdicts
 from node.protocol.units import MICRO
 from node.protocol.v1.agreement import MAX_LOSS_GAP
 from node.protocol.v1.rules import Protocol1
-from node.protocol.v2 import agreement
+from node.protocol.v2 import admission, agreement
 from node.protocol.v2.verdicts import give_verdicts
 
 
@@ -16,6 +17,21 @@ class Protocol2(Protocol1):
     """Whatever is not overridden here is as in protocol 1."""
 
     record_format = 2
+    shares = waits = True
+
+    def exclusions(
+        self, parent: Head, block_hash: str, submitters: Iterable[str], convicts: set[str]
+    ) -> dict[str, Reason]:
+        return admission.exclusions(parent, self.round, submitters, convicts)
+
+    def passed_over(
+        self, parent: Head, block_hash: str, sound: Sequence[Finding]
+    ) -> dict[str, Reason]:
+        return admission.passed_over(self.spec, parent, block_hash, sound)
+
+    def run_totals(self, parent: Head, entries: Sequence[Entry], outcome: Outcome) -> RunTotals:
+        learned = parent.progress + (outcome is Outcome.APPLIED)
+        return RunTotals(learned, admission.count_waste(parent, self.round, entries))
 
     def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:
         return give_verdicts(self.spec, parent, self.round, findings, convicts)

@@ -130,7 +130,7 @@ class Doctor:
         config = checkpoint.read_config(self._scratch)
         self._needs = Needs(spec, config, pinned.parameters, pinned.frozen)
         detail = f"{spec.name} on subnet {spec.netuid}, {pinned.parameters:,} parameters"
-        if (self._head or 0) > spec.schedule.round(spec.rounds).tally:
+        if run.ends_by(run.round_at((self._head or 0) - 1).number - 1):
             return Diagnosis(Result.WARN, f"{detail}; its last round is over", "Join another run.")
         return passed(detail)
 
