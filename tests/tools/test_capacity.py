@@ -66,7 +66,8 @@ def test_plan_says_which_hardware_keeps_up_and_on_what_link(tmp_path, capsys):
     found = json.loads(in_process(capsys, *arguments, "--json")[1])
     assert (found["parameters"], found["update_bytes"]) == (1_100_048_384, 292_200_352)
     assert [each["keeps_up"] for each in found["hardware"]] == [True, True, False, True]
-    assert found["miner_upload_mbit"] == pytest.approx(292.2 * 8 / (25 * 6 / 2), 1e-3)
+    # The all-reduce moves two updates' worth in a quarter of the 230 training blocks.
+    assert found["miner_upload_mbit"] == pytest.approx(2 * 292.2 * 8 / (230 * 6 / 4), 1e-3)
     assert "1 x B: " in (text := in_process(capsys, *arguments)[1]) and "steps a round" in text
 
 
