@@ -133,6 +133,14 @@ def play_through(world):
     world.play(script())
 
 
+def play_until(world, number):
+    async def script():
+        world.start()
+        await world.chain.reached(world.round(number).tally + 10)
+
+    world.play(script())
+
+
 def muster(*arguments, **environment):
     command = [sys.executable, "-m", "node", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)

@@ -14,6 +14,7 @@ KINDS = (
     *("malformed", "nan", "noise", "scaled", "flipped", "copier", "replay", "wrong-data", "lazy"),
     *("truncated", "overfit", "head-only", "strided", "thinned", "rider", "shaper", "coaster"),
     *("switcher", "bad-reducer"),
+    *("selective", "withholder", "old-record"),
 )
 
 

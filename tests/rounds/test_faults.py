@@ -53,7 +53,7 @@ def test_nodes_that_start_in_an_outage_show_it_and_join_unaided(world):
     assert "the chain does not answer" in troubles(miner) and "no validator is active" in troubles(
         miner
     )
-    assert "503" in troubles(validator) and succeeded(miner) == [3, 4]
+    assert "503" in troubles(validator) and succeeded(miner) == [3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("knows", [True, False])
@@ -66,8 +66,9 @@ def test_a_miner_that_cannot_be_dialled_still_earns(world, knows):
         assert {e.from_validators for miner in actors[3:] for e in miner.seen(Reduced)} == {0}
 
 
-def test_a_split_network_never_has_two_states(world):
-    w = world(*["validator"] * 4, "miner", "miner", rounds=5)
+@pytest.mark.parametrize(("protocol", "rounds"), [(1, 5), (2, 3)])
+def test_a_split_network_never_has_two_states(world, protocol, rounds):
+    w = world(*["validator"] * 4, "miner", "miner", rounds=rounds, protocol=protocol)
 
     async def script():
         w.start()
@@ -140,10 +141,8 @@ def test_a_crash_at_any_phase_applies_each_round_once_and_costs_no_verdict(
 
     w.play(script())
     assert applied(w.actors[2]) == succeeded(w.actors[2]) == [1, 2, 3, 4]
-    assert (
-        w.actors[uid].participant.follower.head.standings[w.actors[1].key.hotkey].track.trials
-        == 3_439_000
-    )
+    standing = w.actors[uid].participant.follower.head.standings[w.actors[1].key.hotkey]
+    assert succeeded(w.actors[1]) == [1, 2, 3, 4] and standing.credit == 4 * 2 * 8 * 16
 
 
 @pytest.mark.parametrize("phase", [Committed, Applied])
@@ -275,7 +274,7 @@ def test_catching_up_may_take_longer_than_a_round(world):
 
 
 def test_a_run_whose_nodes_all_slept_past_the_pruning_goes_on_from_its_last_record(world):
-    w = world(*THREE, "miner", rounds=9)
+    w = world(*THREE, "miner", rounds=5)
 
     async def script():
         w.start()
@@ -435,7 +434,8 @@ def test_a_new_peer_key_keeps_the_hotkeys_standing(world):
 
 
 def test_weights_wait_for_the_first_legal_block_and_a_rejected_write_is_retried(world):
-    w = world("validator", "miner", "miner", rounds=6, lag=0)
+    # Protocol 1's rounds here are shorter than the chain's limit on setting weights.
+    w = world("validator", "miner", "miner", rounds=6, lag=0, protocol=1)
     validator, writes, rejections = w.actors[0], [], [1]
 
     async def script():

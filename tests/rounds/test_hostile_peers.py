@@ -136,9 +136,8 @@ def test_a_miner_that_misses_the_commit_deadline_stops_training_earlier(world):
     w = world(
         "validator",
         "miner",
-        rounds=5,
+        rounds=2,
         training={"inner_steps": 9999, "learning_rate": 1e-3},
-        scoring={"grace_rounds": 9},
     )
     miner = w.actors[1]
 
@@ -152,10 +151,10 @@ def test_a_miner_that_misses_the_commit_deadline_stops_training_earlier(world):
             await commit(raw)
 
         miner.adapters.chain.commit = slowly
-        await w.finished(7)
+        await w.finished(5)
 
     w.play(script())
-    assert "missed the deadline" in troubles(miner) and succeeded(miner)[-2:] == [4, 5]
+    assert "missed the deadline" in troubles(miner) and len(succeeded(miner)) == 2
 
 
 def test_an_accusation_that_is_stale_by_the_time_of_judging_voids_nothing(world):

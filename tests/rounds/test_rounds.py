@@ -10,7 +10,7 @@ import pytest
 from node.chain.keys import verify
 from node.data.local import LocalCorpus
 from node.devnet.sim import toy
-from node.devnet.sim.adapters import SimTransport
+from node.devnet.sim.network import SimTransport
 from node.devnet.sim.world import cast
 from node.observe.events import (
     Applied,
@@ -30,7 +30,7 @@ from node.protocol.wire import unseal
 from node.reduce.layout import Layout
 from node.store import history
 from node.store.deny import DenyList
-from tests.support import applied, play_through, reasons, succeeded, troubles, when
+from tests.support import applied, play_through, play_until, reasons, succeeded, troubles, when
 
 THREE = ["validator"] * 3
 
@@ -129,8 +129,9 @@ def test_overlapping_steps_count_towards_the_next_update(world):
     assert claim[0].block <= w.round(2).commit and w.round(2).tally - 1 <= claim[-1].block
 
 
-def test_void_rounds_lose_no_work(world):
-    w = world("validator", "miner", rounds=4)
+@pytest.mark.parametrize(("protocol", "rounds"), [(1, 4), (2, 2)])
+def test_void_rounds_lose_no_work(world, protocol, rounds):
+    w = world("validator", "miner", rounds=rounds, protocol=protocol)
     validator, miner = w.actors
 
     async def script():
@@ -148,7 +149,7 @@ def test_void_rounds_lose_no_work(world):
 
 def test_with_no_updates_a_record_is_decided_and_no_weights_are_set(world):
     w = world("validator", "idle", rounds=3)
-    play_through(w)
+    play_until(w, 3)
     assert {(e.outcome, e.state) for e in w.actors[1].seen(Applied)} == {
         ("empty", w.genesis.digest)
     }
@@ -289,7 +290,7 @@ def test_a_short_outage_of_the_data_costs_no_round(world, monkeypatch):
         monkeypatch.setattr(LocalCorpus, name, call)
 
     failing_once("assigned")
-    failing_once("evidence")
+    failing_once("sample")
     play_through(w := world("validator", "miner", rounds=2))
     assert succeeded(w.actors[1]) == [1, 2]
     assert all("the Hub is down" in troubles(actor) for actor in w.actors)

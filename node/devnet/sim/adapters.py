@@ -1,41 +1,21 @@
-"""The chain, the network and the Hub in memory, as seen over one node's faulty link."""
+"""The chain and the Hub in memory, as seen over one node's faulty link."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass, field
 from pathlib import Path
-from random import Random
 from typing import Any, TypeVar
 
 from node.chain.subtensor import commitment_call, plain_bytes
 from node.devnet.ledger import WEIGHTS_RATE_LIMIT, Ledger
-from node.protocol.commitment import Address, unreadable_format
+from node.devnet.sim.network import TIMEOUT, Link
+from node.protocol.commitment import unreadable_format
 from node.protocol.errors import Pruned, Refused, Unavailable
 from node.protocol.schedule import KEPT_BLOCKS
 from node.protocol.subnet import Neuron, Subnet, WeightRules, commitment_for
 from node.runtime.tasks import before_block
 
 T = TypeVar("T")
-TIMEOUT = 3.0
-
-
-@dataclass(eq=False)
-class Link:
-    """What is wrong with one node's surroundings just now."""
-
-    side: int = 0
-    """Nodes on different sides of a partition cannot reach each other."""
-    delay: float = 0.02
-    corruption: float = 0.0
-    """The share of the node's messages in which a byte is flipped."""
-    inbound: bool = True
-    chain_up: bool = True
-    hub_up: bool = True
-    thawed: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def __post_init__(self) -> None:
-        self.thawed.set()
 
 
 class SharedChain:
@@ -151,65 +131,6 @@ class SimChain:
     async def weight_rules(self) -> WeightRules:
         await self._reach()
         return WeightRules(WEIGHTS_RATE_LIMIT, commit_reveal=False)
-
-
-class SimTransport:
-    """The `Transport` port for one node. A crash closes it, and a restart makes a new one."""
-
-    admit: Callable[[str], Awaitable[bool]]
-    handle: Callable[[str, bytes], Awaitable[bytes]]
-
-    def __init__(
-        self, network: dict[str, "SimTransport"], peer: str, link: Link, random: Random
-    ) -> None:
-        self._network, self._peer, self._link, self._random = network, peer, link, random
-        self._connected: set[SimTransport] = set()
-        self._serving: dict[asyncio.Task[bytes | None], None] = {}
-        self.sent = self.received = 0
-
-    def close(self) -> None:
-        self._network.pop(self._peer, None)
-        while self._connected:
-            self._connected.pop()._connected.discard(self)
-        for task in self._serving:
-            task.cancel()
-
-    async def call(self, peer: str, address: Address | None, request: bytes) -> bytes:
-        await self._link.thawed.wait()
-        await asyncio.sleep(self._random.uniform(0, self._link.delay))
-        other = self._network.get(peer)
-        if not other or not (other in self._connected or (address and other._link.inbound)):
-            raise Unavailable("connection refused")
-        if other._link.side != self._link.side:
-            await asyncio.sleep(TIMEOUT)
-            raise Unavailable("no route")
-        self._connected.add(other)
-        other._connected.add(self)
-        task = asyncio.ensure_future(other._serve(self._peer, self._send(request)))
-        other._serving[task] = None
-        task.add_done_callback(other._serving.pop)
-        await asyncio.wait([task], timeout=TIMEOUT)
-        task.cancel()
-        if not task.done() or task.cancelled() or (reply := task.result()) is None:
-            raise Unavailable("no answer")
-        self.received += len(reply)
-        return reply
-
-    async def _serve(self, peer: str, request: bytes) -> bytes | None:
-        await self._link.thawed.wait()
-        if not await self.admit(peer):
-            return None
-        self.received += len(request)
-        reply = await self.handle(peer, request)
-        await asyncio.sleep(self._random.uniform(0, self._link.delay))
-        return self._send(reply)
-
-    def _send(self, data: bytes) -> bytes:
-        self.sent += len(data)
-        if self._link.corruption and self._random.random() < self._link.corruption:
-            at = int(self._random.random() * len(data))
-            return data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]
-        return data
 
 
 Repos = dict[str, dict[str, dict[str, bytes]]]

@@ -8,20 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
-from node.devnet.sim.liars import LIARS
+from node.devnet.sim.liars import LIARS, SCHEMERS
 from node.devnet.sim.world import IDLE, MINER, VALIDATOR, Actor, World, cast
 from node.observe.events import Detail, Event, Judged
 from node.protocol.reasons import Status
 
 FAULTY_ROUNDS = 4
 CALM_ROUNDS = 3
-_CHEATS = ("malformed", "noise", "switcher", "bad-reducer", "copier")
+_CHEATS = ("malformed", "noise", "switcher", "bad-reducer", "copier", "withholder", "old-record")
+_GANGS = (["selective"], ["selective"] * 2, ["selective"] * 3)
+"""Miners that treat the validators differently."""
 _FAULTS = (
     "crash",
     "crash",
     "freeze",
     "partition",
     "delay",
+    "throttle",
     "corrupt",
     "chain",
     "hub",
@@ -31,9 +34,19 @@ _FAULTS = (
 
 
 def build(folder: Path, seed: int, miners: int) -> World:
-    random = Random(f"cast {seed}")
-    kinds = [VALIDATOR, VALIDATOR, random.choice([VALIDATOR, VALIDATOR, *LIARS])] + [MINER] * miners
-    actors = cast(*kinds, random.choice([IDLE, *_CHEATS]))
+    """One seed in five is of protocol 1, and leaves out what is known to defeat that protocol."""
+    random, protocol = Random(f"cast {seed}"), 1 if seed % 5 == 4 else 2
+    liars = [kind for kind in LIARS if protocol > 1 or kind not in SCHEMERS]
+    kinds = [VALIDATOR, VALIDATOR, random.choice([VALIDATOR] * 3 + liars)] + [MINER] * miners
+    if protocol > 1 and random.random() < 0.4:
+        kinds += random.choice(_GANGS)
+    else:
+        kinds.append(random.choice([IDLE, *_CHEATS]))
+    actors = cast(*kinds)
+    for actor in actors:
+        # An update takes a miner up to a block to upload, and a validator as long to probe.
+        actor.link.bandwidth = random.choice([1, 3]) * (4000 if actor.validates else 700)
+        actor.sequence_seconds = random.choice([0, 0.002, 0.01 if protocol > 1 else 0.004])
     if random.random() < 0.3:
         actors[0].config["training"] = {"enabled": True}
     if random.random() < 0.4:  # One miner cannot be dialled, and may not know it.
@@ -44,6 +57,7 @@ def build(folder: Path, seed: int, miners: int) -> World:
         seed,
         actors,
         lag=random.randint(0, 2),
+        protocol=protocol,
         rounds=FAULTY_ROUNDS + CALM_ROUNDS,
         training={"overlap_steps": random.choice([0, 1])},
         exchange={"codec": "thin" if seed % 4 == 3 else "2bit"},
@@ -63,6 +77,7 @@ class Story:
 
     async def tell(self) -> None:
         world, random = self._world, self._random
+        world.promises.forbids_voids = world.run.rules(1).shares
         world.start()
         calm = world.round(FAULTY_ROUNDS).tally
         async with asyncio.TaskGroup() as faults:
@@ -72,8 +87,9 @@ class Story:
                     random.choice([2, 10, 40, 150, 350]) * random.uniform(0.5, 1), calm - 5 - start
                 )
                 faults.create_task(self._fault(random.choice(_FAULTS), start, length))
-        last = world.run.spec.rounds
-        await world.finished(last + 2)
+        # In protocol 2, the rounds that the faults have cost are made up for.
+        await world.finished(world.run.spec.rounds + 2 + FAULTY_ROUNDS * world.run.rules(1).waits)
+        last = max(world.promises.states, default=0)
         for actor in world.actors:
             verdicts = [event for event in actor.seen(Judged) if event.round == last]
             if actor.kind == MINER and [event.status for event in verdicts] != [Status.SUCCESS]:
@@ -141,6 +157,7 @@ def _impaired(kind: str, actors: list[Actor]) -> Iterator[None]:
     changes: dict[str, tuple[str, object]] = {
         "partition": ("side", 1),
         "delay": ("delay", 4.0),
+        "throttle": ("bandwidth", 30.0),
         "corrupt": ("corruption", 0.3),
         "chain": ("chain_up", False),
         "hub": ("hub_up", False),

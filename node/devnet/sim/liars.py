@@ -1,13 +1,22 @@
 """Dishonest validators. Each approves of anything, and proposes something false."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
+from node.participant.assembly import Conduct
+from node.peers.service import Answer, Service
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Draft, Judge
+from node.protocol.calls import Method, Reply, Request, unpack
+from node.protocol.errors import Malformed
+from node.protocol.messages import Holdings
 from node.protocol.reasons import Reason
 from node.protocol.record import Record
 from node.protocol.units import MICRO
-from node.protocol.v1.figures import WINDOWS
+from node.protocol.wire import canonical
+from node.validating.deadline import Deadline
+from node.validating.sharing import Sharing
 
 
 class Liar(Judge):
@@ -28,13 +37,13 @@ class Censor(Liar):
 
 
 class Slanderer(Liar):
-    """Reports that the first update shows no work, and draws all the right conclusions."""
+    """Reports that the first update is harmful, and draws all the right conclusions."""
 
     def draft(self, inputs: RoundInputs, signer: str) -> Draft:
         findings = self._findings(inputs)
         for index, finding in enumerate(findings):
             if finding.probe:
-                probe = finding.probe.model_copy(update={"ranks": (-MICRO // 2,) * WINDOWS})
+                probe = finding.probe.model_copy(update={"gain": -MICRO})
                 findings[index] = finding.model_copy(update={"probe": probe})
                 break
         return self._conclude(inputs, findings, signer, None)
@@ -48,4 +57,61 @@ class Forger(Liar):
         return replace(draft, record=draft.record.model_copy(update={"state": "f" * 64}))
 
 
-LIARS: dict[str, type[Judge]] = {"censor": Censor, "slanderer": Slanderer, "forger": Forger}
+class Hurrier(Liar):
+    """Pretends to have run out of time before the first probe."""
+
+    def draft(self, inputs: RoundInputs, signer: str) -> Draft:
+        return super().draft(replace(inputs, reach=0), signer)
+
+
+class Slowpoke(Deadline):
+    """Tells the others that it has probed nothing."""
+
+    async def serve(self, request: Request, payload: bytes) -> Answer:
+        return Reply(), bytes(8)
+
+
+class Hoarding(Sharing):
+    """Gives receipts for updates, and tells no other validator of them."""
+
+    async def serve(self, request: Request, payload: bytes) -> Answer:
+        return Reply(), canonical(Holdings(uids=()))
+
+
+class Dripping(Sharing):
+    """Tells only one validator of its updates, just before they start to insist or to judge."""
+
+    async def serve(self, request: Request, payload: bytes) -> Answer:
+        now, block = await self.inbox.round_and_block()
+        moment = now.offered if now.number % 2 else now.shared
+        if block >= moment - 1 and request.sender == min(self.peers.other_validators(), default=""):
+            return await super().serve(request, payload)
+        return Reply(), canonical(Holdings(uids=()))
+
+
+class Dawdling(Service):
+    """Offers all that it holds, and gives a piece of it only just within a call's timeout."""
+
+    async def handle(self, peer: str, message: bytes) -> bytes:
+        with suppress(Malformed):
+            if unpack(Request, message)[0].method in (Method.PIECE, Method.PUT):
+                await asyncio.sleep(0.8 * self._peers.config.timeout)
+        return await super().handle(peer, message)
+
+
+LIARS: dict[str, type[Judge]] = {
+    "censor": Censor,
+    "slanderer": Slanderer,
+    "forger": Forger,
+    "hurrier": Hurrier,
+    "hoarder": Censor,
+    "dripper": Censor,
+    "dawdler": Censor,
+}
+SCHEMERS = {
+    "hurrier": Conduct(deadline=Slowpoke),
+    "hoarder": Conduct(sharing=Hoarding),
+    "dripper": Conduct(sharing=Dripping),
+    "dawdler": Conduct(service=Dawdling),
+}
+"""The liars that also misbehave towards their peers, and how."""

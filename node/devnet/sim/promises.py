@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from node.observe.events import Applied, Event, Judged, WeightsSet
-from node.protocol.reasons import Status
+from node.observe.events import Applied, Event, Judged, Void, WeightsSet
+from node.protocol.reasons import Reason, Status
 from node.protocol.run import Run
 
 
@@ -25,6 +25,8 @@ class Promises:
         self._broken: list[str] = []
         self.states: dict[int, tuple[str, str]] = {}
         self.turnovers: set[int] = set()
+        self.forbids_voids = False
+        """For a script of protocol 2 that tells `disturb` of every fault, with time to judge."""
 
     def enrol(self, hotkey: str, honest: bool, stake: int) -> None:
         self._stakes[hotkey] = stake
@@ -59,8 +61,14 @@ class Promises:
                 self.broken(f"{hotkey} applied round {event.round} again")
             self._applied[hotkey] = event.round
         elif isinstance(event, Judged):
-            if event.status is Status.FAIL and self._protected(hotkey, event.round):
+            # A back-off follows from earlier failures, each of which has been looked at here.
+            failed = event.status is Status.FAIL and event.reason is not Reason.BACKED_OFF
+            unjudged = self.forbids_voids and event.reason is Reason.OUT_OF_TIME
+            if (failed or unjudged) and self._protected(hotkey, event.round):
                 self.broken(f"an honest, connected miner failed: {event.explanation}")
+        elif isinstance(event, Void):
+            if self.forbids_voids and self._protected(hotkey, event.round):
+                self.broken(f"most of the stake is honest and connected, but {event.text()}")
         elif isinstance(event, WeightsSet):
             # A UID that changes hands between two validators' writes is left out by the later one.
             first = self._weights.setdefault(event.round, event.weights)
@@ -71,7 +79,7 @@ class Promises:
                 self.broken(f"validators set different weights for round {event.round}")
 
     def _protected(self, hotkey: str, number: int) -> bool:
-        """Whether a miner must not fail: it and most of the stake are honest and connected."""
+        """Whether this node and most of the stake are honest and connected in a round."""
         sound = self._honest - self._disturbed[number]
         return hotkey in sound and 2 * sum(self._stakes[key] for key in sound) > sum(
             self._stakes.values()

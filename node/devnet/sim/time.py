@@ -26,6 +26,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._clock = _Skipping()
         super().__init__(self._clock)
+        self.spent = 0.0
+        """The seconds that the work in hand takes beyond the usual. That work adds to it."""
 
     def time(self) -> float:
         return self._clock.now
@@ -34,8 +36,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         async def work() -> Any:
             # Time passes on both sides, so that a crash can fall before the work or after it.
             await asyncio.sleep(WORK_SECONDS)
+            self.spent = 0
             result = func(*args)
-            await asyncio.sleep(WORK_SECONDS)
+            await asyncio.sleep(WORK_SECONDS + self.spent)
             return result
 
         return work()

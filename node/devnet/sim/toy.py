@@ -14,7 +14,7 @@ from node.proof.losses import LossMeter, held_out_loss
 from node.proof.v2.meter import Scores
 from node.protocol.record import Head
 from node.protocol.run import Run
-from node.protocol.spec import DataSpec, Genesis, RunSpec
+from node.protocol.spec import NEWEST_PROTOCOL, DataSpec, Genesis, RunSpec
 from node.reduce.layout import Layout, Vector
 from node.reduce.state import State, digest_tensors
 from node.reduce.vectors import Ranged
@@ -120,6 +120,7 @@ def create(
         data=text.digest,
     )
     fields: dict[str, Any] = {
+        "protocol": NEWEST_PROTOCOL,
         "name": "toy",
         "netuid": 1,
         "rounds": 10,

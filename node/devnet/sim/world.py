@@ -16,16 +16,10 @@ from node.daemon.startup import open_database
 from node.devnet.adversaries import ADVERSARIES
 from node.devnet.reference import amended
 from node.devnet.sim import toy
-from node.devnet.sim.adapters import (
-    TIMEOUT,
-    Link,
-    Repos,
-    SharedChain,
-    SimChain,
-    SimHub,
-    SimTransport,
-)
-from node.devnet.sim.liars import LIARS
+from node.devnet.sim.adapters import Repos, SharedChain, SimChain, SimHub
+from node.devnet.sim.devices import TimedMeter
+from node.devnet.sim.liars import LIARS, SCHEMERS
+from node.devnet.sim.network import TIMEOUT, Link, SimTransport
 from node.devnet.sim.promises import Promises
 from node.devnet.sim.time import VirtualLoop
 from node.observe.events import Event
@@ -57,6 +51,8 @@ class Actor:
     stake: int = 0
     config: dict[str, Any] = field(default_factory=dict)
     link: Link = field(default_factory=Link)
+    sequence_seconds: float = 0.0
+    """What one sequence's pass through the model takes this node when it judges."""
     events: list[Event] = field(default_factory=list)
     peer_keys_lost: int = 0
     task: asyncio.Task[None] | None = None
@@ -178,7 +174,8 @@ class World:
         peer = digest_of(f"{actor.name} {actor.peer_keys_lost}".encode())
         transport = SimTransport(self._network, peer, link, self.random)
         chain, hub = SimChain(self.chain, link, actor.key.hotkey), SimHub(self.repos, link)
-        judge = LIARS.get(actor.kind, Judge)(run, _corpus(), toy.Bigram(), verify)
+        meter = TimedMeter(actor.sequence_seconds)
+        judge = LIARS.get(actor.kind, Judge)(run, _corpus(), meter, verify)
         trainer = toy.Bigram() if config.training.enabled else None
         equipment = Equipment(self.genesis, _corpus(), trainer, judge if actor.validates else None)
         address = Address(IPv4Address("127.0.0.1"), 1) if config.p2p.inbound else None
@@ -194,7 +191,7 @@ class World:
                 verify=verify,
                 emit=emit,
             )
-            conduct = ADVERSARIES.get(actor.kind, Conduct())
+            conduct = (ADVERSARIES | SCHEMERS).get(actor.kind, Conduct())
             actor.participant = node = Participant(run, config, actor.adapters, equipment, conduct)
             transport.admit, transport.handle = node.peers.admits, node.service.handle
             self._network[peer] = transport

@@ -1,0 +1,32 @@
+"""A validator's device in the simulator, on which judging takes virtual time."""
+
+import asyncio
+from collections.abc import Sequence
+
+from node.data.corpus import Batch
+from node.devnet.sim.time import VirtualLoop
+from node.devnet.sim.toy import Bigram
+from node.proof.v2.meter import Scores
+from node.reduce.layout import Vector
+from node.reduce.vectors import Ranged
+
+
+class TimedMeter(Bigram):
+    """The toy model, as slow as a large one: each sequence that it passes costs `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.seconds = seconds
+
+    def _spend(self, batch: Batch) -> None:
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, VirtualLoop)
+        loop.spent += self.seconds * len(batch)
+
+    def measure(self, weights: Ranged, batch: Batch) -> Vector:
+        self._spend(batch)
+        return super().measure(weights, batch)
+
+    def scores(self, assigned: Batch, directions: Sequence[Ranged]) -> Scores:
+        self._spend(assigned)
+        return super().scores(assigned, directions)

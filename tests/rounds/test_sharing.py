@@ -1,0 +1,168 @@
+"""Validators agree on what arrived, whatever miners and a minority of the stake do."""
+
+import asyncio
+import tomllib
+import traceback
+from pathlib import Path
+
+import pytest
+
+from node.devnet.sim.full_size import play_round
+from node.devnet.sim.world import cast
+from node.mining.delivery import Delivery
+from node.observe.events import Applied, Delivered, Reduced, Void
+from node.protocol.calls import Method
+from node.protocol.commitment import NIL
+from node.protocol.errors import Refused
+from node.protocol.messages import Attestation, Heartbeat, Presence
+from node.protocol.wire import seal
+from node.reduce.exchange import exchange_for
+from node.store.database import Database
+from tests.support import applied, play_through, reasons, succeeded, troubles, when
+
+THREE = ["validator"] * 3
+
+
+def test_miners_that_each_serve_another_validator_void_the_rounds_of_protocol_1(world):
+    w = world(*THREE, "miner", *["selective"] * 3, protocol=1)
+
+    async def script():
+        w.start()
+        await when(w, w.actors[3], Void, round=2)
+
+    w.play(script())
+    assert [event.cause for event in w.actors[3].seen(Void)] == ["split", "split"]
+
+
+def test_the_same_miners_void_nothing_under_protocol_2(world):
+    w = world(*THREE, "miner", *["selective"] * 3, "withholder", rounds=3)
+    play_through(w)
+    assert applied(w.actors[0]) == succeeded(w.actors[3]) == succeeded(w.actors[4]) == [1, 2, 3]
+    assert set(reasons(w.actors[7]).values()) == {"undelivered"}
+    assert not any("refusing record" in troubles(actor) for actor in w.actors[:3])
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_committing_an_old_records_digest_costs_honest_miners_nothing(world, protocol):
+    w = world(*THREE, "old-record", "miner", "miner", rounds=3, protocol=protocol)
+
+    async def refuse(request, payload):
+        raise Refused("not held here")
+
+    async def script():
+        w.start()
+        await when(w, w.actors[0], Applied, round=1)
+        for miner in w.actors[4:]:  # Validators can then get the updates only from each other.
+            miner.participant.service.handlers[Method.PIECE] = refuse
+        await w.finished(4)
+
+    w.play(script())
+    assert succeeded(w.actors[4]) == succeeded(w.actors[5]) == [1, 2, 3]
+    assert not any("record" in troubles(actor) for actor in w.actors[:3])
+
+
+@pytest.mark.parametrize("liar", ["hoarder", "dripper", "dawdler", "hurrier"])
+def test_a_validator_with_nearly_half_of_the_stake_keeps_no_miner_out(world, liar):
+    actors = cast("validator", "validator", liar, *["miner"] * 3, *["selective"] * 3)
+    actors[2].stake = 1999
+    play_through(world(*actors, rounds=3, seed=1))
+    assert [succeeded(miner) for miner in actors[3:6]] == [[1, 2, 3]] * 3
+
+
+def test_without_the_second_upload_a_hoarder_would_keep_a_miner_out(world, monkeypatch):
+    async def trusting(self, errand):
+        pass
+
+    monkeypatch.setattr(Delivery, "_to_half_of_the_stake", trusting)
+    w = world("validator", "validator", "hoarder", *["miner"] * 3, rounds=3)
+    with pytest.raises(AssertionError, match="honest, connected miner failed"):
+        play_through(w)
+
+
+def test_an_accusation_that_one_validator_is_told_reaches_the_others(world):
+    w = world(*THREE, "miner", "miner", rounds=2)
+    rogue = w.actors[4]
+
+    async def script():
+        w.start()
+        parent = (await when(w, rogue, Applied)).record
+        stamp = {"run": w.run.id, "signer": rogue.key.hotkey}
+        wrong = Attestation(**stamp, round=1, record=parent, index=0, piece=NIL)
+        accusations = (seal(wrong, rogue.key).raw.decode(),)
+        beat = Heartbeat(**stamp, round=2, presence=Presence.TRAINING, accusations=accusations)
+        await w.chain.reached(w.round(2).deliver - 1)
+        told, raw = w.actors[0].key.hotkey, seal(beat, rogue.key).raw
+        await rogue.participant.peers.call(told, Method.HEARTBEAT, payload=raw)
+        await w.chain.reached(w.round(2).shared)
+        inboxes = [actor.participant.role.inbox for actor in w.actors[:3]]
+        assert [inbox.accusations(w.round(2)) for inbox in inboxes] == [accusations] * 3
+
+    w.play(script())
+
+
+def test_a_validator_that_restarts_after_its_receipt_still_shares_the_update(world):
+    w = world(*THREE, "miner", rounds=1)
+    miner = w.actors[3]
+
+    async def script():
+        w.start()
+        hotkey = (await when(w, miner, Delivered)).validator
+        home = next(actor for actor in w.actors if actor.key.hotkey == hotkey)
+        await w.crash(miner)
+        await w.crash(home)
+        w.start(home)
+        await when(w, home, Applied)
+        return home.participant.follower.head.record.body.accepted
+
+    assert [entry.finding.uid for entry in w.play(script())] == [3]
+
+
+def test_at_full_size_the_load_is_even_and_each_miner_uploads_once(tmp_path):
+    spec = tomllib.loads((Path(__file__).parents[2] / "configs/runs/llama-1b.toml").read_text())
+    load = play_round(tmp_path, 3, ["miner"] * 64, spec["schedule"])
+    assert (load.honest_averaged, load.most_uploads) == (64, 1)
+    assert load.most_sent_to_mean <= 1.5 and load.most_received_to_updates <= 1.1
+
+
+def test_owners_have_their_pieces_before_the_tally(world):
+    w = world("validator", "miner", "miner", "miner", "withholder", rounds=2)
+    miners, piece = w.actors[1:4], exchange_for(w.run, 1).sizes[0]
+
+    async def script():
+        w.start()
+        await w.chain.reached(w.round(2).tally - 1)
+        before = [miner.link.down.carried for miner in miners]
+        await w.finished(3)
+        return [miner.link.down.carried - old for miner, old in zip(miners, before, strict=True)]
+
+    # All that is left to fetch is the two pieces of the aggregate that others own.
+    assert w.play(script()) == [2 * piece] * 3
+    assert {(e.reduced, e.from_validators) for m in miners for e in m.seen(Reduced)[1:]} == {(1, 0)}
+
+
+def test_no_piece_is_looked_up_read_or_written_on_the_event_loop(world, monkeypatch):
+    working, on_the_loop, to_thread = [], [], asyncio.to_thread
+
+    async def noting(work, *arguments):
+        def marked():
+            working.append(work)
+            try:
+                return work(*arguments)
+            finally:
+                working.pop()
+
+        return await to_thread(marked)
+
+    def checked(database, query=Database._transaction):
+        on_the_loop.extend([] if working else traceback.format_stack(limit=4))
+        return query(database)
+
+    async def script():
+        w.start()
+        await w.chain.reached(w.round(1).commit - 1)
+        monkeypatch.setattr(asyncio, "to_thread", noting)
+        monkeypatch.setattr(Database, "_transaction", checked)
+        await when(w, w.actors[3], Reduced)
+
+    (w := world(*THREE, "miner", "miner")).play(script())
+    assert not [line for line in on_the_loop if "piece" in line or "document" in line]

@@ -1,0 +1,137 @@
+"""Who is judged when there is not room or time for all, and a run that waits for its miners."""
+
+import pytest
+
+from node.devnet.sim.world import cast
+from node.observe.events import Applied, Published, Void
+from node.protocol.record import Head
+from node.protocol.turns import EVERY_TURN, majority_reach
+from tests.support import applied, play_through, play_until, reasons, succeeded, troubles, when
+
+
+def test_bare_commitments_take_nobodys_place_under_the_cap(world):
+    w = world(
+        "validator", *["miner"] * 2, *["withholder"] * 14, rounds=2, scoring={"max_updates": 2}
+    )
+    play_through(w)
+    assert succeeded(w.actors[1]) == succeeded(w.actors[2]) == [1, 2]
+
+
+def test_where_the_cap_binds_proven_hotkeys_come_first(world):
+    w = world("validator", *["miner"] * 5, rounds=7, scoring={"max_updates": 2})
+
+    async def script():
+        w.start(*w.actors[:3])
+        await when(w, w.actors[0], Applied, round=4)
+        w.start()
+        await w.finished(8)
+
+    w.play(script())
+    assert reasons(w.actors[1])[4] == reasons(w.actors[2])[4] == "accepted"
+    assert succeeded(w.actors[1]) == succeeded(w.actors[2]) == [1, 2, 3, 4, 5, 6, 7]
+    assert {reasons(late)[n] for late in w.actors[3:] for n in (6, 7)} == {"over_cap"}
+
+
+def test_a_hotkey_that_keeps_wasting_time_sits_out_ever_longer(world):
+    w = world("validator", "miner", "withholder", rounds=13)
+    play_through(w)
+    tried = [number for number, reason in reasons(w.actors[2]).items() if reason == "undelivered"]
+    assert tried == [1, 2, 3, 4, 6, 9]
+    assert set(reasons(w.actors[2]).values()) == {"undelivered", "backed_off"}
+
+
+def test_a_miner_with_a_bad_link_is_not_banned_and_one_good_update_clears_it(world):
+    w = world("validator", "miner", "miner", rounds=7)
+    slow = w.actors[2]
+    w.promises.disturb(slow.key.hotkey, 0, w.round(4).commit)
+
+    async def script():
+        w.start()
+        for number in range(1, 5):
+            await w.chain.reached(w.round(number).commit - 1)
+            slow.link.side = 1
+            await w.chain.reached(w.round(number).shared)
+            slow.link.side = 0
+        await w.finished(8)
+
+    w.play(script())
+    assert [reasons(slow)[n] for n in range(1, 6)] == ["undelivered"] * 4 + ["backed_off"]
+    assert succeeded(slow) == [6, 7] and not slow.participant.follower.head.waste
+
+
+def slow_validators(world, seconds, **spec):
+    actors = cast(*["validator"] * 3, *["miner"] * 4)
+    for actor, each in zip(actors, seconds, strict=False):
+        actor.sequence_seconds = each
+    return world(*actors, **spec)
+
+
+@pytest.mark.parametrize("seconds", [(0.1, 0.1, 0.1), (0, 0.1, 0.5)])
+def test_judging_that_cannot_finish_judges_what_fits_and_blames_nobody(world, seconds):
+    w = slow_validators(world, seconds, rounds=6)
+    play_through(w)
+    miners = w.actors[3:]
+    assert applied(miners[0]) == [1, 2, 3, 4, 5, 6] and all(map(succeeded, miners))
+    for number in range(1, 7):
+        assert 0 < sum(reasons(miner)[number] == "out_of_time" for miner in miners) < 4
+    assert "schedule.judge_blocks" in troubles(w.actors[1])
+
+
+def test_one_slow_validator_costs_nobody_a_round(world):
+    w = slow_validators(world, (0, 0, 0.5), rounds=3)
+    play_through(w)
+    assert [succeeded(miner) for miner in w.actors[3:]] == [[1, 2, 3]] * 4
+    assert "probed fewer updates in time than most" in troubles(w.actors[2])
+
+
+def test_under_protocol_1_slow_judging_is_named_as_the_cause_of_void_rounds(world):
+    w = slow_validators(world, (0.12, 0.12, 0.12), protocol=1)
+    play_until(w, 1)
+    (void,) = w.actors[0].seen(Void)
+    assert void.cause == "slow_judging" and "longer than the schedule" in troubles(w.actors[0])
+
+
+@pytest.mark.parametrize("lie", [0, 15, EVERY_TURN])
+def test_a_minority_cannot_move_the_agreed_reach_outside_the_honest_ones(lie):
+    assert 10 <= majority_reach([(10, 26), (20, 25), (lie, 49)], 100) <= 20
+    assert majority_reach([(10, 1), (lie, 49)], 100) is None
+
+
+def test_a_run_waits_for_its_least_number_of_miners_and_then_takes_all_its_rounds(world):
+    w = world(
+        "validator", "miner", "miner", rounds=2, checkpoint_every=1, scoring={"min_miners": 2}
+    )
+    validator, early, late = w.actors
+
+    async def script():
+        w.start(early)
+        await when(w, early, Void, round=1)
+        w.start(validator)
+        await when(w, validator, Applied, round=4)
+        waiting = validator.participant.follower.head
+        w.start(late)
+        await w.finished(8)
+        return waiting
+
+    waiting = w.play(script())
+    assert {reasons(early)[n] for n in (2, 3, 4)} == {"too_few_miners"}
+    assert succeeded(early) == succeeded(late) == [5, 6] and "not learning" in troubles(early)
+    assert [event.tag.split(".")[1] for event in validator.seen(Published)] == ["5", "6"]
+    first, fifth = w.run.rules(1), w.run.rules(5)
+    assert fifth.learning_rate(waiting, 1) == first.learning_rate(Head(w.run), 1)
+
+
+def test_a_run_that_has_not_learned_does_not_end(world):
+    w = world("validator", "idle", rounds=2)
+    play_until(w, 4)
+    head = w.actors[1].participant.follower.head
+    assert (head.round, head.progress, head.final) == (4, 0, False)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"scoring": {"min_miners": 2}}, {"schedule": {"share_blocks": 8}}],
+)
+def test_protocol_1_refuses_the_settings_of_protocol_2(world, setting):
+    with pytest.raises(ValueError, match="protocol 2"):
+        world("validator", protocol=1, **setting)
