@@ -1,0 +1,49 @@
+"""The two programs that scripts/bench-delivery starts in place of `python -m node`.
+
+One is a devnet with room for a validator beside 256 miners. The other is a validator without a
+model, which notes in the file `stalls` each new record for how late its event loop has run.
+"""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+
+from node.cli.common import run_async
+from node.cli.main import run
+from node.config.sources import load_config
+from node.daemon import process
+from node.devnet.ledger import MAX_UIDS, Ledger
+from node.participant.assembly import Conduct
+from node.runtime.tasks import beside
+
+TICK = 0.005
+
+
+async def watch_loop(folder: Path) -> None:
+    """From when the file `stalls` appears: the longest wait, and the longest the loop computed."""
+    while not (folder / "stalls").exists():
+        await asyncio.sleep(0.1)
+    worst = 0.0, 0.0
+    while True:
+        wall, own = time.monotonic(), time.thread_time()
+        await asyncio.sleep(TICK)
+        found = (
+            max(worst[0], time.monotonic() - wall - TICK),
+            max(worst[1], time.thread_time() - own),
+        )
+        if found != worst:
+            with (folder / "stalls").open("a") as file:
+                print(*(worst := found), file=file)
+
+
+if __name__ == "__main__":
+    if "devnet" in sys.argv:
+        Ledger.max_uids = MAX_UIDS + 1
+        sys.exit(run(sys.argv[sys.argv.index("devnet") :]))
+    from support.synthetic import equip
+
+    config = load_config(Path(sys.argv[-1]))
+    run_async(
+        beside(watch_loop(config.folder), process.serve(config, True, Conduct(), equip)), False
+    )
