@@ -7,6 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from node.chain.keys import is_address
+from node.devnet import bodies
 from node.devnet.clock import Clock
 from node.devnet.ledger import Ledger
 from node.devnet.tokens import Tokens
@@ -31,9 +32,11 @@ class ChainServer:
         try:
             with (
                 self._clock.connected(socket),
-                suppress(ValueError, TypeError, KeyError, RecursionError),
+                suppress(ValueError, TypeError, KeyError, RecursionError, TimeoutError),
             ):
-                async for message in socket:
+                # A client that has spoken may be silent for long. One that never has is dropped.
+                message = await socket.receive(bodies.PATIENCE_SECONDS)
+                while message.type is web.WSMsgType.TEXT:
                     if len(calls) >= MAX_CALLS_IN_FLIGHT:
                         break
                     call = message.json()
@@ -42,6 +45,7 @@ class ChainServer:
                     )
                     calls.add(task)
                     task.add_done_callback(calls.discard)
+                    message = await socket.receive()
         finally:
             self._sockets.discard(socket)
             for task in calls:

@@ -11,12 +11,12 @@ from typing import Any
 
 from aiohttp import web
 
-from node.devnet.repos import Repos, Tree
+from node.devnet import bodies
+from node.devnet.repos import Repos
 from node.devnet.tokens import Tokens
 from node.protocol.commitment import REPO_PATTERN
 from node.protocol.errors import printable
 
-MAX_REQUEST_BYTES = 64 << 20
 _INLINE_BYTES = 1 << 20
 _REPO = "{kind:(?:datasets/)?}{namespace}/{name}"
 _API = "/api/{kind:models|datasets}/{namespace}/{name}"
@@ -70,28 +70,31 @@ class HubServer:
             web.get(f"/{_REPO}/resolve/{{revision}}/{{path:.*}}", self._download),
         ]
 
-    def _authorize(self, request: web.Request, namespace: str) -> None:
+    def _authorize(self, request: web.Request, namespace: str | None = None) -> None:
+        """Without a namespace, any of this devnet's tokens will do."""
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not self._tokens.allows(token, namespace):
+        if not self._tokens.allows(token, namespace or token.rpartition(".")[0]):
             raise web.HTTPForbidden() if token else web.HTTPUnauthorized()
 
-    def _open(self, request: web.Request, write: bool = False) -> tuple[str, str, Tree]:
-        """The repo, commit and tree that a request is about."""
+    def _open(self, request: web.Request, write: bool = False) -> tuple[str, str]:
+        """The repo and the commit that a request is about."""
         if write:
             self._authorize(request, request.match_info["namespace"])
-        if not self._repos.refs(repo := _key(**{k: request.match_info[k] for k in _NAMING})):
+        repo = _key(**{k: request.match_info[k] for k in _NAMING})
+        if not self._repos.resolve(repo, "main"):
             raise _missing("Repo")
         if not (found := self._repos.resolve(repo, request.match_info.get("revision", "main"))):
             raise _missing("Revision")
-        return repo, *found
+        return repo, found
 
     async def _create(self, request: web.Request) -> web.Response:
-        body = await request.json()
+        self._authorize(request)
+        body = await bodies.json_of(request)
         if not re.fullmatch(REPO_PATTERN, f"{body['organization']}/{body['name']}"):
             raise ValueError("not a repo name")
         repo = _key(body.get("type"), body["organization"], body["name"])
         self._authorize(request, str(body["organization"]))
-        if not (exists := bool(self._repos.refs(repo))):
+        if not (exists := bool(self._repos.resolve(repo, "main"))):
             self._repos.commit(repo, {})
         return web.json_response(
             {"url": f"{request.url.origin()}/{repo}"}, status=409 if exists else 200
@@ -113,7 +116,8 @@ class HubServer:
         return web.json_response({})
 
     async def _info(self, request: web.Request) -> web.Response:
-        repo, commit, tree = self._open(request)
+        repo, commit = self._open(request)
+        tree = self._repos.tree(repo, commit)
         return web.json_response(
             {"id": repo, "sha": commit, "siblings": [{"rfilename": p} for p in tree]}
         )
@@ -136,7 +140,7 @@ class HubServer:
         prefix = (request.match_info.get("path", "").rstrip("/") + "/").lstrip("/")
         recursive = request.query.get("recursive", "").lower() in ("1", "true")
         entries = {}
-        for path, blob in self._open(request)[2].items():
+        for path, blob in self._repos.tree(*self._open(request)).items():
             if path.startswith(prefix):
                 first, slash, _ = path.removeprefix(prefix).partition("/")
                 kind, shown = (
@@ -158,7 +162,7 @@ class HubServer:
                 if f["size"] > _INLINE_BYTES or f["path"].endswith(".safetensors")
                 else "regular",
             }
-            for f in (await request.json())["files"]
+            for f in (await bodies.json_of(request))["files"]
         ]
         return web.json_response({"files": files})
 
@@ -169,7 +173,7 @@ class HubServer:
     async def _batch(self, request: web.Request) -> web.Response:
         self._open(request, write=True)
         objects = []
-        for wanted in (await request.json())["objects"]:
+        for wanted in (await bodies.json_of(request))["objects"]:
             sha256, size = wanted["oid"], int(wanted["size"])
             objects.append({"oid": sha256, "size": size})
             if not self._repos.blob(sha256).exists():
@@ -186,9 +190,7 @@ class HubServer:
         hasher = hashlib.sha256()
         with tempfile.TemporaryDirectory(dir=self._repos.blobs) as scratch:
             with (partial := Path(scratch, "upload")).open("wb") as file:
-                async for chunk in request.content.iter_chunked(1 << 20):
-                    if (size := size - len(chunk)) < 0:
-                        raise ValueError("the upload is longer than announced")
+                async for chunk in bodies.chunks(request, size):
                     hasher.update(chunk)
                     file.write(chunk)
             if hasher.hexdigest() != sha256:
@@ -198,8 +200,10 @@ class HubServer:
 
     async def _commit(self, request: web.Request) -> web.Response:
         self._open(request, write=True)
-        lines = [json.loads(line) for line in (await request.read()).splitlines()]
-        repo, parent, tree = self._open(request)  # Another commit may have come since the check.
+        body = await bodies.whole(request, bodies.MAX_COMMIT_BYTES)
+        lines = [json.loads(line) for line in body.splitlines()]
+        repo, parent = self._open(request)  # Another commit may have come since the check.
+        changes: dict[str, str | None] = {}
         for kind, value in ((line["key"], line["value"]) for line in lines):
             if kind == "header":
                 if value.get("parentCommit", parent) != parent:
@@ -207,20 +211,20 @@ class HubServer:
             elif {"", ".", ".."} & set(re.split(r"[/\\]", path := value["path"])):
                 raise ValueError("a path must stay inside its repo")
             elif kind == "file":
-                tree[path] = self._repos.add_blob(base64.b64decode(value["content"]))
+                changes[path] = self._repos.add_blob(base64.b64decode(value["content"]))
             elif kind == "lfsFile" and self._repos.blob(value["oid"]).exists():
-                tree[path] = value["oid"]
-            elif kind == "deletedFile":
-                del tree[path]
+                changes[path] = value["oid"]
+            elif kind == "deletedFile" and self._repos.file(repo, parent, path):
+                changes[path] = None
             else:
                 raise ValueError(f"cannot do {kind} for {path}")
-        commit = self._repos.commit(repo, tree)
+        commit = self._repos.commit(repo, changes)
         address = f"{request.url.origin()}/{repo}/commit/{commit}"
         return web.json_response({"commitOid": commit, "commitUrl": address})
 
     async def _tag(self, request: web.Request) -> web.Response:
-        repo, commit, _ = self._open(request, write=True)
-        if not re.fullmatch(r"[\w.-]{1,100}", name := (await request.json())["tag"]):
+        repo, commit = self._open(request, write=True)
+        if not re.fullmatch(r"[\w.-]{1,100}", name := (await bodies.json_of(request))["tag"]):
             raise ValueError("not a tag name")
         if name in self._repos.refs(repo):
             raise web.HTTPConflict()
@@ -228,7 +232,7 @@ class HubServer:
         return web.json_response({})
 
     async def _untag(self, request: web.Request) -> web.Response:
-        repo, _, _ = self._open(request, write=True)
+        repo, _ = self._open(request, write=True)
         if (name := request.match_info["revision"]) == "main":
             raise ValueError("main is not a tag")
         self._repos.set_ref(repo, name, None)
@@ -239,8 +243,8 @@ class HubServer:
         return web.json_response({})
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
-        _, commit, tree = self._open(request)
-        if not (blob := tree.get(request.match_info["path"])):
+        repo, commit = self._open(request)
+        if not (blob := self._repos.file(repo, commit, request.match_info["path"])):
             error = _missing("Entry")
             error.headers["X-Repo-Commit"] = commit
             raise error

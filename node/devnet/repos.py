@@ -1,4 +1,8 @@
-"""The devnet Hub's storage. Files lie under their SHA-256, so no client names a path on disk."""
+"""The devnet Hub's storage. Files lie under their SHA-256, so no client names a path on disk.
+
+A repo's history is one line of numbered commits. Each version of a file is stored once, with the
+span of commits that hold it, so a commit costs only as much as it changes.
+"""
 
 import hashlib
 import json
@@ -13,6 +17,12 @@ from node.store.files import write_bytes
 
 Tree = dict[str, str]
 """Path in the repo -> SHA-256 of the file."""
+Changes = Mapping[str, str | None]
+"""Like a tree, but None deletes the path."""
+
+_FOREVER = 2**62
+_IN_COMMIT = """FROM versions JOIN history USING (repo)
+    WHERE repo = ? AND id = ? AND since <= number AND number < until"""
 
 
 class Repos:
@@ -27,9 +37,26 @@ class Repos:
         db.executescript(
             f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
             PRAGMA user_version = {formats.DEVNET_HUB.newest};
-            CREATE TABLE IF NOT EXISTS commits (repo, id, tree, PRIMARY KEY (repo, id));
+            CREATE TABLE IF NOT EXISTS history (repo, id, number, PRIMARY KEY (repo, id));
+            CREATE INDEX IF NOT EXISTS history_by_number ON history (repo, number);
+            CREATE TABLE IF NOT EXISTS versions
+                (repo, path, until, since, blob, PRIMARY KEY (repo, path, until)) WITHOUT ROWID;
             CREATE TABLE IF NOT EXISTS refs (repo, name, id, PRIMARY KEY (repo, name));"""
         )
+        if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'commits'").fetchone():
+            self._convert_whole_trees()
+
+    def _convert_whole_trees(self) -> None:
+        """Format 1 kept the whole tree with each commit. The commits keep their names."""
+        newest: dict[str, Tree] = {}
+        with self._db as db:
+            for repo, name, text in db.execute("SELECT * FROM commits ORDER BY rowid"):
+                old, new = newest.get(repo, {}), json.loads(text)
+                changed = {path: new.get(path) for path, _ in old.items() ^ new.items()}
+                self._add_commit(repo, name, changed)
+                newest[repo] = new
+            db.execute("DROP TABLE commits")
+        db.execute("VACUUM")
 
     def close(self) -> None:
         self._db.close()
@@ -48,18 +75,42 @@ class Repos:
         """The commit that `main` and each tag names. Empty if there is no such repo."""
         return dict(self._db.execute("SELECT name, id FROM refs WHERE repo = ?", (repo,)))
 
-    def resolve(self, repo: str, revision: str) -> tuple[str, Tree] | None:
-        commit = self.refs(repo).get(revision, revision)
-        query = "SELECT tree FROM commits WHERE repo = ? AND id = ?"
-        row = self._db.execute(query, (repo, commit)).fetchone()
-        return (commit, json.loads(row[0])) if row else None
+    def resolve(self, repo: str, revision: str) -> str | None:
+        """The commit that a tag, `main` or a commit's own name stands for."""
+        named = self._one("SELECT id FROM refs WHERE repo = ? AND name = ?", repo, revision)
+        return named or self._one(
+            "SELECT id FROM history WHERE repo = ? AND id = ?", repo, revision
+        )
 
-    def commit(self, repo: str, tree: Mapping[str, str]) -> str:
-        name = hashlib.sha1(canonical([repo, self.refs(repo).get("main"), tree])).hexdigest()
+    def tree(self, repo: str, commit: str) -> Tree:
+        return dict(self._db.execute(f"SELECT path, blob {_IN_COMMIT}", (repo, commit)))
+
+    def file(self, repo: str, commit: str, path: str) -> str | None:
+        return self._one(f"SELECT blob {_IN_COMMIT} AND path = ?", repo, commit, path)
+
+    def _one(self, query: str, *values: str) -> str | None:
+        row = self._db.execute(query, values).fetchone()
+        return str(row[0]) if row else None
+
+    def commit(self, repo: str, changes: Changes) -> str:
+        name = hashlib.sha1(canonical([repo, self.resolve(repo, "main"), changes])).hexdigest()
         with self._db:
-            self._db.execute("INSERT INTO commits VALUES (?, ?, ?)", (repo, name, json.dumps(tree)))
+            self._add_commit(repo, name, changes)
             self.set_ref(repo, "main", name)
         return name
+
+    def _add_commit(self, repo: str, name: str, changes: Changes) -> None:
+        db, newest = self._db, "SELECT max(number) FROM history WHERE repo = ?"
+        number = (db.execute(newest, (repo,)).fetchone()[0] or 0) + 1
+        db.execute("INSERT INTO history VALUES (?, ?, ?)", (repo, name, number))
+        db.executemany(
+            "UPDATE versions SET until = ? WHERE repo = ? AND path = ? AND until = ?",
+            [(number, repo, path, _FOREVER) for path in changes],
+        )
+        db.executemany(
+            "INSERT INTO versions VALUES (?, ?, ?, ?, ?)",
+            [(repo, path, _FOREVER, number, blob) for path, blob in changes.items() if blob],
+        )
 
     def set_ref(self, repo: str, name: str, commit: str | None) -> None:
         with self._db:
@@ -72,13 +123,17 @@ class Repos:
         before = self._blobs_in_use()
         with self._db:
             self._db.execute(
-                "DELETE FROM commits WHERE repo = ? "
+                "DELETE FROM history WHERE repo = ? "
                 "AND id NOT IN (SELECT id FROM refs WHERE repo = ?)",
                 (repo, repo),
+            )
+            self._db.execute(
+                "DELETE FROM versions WHERE repo = ? AND NOT EXISTS (SELECT 1 FROM history "
+                "WHERE history.repo = versions.repo AND since <= number AND number < until)",
+                (repo,),
             )
         for name in before - self._blobs_in_use():
             self.blob(name).unlink(missing_ok=True)
 
     def _blobs_in_use(self) -> set[str]:
-        trees = self._db.execute("SELECT tree FROM commits")
-        return {name for (tree,) in trees for name in json.loads(tree).values()}
+        return {name for (name,) in self._db.execute("SELECT blob FROM versions")}

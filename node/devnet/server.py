@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from aiohttp import web
 
 from node.chain.connection import Connection
 from node.chain.keys import verify
+from node.devnet import bodies
 from node.devnet.chain_server import ChainServer
 from node.devnet.clock import Clock
-from node.devnet.hub_server import MAX_REQUEST_BYTES, HubServer, bad_requests
+from node.devnet.hub_server import Handler, HubServer, bad_requests
 from node.devnet.ledger import Ledger
 from node.devnet.repos import Repos
 from node.devnet.tokens import Tokens
@@ -53,10 +55,17 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
             Clock(ledger, options.block_time, options.max_hold),
         )
         chain = ChainServer(ledger, clock, tokens)
-        app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[bad_requests])
+        app = web.Application(middlewares=[_drop_stalled_readers, bad_requests])
         app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, tokens).routes()])
         app.on_shutdown.append(chain.close)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        patience = bodies.PATIENCE_SECONDS
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            shutdown_timeout=1,
+            keepalive_timeout=patience,  # This also bounds the wait for a request's headers.
+            lingering_time=patience / 3,
+        )
         await runner.setup()
         blocks = asyncio.create_task(clock.run())
         try:
@@ -67,6 +76,15 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
         finally:
             blocks.cancel()
             await runner.cleanup()
+
+
+@web.middleware
+async def _drop_stalled_readers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Have the kernel end a connection whose client no longer takes what is sent to it."""
+    if connection := request.get_extra_info("socket"):
+        patience = round(bodies.PATIENCE_SECONDS * 1000)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
+    return await handler(request)
 
 
 def address_of(folder: Path) -> str:

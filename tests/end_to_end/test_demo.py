@@ -220,11 +220,8 @@ def test_a_tampered_history_fails_the_audit(demo, tmp_path, number, part, tamper
     folder, summary = demo
     shutil.copytree(folder / "devnet", tmp_path / "devnet")
     repos = Repos(tmp_path / "devnet" / "hub")
-    tamper(
-        repos.blob(
-            repos.resolve("uid-0/model", "main")[1][history.path(summary["run"], number, part)]
-        )
-    )
+    tree = repos.tree("uid-0/model", repos.resolve("uid-0/model", "main"))
+    tamper(repos.blob(tree[history.path(summary["run"], number, part)]))
     repos.close()
     with devnet_again(tmp_path) as address:
         done = muster("audit", "--repo", "uid-0/model", "--network", address)
