@@ -3,8 +3,8 @@
 import asyncio
 from dataclasses import InitVar, dataclass, replace
 
+from node.following.amending import Amending
 from node.following.applying import NextState
-from node.following.decisions import newest_decision
 from node.following.idleness import IdleRounds
 from node.following.sources import Sources
 from node.observe.events import Applied, Emit, Judged, Recorded, Trouble, Void
@@ -33,6 +33,7 @@ class Follower:
     run: Run
     hotkey: str
     chain: Chain
+    amending: Amending
     folder: Folder
     database: Database
     transport: Transport
@@ -52,6 +53,7 @@ class Follower:
                 self.emit(Trouble("loading the saved state", f"{error}; it will be fetched again"))
         if self.head.record:
             self.database.add_decided(self.head.record)
+            self.amending.learn(self.head.record, announce=False)
         self.decided = self.head.pointer
         self._known_through = self._reported_through = self.head.round
         self._unsaved: Record | None = None
@@ -64,12 +66,12 @@ class Follower:
         return self.head.digest == self.decided.digest
 
     async def read_tallies(self) -> int:
-        """Bring `decided` up to date from the chain alone. Returns the block that this holds at."""
+        """Bring `decided` up to date from the chain. Returns the block that this holds at."""
         block = await self.chain.head(fresh=True)
         if self.head.final or self.run.ends_by(self.decided.round):
             return block
+        decision = await self.amending.newest_decision(block, self.decided, self._known_through)
         last = self.run.round_at(block).number - 1
-        decision = await newest_decision(self.chain, self.run, last, self._known_through)
         self.decided = max(self.decided, decision.record or self.decided)
         if decision.upgrade_notice:
             self.emit(Trouble("counting votes", decision.upgrade_notice))
@@ -101,6 +103,7 @@ class Follower:
         if self.in_sync:
             return None
         record = await sources.record(self.decided)
+        self.amending.learn(record)
         return record if record.body.parent == self.head.digest else None
 
     def begin_next_state(self, record: Signed[Record]) -> NextState:
@@ -111,6 +114,7 @@ class Follower:
         head = Head(self.run, record)
         if await asyncio.to_thread(lambda: state.digest) != head.state:
             raise Malformed(f"this node's state differs from the record of round {head.round}")
+        self.amending.learn(record)
         await self.save()
         await asyncio.to_thread(self.database.add_decided, record)
         self.head, self.state, self._unsaved = head, state, record.body

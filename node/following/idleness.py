@@ -21,11 +21,14 @@ class IdleRounds:
 
     def after(self, record: Record) -> str | None:
         """Count this record. Returns a warning for the operator, if one is due."""
+        spec = self._run.rules(record.round).spec
+        if spec.paused or spec.ended:
+            return None
         learned = record.outcome is Outcome.APPLIED
         self._unchanged = 0 if learned else self._unchanged + 1
         if any(entry.verdict.credit for entry in record.entries):
             self._unpaid = 0
-        elif record.round > self._run.rules(record.round).spec.scoring.grace_rounds:
+        elif record.round > spec.scoring.grace_rounds:
             self._unpaid += 1
         if self._unchanged >= UNCHANGED_ROUNDS:
             what = "averaged nobody" if record.outcome is Outcome.EMPTY else "kept no aggregate"

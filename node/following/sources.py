@@ -44,6 +44,12 @@ class Sources:
         self._fetcher = Fetcher(self.run, self.peers, self.database, self.verify)
 
     async def record(self, pointer: Pointer) -> Signed[Record]:
+        """A decided record, which is then kept for peers."""
+        record = await self.find_record(pointer)
+        await asyncio.to_thread(self.database.add_document, record, record.body.round)
+        return record
+
+    async def find_record(self, pointer: Pointer) -> Signed[Record]:
         async def download(repo: str, scratch: Path) -> Signed[Record]:
             raw = await archive.download_part(
                 self.hub, repo, self.run, pointer.round, history.RECORD, scratch, Path.read_bytes
@@ -52,7 +58,7 @@ class Sources:
 
         neurons = (await self.peers.refresh()).neurons
         miners = [n.hotkey for n in neurons if n.commitment and not n.commitment.validator]
-        holders = self.peers.other_validators() + miners[:MINERS_ASKED]
+        holders = self._validators() + miners[:MINERS_ASKED]
         try:
             record = await self._fetcher.document(Record, pointer.digest, holders)
         except Unavailable as error:
@@ -61,7 +67,6 @@ class Sources:
         about_that_round = (body.run, body.round) == (self.run.id, pointer.round)
         if not about_that_round or body.parent_round >= body.round:
             raise Malformed(f"the record decided in round {pointer.round} is not about that round")
-        await asyncio.to_thread(self.database.add_document, record, body.round)
         return record
 
     async def complete_aggregate(self, record: Record) -> None:
@@ -119,10 +124,13 @@ class Sources:
         return state
 
     def _holders(self, record: Record) -> list[str]:
-        return self.peers.other_validators() + [entry.finding.hotkey for entry in record.accepted]
+        return self._validators() + [entry.finding.hotkey for entry in record.accepted]
+
+    def _validators(self) -> list[str]:
+        return [n.hotkey for n in self.peers.record_keepers() if n.hotkey != self.peers.hotkey]
 
     def _repos(self) -> list[str]:
-        repos = (n.commitment.repo for n in self.peers.validators() if n.commitment)
+        repos = (n.commitment.repo for n in self.peers.record_keepers() if n.commitment)
         return list(dict.fromkeys(filter(None, (*repos, self.run_repo))))
 
     async def _from_hub(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from node.data.corpus import Batch, Corpus, Stream
 from node.protocol.messages import Claim, Manifest, Stretch, steps_in
 from node.protocol.record import Head, Outcome, Record
+from node.protocol.run import Run
 from node.protocol.wire import Signed, Signer, digest_of, seal
 from node.reduce.exchange import MAX_VALUE, Encoder, Exchange, exchange_for
 from node.reduce.layout import Vector
@@ -66,8 +67,15 @@ class LocalModel:
         encoder: Encoder | None = None,
     ) -> None:
         self.signer, self.trainer, self.corpus, self.encoder = signer, trainer, corpus, encoder
-        self.run = head.run
         self.restart(head, state)
+
+    @property
+    def run(self) -> Run:
+        return self.head.run
+
+    def use(self, corpus: Corpus) -> None:
+        """Train on this data from now on."""
+        self.corpus = corpus
 
     def restart(self, head: Head, state: State) -> None:
         """Drop all local work."""

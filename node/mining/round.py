@@ -49,7 +49,8 @@ class Miner:
     async def play(self, now: Round, sources: Sources) -> None:
         """May be entered at any block, as after a restart. It then joins what is left."""
         # 1. Train on the agreed state, and commit to the update on chain.
-        if self.training and self.follower.in_sync:
+        rests = self.run.rules(now.number).rests(self.follower.head)
+        if self.training and self.follower.in_sync and not rests:
             with tolerating(self.emit, "training"):
                 await self._train_and_commit(now, self.training)
         await self.chain.wait(now.commit)

@@ -49,7 +49,10 @@ class Training:
 
     async def train(self, now: Round, until: int) -> None:
         """Take the round's steps, or as many of them as fit before block `until`."""
-        steps = self.run.rules(now.number).most_steps(self.model.head)
+        model, amended = self.model, self.run.stage(now.number).work_since
+        if model.claim and model.claim[0].block < amended:  # They were steps on other data.
+            await asyncio.to_thread(model.restart, model.head, model.state)
+        steps = self.run.rules(now.number).most_steps(model.head)
         await self.await_start(until)
         with phase(self.emit, now.number, Phase.TRAINING), tolerating(self.emit, "training"):
             if self.model.steps < steps:
@@ -75,7 +78,9 @@ class Training:
                     oldest = await self.loop.oldest_block(now)
                     await self.loop.train(now, steps, oldest, until, stop=self._stop_overlap)
 
-        if settings.overlap_steps and not self._overlap:
+        following = self.run.stage(now.number + 1)
+        of_use = following.work_since <= now.opens and not following.spec.paused
+        if settings.overlap_steps and of_use and not self._overlap:
             self._stop_overlap.clear()
             self._overlap = asyncio.ensure_future(train())
 

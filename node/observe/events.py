@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar
 
+from node.protocol.outlook import Outlook
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Record
 from node.protocol.voids import Cause
@@ -62,6 +63,14 @@ class Synced(Detail):
 @dataclass(frozen=True)
 class Recorded(Detail):
     record: Record
+
+
+@dataclass(frozen=True)
+class Opened(Detail):
+    """This node has reached the round that opens at `block`."""
+
+    block: int
+    outlook: Outlook
 
 
 @dataclass(frozen=True)
@@ -201,6 +210,14 @@ class Judged(Event):
 
     def text(self) -> str:
         return self.explanation
+
+
+@dataclass(frozen=True)
+class Amended(Event):
+    template = "the owner's amendment {number} holds from round {holds_from}: {changes}"
+    number: int
+    holds_from: int
+    changes: str
 
 
 @dataclass(frozen=True)

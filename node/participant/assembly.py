@@ -11,6 +11,7 @@ from functools import partial
 from node.allreduce.all_reduce import AllReduce
 from node.config.schema import NodeConfig
 from node.data.corpus import Corpus
+from node.following.amending import Amending
 from node.following.follower import Follower
 from node.following.sources import Sources
 from node.mining.delivery import Delivery
@@ -20,6 +21,7 @@ from node.mining.submitting import Submitter
 from node.mining.training import Training
 from node.mining.training_loop import TrainingLoop
 from node.observe.events import Emit
+from node.participant.data_changes import DataChanges, OpenData
 from node.participant.housekeeping import Housekeeping
 from node.participant.loop import RoundLoop
 from node.peers.announcer import Announcer
@@ -47,6 +49,7 @@ from node.store.folder import Folder
 from node.validating.deadline import Deadline
 from node.validating.gathering import Gathering
 from node.validating.inbox import Inbox
+from node.validating.letter_box import LetterBox
 from node.validating.proposals import Proposals
 from node.validating.round import Validator
 from node.validating.sharing import Sharing
@@ -79,6 +82,8 @@ class Equipment:
     trainer: Trainer | None = None
     judge: Judge | None = None
     encoder: Encoder | None = None
+    open_data: OpenData | None = None
+    """For data that an amendment brings."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,13 @@ class Participant:
             run=run,
             hotkey=hotkey,
             chain=io.chain,
+            amending=Amending(
+                run=run,
+                chain=io.chain,
+                new_sources=self._new_sources,
+                verify=io.verify,
+                emit=io.emit,
+            ),
             folder=io.folder,
             database=io.database,
             transport=io.transport,
@@ -147,6 +159,7 @@ class Participant:
         self.training = self._training(equipment, conduct)
         judge = equipment.judge
         self.role = self._validator(judge, conduct) if judge else self._miner(conduct)
+        self._data = self._data_changes(equipment)
 
     async def take_part(
         self, identity: Commitment, while_playing: AbstractContextManager[None] | None = None
@@ -165,6 +178,8 @@ class Participant:
         finally:
             if self.training:
                 await self.training.close()
+            if self._data:
+                await self._data.close()
 
     async def _live(self, play: Attempt) -> None:
         chain, emit, role = self._io.chain, self._io.emit, self.role
@@ -194,6 +209,7 @@ class Participant:
             peers=self.peers,
             announcer=self._announcer,
             housekeeping=housekeeping,
+            data=self._data,
             new_sources=self._new_sources,
             first_pause=config.chain.timeout / 100,
             emit=io.emit,
@@ -208,6 +224,18 @@ class Participant:
             folder=self._io.folder,
             database=self._io.database,
             verify=self._io.verify,
+        )
+
+    def _data_changes(self, equipment: Equipment) -> DataChanges | None:
+        if not (self._run.spec.owner and equipment.corpus and equipment.open_data):
+            return None
+        parts = equipment.judge, self.training.model if self.training else None
+        return DataChanges(
+            run=self._run,
+            corpus=equipment.corpus,
+            open_data=equipment.open_data,
+            users=[part.use for part in parts if part],
+            emit=self._io.emit,
         )
 
     def _training(self, equipment: Equipment, conduct: Conduct) -> Training | None:
@@ -318,6 +346,7 @@ class Participant:
             inbox=inbox,
             sharing=sharing,
             gathering=gathering,
+            letter_box=LetterBox(hub=io.hub, folder=io.folder, verify=io.verify, emit=io.emit),
             new_proposals=new_proposals,
             announcer=self._announcer,
             publisher=self._publisher,

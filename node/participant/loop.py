@@ -9,11 +9,14 @@ import tenacity
 from node.following.catching_up import Applier, CatchUp
 from node.following.follower import Follower
 from node.following.sources import Sources
-from node.observe.events import Emit, Phase, Synced
+from node.observe.events import Emit, Opened, Phase, Synced
+from node.participant.data_changes import DataChanges
 from node.participant.housekeeping import Housekeeping
 from node.peers.announcer import Announcer
 from node.peers.calls import Peers
 from node.protocol.commitment import Commitment
+from node.protocol.errors import Unavailable
+from node.protocol.outlook import outlook_of
 from node.protocol.run import Run
 from node.protocol.schedule import KEPT_BLOCKS, Round
 from node.runtime.ports import Chain
@@ -42,6 +45,8 @@ class RoundLoop:
     peers: Peers
     announcer: Announcer
     housekeeping: Housekeeping
+    data: DataChanges | None
+    """None for a node that neither trains nor judges."""
     new_sources: Callable[[], Sources]
     first_pause: float
     """Seconds to wait after a setback. It doubles with each further one in a row."""
@@ -66,10 +71,11 @@ class RoundLoop:
         while not await patiently(self.emit, "following the run", attempt, SETBACKS, pauses):
             pass
         self.emit(Synced(True))
+        self._report_outlook(self.run.round(self.follower.head.round + 1))
 
     async def _round(self, identity: Commitment) -> None:
         follower = self.follower
-        now = self.run.round_at(await follower.read_tallies())
+        now = self.run.round_at(await self._read_tallies(identity))
         with phase(self.emit, now.number, Phase.SYNCING):
             await self.housekeeping.drop_void_rounds(now.number)
             await self.announcer.announce(identity, follower.decided)
@@ -78,13 +84,26 @@ class RoundLoop:
         self.emit(Synced(follower.in_sync))
         if follower.head.final:
             return
+        self._report_outlook(now)
+        has_data = not self.data or await self.data.ready_for(now.number)
         # Late in a long round, the chain has pruned the commit block, and it cannot be joined.
         in_time = await self.chain.head() < min(now.tally, now.commit + KEPT_BLOCKS)
-        if in_time and not self.run.ends_by(follower.decided.round):
+        if in_time and has_data and not self.run.ends_by(follower.decided.round):
             play = self.role.play(now, self.new_sources())
         else:
             play = self.chain.wait(now.tally)
         await together(self.housekeeping.save_and_prune(), play)
+
+    async def _read_tallies(self, identity: Commitment) -> int:
+        try:
+            return await self.follower.read_tallies()
+        except Unavailable:
+            if self.run.spec.owner:  # The tallies may depend on amendments that only peers hold.
+                await self.announcer.introduce(identity)
+            raise
+
+    def _report_outlook(self, now: Round) -> None:
+        self.emit(Opened(now.opens, outlook_of(self.follower.head, now.number)))
 
     async def _catch_up(self, now: Round) -> None:
         """Tries again after 1, 2, 4... blocks, for as long as that leaves time to train.

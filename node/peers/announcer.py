@@ -46,6 +46,15 @@ class Announcer:
         if wanted != self._written:
             await self._write(wanted)
 
+    async def introduce(self, identity: Commitment) -> None:
+        """Announce a peer key that the chain lacks, so that peers take this node's calls.
+
+        It is for a node that must fetch records before it can tell which one is decided.
+        """
+        me = registered(await newest_subnet(self._chain), self._hotkey, self._run.spec.netuid)
+        if not (old := self._written or me.commitment) or old.peer != identity.peer:
+            await self.announce(identity, (old and old.decided) or Pointer(0, self._run.id))
+
     async def submit(self, manifest: Pointer) -> None:
         assert self._written, "the node has not announced itself"
         if self._written.submission != manifest:

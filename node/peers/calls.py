@@ -9,7 +9,7 @@ from node.protocol.commitment import Address
 from node.protocol.errors import Malformed, Refused, Unavailable, printable
 from node.protocol.run import Run
 from node.protocol.subnet import Neuron, Subnet
-from node.protocol.tally import ranked
+from node.protocol.tally import ranked, record_keepers
 from node.runtime.ports import Chain, Transport
 from node.runtime.registration import newest_subnet
 from node.store.deny import DenyList
@@ -37,6 +37,9 @@ class Peers:
         """Best rank first. This node is among them if it is one."""
         subnet = subnet or self._book
         return ranked(self.run, subnet, self.run.round_at(subnet.block).number)
+
+    def record_keepers(self) -> list[Neuron]:
+        return record_keepers(self.run, self._book)
 
     def other_validators(self, subnet: Subnet | None = None) -> list[str]:
         return [n.hotkey for n in self.validators(subnet) if n.hotkey != self.hotkey]

@@ -32,6 +32,8 @@ class RoundInputs:
     accusations: tuple[str, ...] = ()
     reach: int = EVERY_TURN
     """Updates whose turn is this or later are not probed, for lack of time."""
+    amendments: tuple[str, ...] = ()
+    """The owner's signed amendments that the record is to adopt."""
 
     @property
     def rules(self) -> Rules:

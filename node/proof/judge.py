@@ -11,6 +11,7 @@ from node.proof.inputs import RoundInputs
 from node.proof.v2 import prober as v2
 from node.proof.v2.meter import WorkMeter
 from node.protocol.accusations import convict
+from node.protocol.adoption import adopt, check_adoption, newly_adopted
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Finding, Outcome, Record
 from node.protocol.rules import Trial, check_record
@@ -41,13 +42,8 @@ class Judge:
     """
 
     def __init__(self, run: Run, corpus: Corpus, meter: WorkMeter, verify: Verify) -> None:
-        self._prober: v1.Prober | v2.Prober
-        if run.spec.protocol == 1:
-            self._prober = v1.Prober(run, corpus, meter)
-        else:
-            assert isinstance(corpus, SampledCorpus)
-            self._prober = v2.Prober(corpus, meter)
-        self._verify = verify
+        self._run, self._meter, self._verify = run, meter, verify
+        self.use(corpus)
         self._trials: LRUCache[tuple[str, str], Trial] = LRUCache(maxsize=16)
         """By the round's seed and the new state's digest, as most proposals lead to one state."""
         # What is known of one round's updates, so that checking a proposal repeats little.
@@ -56,6 +52,15 @@ class Judge:
         self._probes: LRUCache[tuple[str | None, ...], dict[str, Probe]] = LRUCache(maxsize=16)
         """By the set of well-formed updates, on which probes depend. So a proposal with another
         set does not cost a validator the probes of its own."""
+
+    def use(self, corpus: Corpus) -> None:
+        """Judge with this data from now on. It may change only between rounds."""
+        self._prober: v1.Prober | v2.Prober
+        if self._run.spec.protocol == 1:
+            self._prober = v1.Prober(self._run, corpus, self._meter)
+        else:
+            assert isinstance(corpus, SampledCorpus)
+            self._prober = v2.Prober(corpus, self._meter)
 
     def probe_in_turns(self, inputs: RoundInputs) -> Generator[int, None, None]:
         """Probes one update at each step, and gives the reach so far. The caller may stop early.
@@ -76,6 +81,8 @@ class Judge:
 
     def check(self, inputs: RoundInputs, proposal: Record) -> Draft:
         """Raises Malformed unless the measurements match ours and all else follows from them."""
+        check_adoption(inputs.parent, proposal, self._verify)
+        inputs = replace(inputs, amendments=newly_adopted(inputs.parent, proposal))
         theirs = [entry.finding for entry in proposal.entries]
         if inputs.rules.shares:
             inputs = replace(inputs, reach=reach_of(inputs.parent, proposal))
@@ -194,6 +201,8 @@ class Judge:
             state=state.digest,
             learned=totals.learned,
             waste=totals.waste,
+            tokens=totals.tokens,
+            amendments=adopt(parent.run, inputs.round, inputs.amendments, self._verify).amendments,
         )
         return Draft(record, pieces, state)
 

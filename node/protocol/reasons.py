@@ -36,6 +36,8 @@ class Reason(StrEnum):
     OUT_OF_TIME = "out_of_time"
     TOO_FEW_MINERS = "too_few_miners"
     BACKED_OFF = "backed_off"
+    BLOCKED = "blocked"
+    RUN_RESTS = "run_rests"
     NO_SUBMISSION = "no_submission"
     PAUSED = "paused"
     SYNCING = "syncing"
@@ -45,6 +47,8 @@ class Reason(StrEnum):
 
 MISSING = frozenset({Reason.UNDELIVERED, Reason.NOT_AS_COMMITTED, Reason.BAD_MANIFEST})
 """Ways in which the committed update did not arrive. Only a validator that holds it can object."""
+BY_OWNER = frozenset({Reason.BLOCKED, Reason.RUN_RESTS})
+"""Ways in which the run's owner keeps an update out."""
 
 
 WITHOUT_UPDATE = {
@@ -145,6 +149,16 @@ MEANINGS: dict[Reason, Meaning] = {
         Status.FAIL,
         "Several updates in a row were missing or of no use, so the hotkey sits out a few rounds.",
         "Remove the cause that the earlier rounds name. It is no ban: one good update ends it.",
+    ),
+    Reason.BLOCKED: Meaning(
+        Status.FAIL,
+        "The hotkey is on the run's block list.",
+        "Only the run's owner can take it off. What it has earned stays on record.",
+    ),
+    Reason.RUN_RESTS: Meaning(
+        Status.NON_PARTICIPATING,
+        "The run takes no updates now: its owner has paused or ended it, or will extend it.",
+        "Keep the node running: it trains again as soon as the run does.",
     ),
     Reason.NO_SUBMISSION: Meaning(
         Status.NON_PARTICIPATING,

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 from pydantic import Field, model_validator
 
 from node.protocol import formats
+from node.protocol.amendments import Amendments
 from node.protocol.commitment import Pointer
 from node.protocol.messages import Accusations, Claim, Presence, steps_in
-from node.protocol.reasons import MISSING, Reason, Status
+from node.protocol.reasons import BY_OWNER, MISSING, Reason, Status
 from node.protocol.standing import BaseStanding
 from node.protocol.v1 import figures as v1
 from node.protocol.v2 import figures as v2
@@ -53,7 +54,7 @@ class Finding(Model):
     @property
     def examined(self) -> bool:
         """Whether the verdict rests on the update's own bytes."""
-        unread = {*MISSING, Reason.BANNED, Reason.BACKED_OFF, Reason.OVER_CAP}
+        unread = {*MISSING, Reason.BANNED, Reason.BACKED_OFF, Reason.OVER_CAP, *BY_OWNER}
         return self.manifest is not None and (self.norm > 0 or self.obstacle not in unread)
 
 
@@ -130,6 +131,10 @@ class Record(Document):
     learned: Count | None = absent_unless_set()
     """From protocol 2 on, how many rounds so far have changed the weights."""
     waste: dict[Hotkey, Waste] = absent_unless_set({})
+    tokens: Count | None = absent_unless_set()
+    """From protocol 2 on, the tokens that all the updates in the weights so far have claimed."""
+    amendments: Amendments = absent_unless_set(())
+    """All that the run has adopted so far, so that one record tells every later round's rules."""
 
     @model_validator(mode="after")
     def _figures_are_of_its_format(self) -> Self:
@@ -164,7 +169,12 @@ class Head:
     """The newest decided record, or the start of the run, which the run's id names."""
 
     run: "Run"
+    """With just the amendments that the record carries, whichever the given run had."""
     record: Signed[Record] | None = None
+
+    def __post_init__(self) -> None:
+        carried = self.record.body.amendments if self.record else ()
+        object.__setattr__(self, "run", self.run.amended(carried))
 
     @property
     def round(self) -> int:
@@ -205,12 +215,25 @@ class Head:
 
     @property
     def final(self) -> bool:
-        return self.progress >= self.run.rules(self.round).spec.rounds
+        """A run whose rounds are used up goes on if an adopted amendment will extend it."""
+        now = self.run.stage(self.round)
+        lengths = (stage.spec.rounds for stage in self.run.stages if stage.first >= now.first)
+        return now.spec.ended or self.progress >= max(lengths)
+
+    @property
+    def tokens(self) -> int:
+        return (self.record.body.tokens or 0) if self.record else 0
 
     @property
     def is_checkpoint(self) -> bool:
-        """Whether validators publish this state. A round that the run waited in adds none."""
+        """Whether validators publish this state.
+
+        Of the rounds that the run waits in, only its last and the first of a pause add one.
+        """
         rules = self.run.rules(self.round)
+        before = self.run.rules(self.record.body.parent_round if self.record else 0)
+        if self.final or (rules.spec.paused and not before.spec.paused):
+            return True
         applied = self.record is not None and self.record.body.outcome is Outcome.APPLIED
         return (applied or not rules.waits) and rules.spec.is_checkpoint(self.progress)
 

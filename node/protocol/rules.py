@@ -27,6 +27,7 @@ class RunTotals:
 
     learned: int | None = None
     waste: dict[str, Waste] = field(default_factory=dict)
+    tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Rules(ABC):
         """The rate of a miner's next step, after this many on top of the parent's state."""
         training = self.spec.training
         return training.rate(parent.progress * training.inner_steps + steps_taken, self.spec.rounds)
+
+    def rests(self, parent: Head) -> bool:
+        """Whether nobody trains: the run is paused or ended, or it waits for its extension."""
+        used_up = self.waits and parent.progress >= self.spec.rounds
+        return self.spec.paused or self.spec.ended or used_up
 
     def progress(self, parent: Head) -> int:
         """How many of the run's `rounds` are used up if this round learns."""

@@ -1,12 +1,16 @@
 """A run: its id, and the one place that says which rules and deadlines hold in a round."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 from node.protocol import formats
+from node.protocol.amendments import Amendments
 from node.protocol.errors import Malformed, Outdated
 from node.protocol.rules import Rules
 from node.protocol.schedule import Round
 from node.protocol.spec import NEWEST_PROTOCOL, RunSpec
+from node.protocol.timeline import Stage, stages_of
 from node.protocol.v1.rules import Protocol1
 from node.protocol.v2.rules import Protocol2
 from node.protocol.wire import Versioned, canonical, digest_of, parse
@@ -18,15 +22,29 @@ class _Versions(Versioned):
     protocol: int = 1
 
 
-@dataclass(frozen=True)
+@lru_cache(maxsize=16)
+def _stages(raw: bytes, amendments: Amendments) -> tuple[Stage, ...]:
+    return stages_of(parse(RunSpec, raw), amendments)
+
+
+@dataclass
 class Run:
-    """A published run spec. Its id hashes the published bytes, so new defaults cannot rename it."""
+    """A published run spec, and the amendments to it that are known.
+
+    Its id hashes the published bytes, so neither new defaults nor amendments can rename it.
+    """
 
     spec: RunSpec
     """The spec as published. Nodes read from it only what is fixed for the whole run, such as the
     model and the subnet. For all else they ask `rules` and `round` each time."""
     id: str
     raw: bytes
+    amendments: Amendments = ()
+    stages: tuple[Stage, ...] = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        amended = _stages(self.raw, self.amendments) if self.amendments else None
+        self.stages = amended or (Stage(1, self.spec),)
 
     @classmethod
     def seal(cls, spec: RunSpec) -> "Run":
@@ -47,15 +65,27 @@ class Run:
             )
         return cls(parse(RunSpec, raw), digest_of(raw), raw)
 
+    def amended(self, amendments: Amendments) -> "Run":
+        """A copy with just these amendments. `adoption.py` checks who has signed them."""
+        return Run(self.spec, self.id, self.raw, amendments)
+
+    def take_over(self, amended: "Run") -> None:
+        """Change in place, for all the parts of a node that share this object."""
+        self.amendments, self.stages = amended.amendments, amended.stages
+
+    def stage(self, round_number: int) -> Stage:
+        return self.stages[bisect_right(self.stages, round_number, 1, key=lambda s: s.first) - 1]
+
     def rules(self, round_number: int) -> Rules:
-        return _PROTOCOLS[self.spec.protocol](self.spec, round_number)
+        return _PROTOCOLS[self.spec.protocol](self.stage(round_number).spec, round_number)
 
     def round(self, number: int) -> Round:
-        return self.spec.schedule.round(number)
+        return self.stage(number).spec.schedule.round(number)
 
     def round_at(self, block: int) -> Round:
         """The first round whose tally comes after this block."""
-        return self.spec.schedule.round_at(block)
+        stage = self.stages[bisect_right(self.stages, block, 1, key=lambda s: s.opens) - 1]
+        return stage.spec.schedule.round_at(block)
 
     def ends_by(self, round_number: int) -> bool:
         """Whether any record of this round is the run's last. If not, `Head.final` can tell."""

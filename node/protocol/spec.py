@@ -72,6 +72,9 @@ class TrainingSpec(Model):
     learning_rate: float = Field(6e-3, gt=0)
     warmup_steps: int = Field(20, ge=0)
     final_fraction: float = Field(0.1, ge=0, le=1)
+    decay_rounds: Annotated[int, Field(ge=0)] | None = absent_unless_set()
+    """If set, the rate is stable until this many rounds before the end, and then falls in a line.
+    Unlike the cosine, that lets a run be extended without a jump in its rate."""
     weight_decay: float = Field(0.1, ge=0)
     gradient_clip: float = Field(1.0, gt=0)
     overlap_steps: int = Field(0, ge=0)
@@ -88,11 +91,14 @@ class TrainingSpec(Model):
         return self.inner_steps * min(rounds_since_parent, self.carry_rounds)
 
     def rate(self, step: int, rounds: int) -> float:
-        """Linear warm-up, then a cosine down to `final_fraction`."""
+        """Linear warm-up, and then down to `final_fraction`."""
         if step < self.warmup_steps:
             return self.learning_rate * (step + 1) / self.warmup_steps
         done = (step - self.warmup_steps) / max(1, rounds * self.inner_steps - self.warmup_steps)
         height = (1 + cos(pi * min(1, done))) / 2
+        if self.decay_rounds is not None:
+            left, decay = rounds * self.inner_steps - step, self.decay_rounds * self.inner_steps
+            height = min(1, max(0, left) / decay) if decay else 1
         return self.learning_rate * (self.final_fraction + (1 - self.final_fraction) * height)
 
 
@@ -158,6 +164,12 @@ class Recipe(Model):
     seed: int = Field(0, ge=0, lt=2**63)
     checkpoint_every: int = Field(10, ge=1)
     shard_mb: int = Field(2000, ge=1)
+    owner: Hotkey | None = absent_unless_set()
+    """The hotkey that may amend the run. Without one, nothing can change."""
+    paused: bool = absent_unless_set(False)
+    ended: bool = absent_unless_set(False)
+    blocked: tuple[Hotkey, ...] = absent_unless_set(())
+    """Hotkeys that may neither train nor validate."""
     model: ModelSpec
     lora: LoraSpec | None = None
     data: DataSpec = DataSpec()
@@ -187,6 +199,18 @@ class Recipe(Model):
             raise ValueError("scoring.min_miners needs protocol 2")
         if self.protocol == 1 and self.scoring.trusted:
             raise ValueError("scoring.trusted needs protocol 2")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_steered(self) -> Self:
+        if self.protocol == 1 and (self.owner or self.blocked):
+            raise ValueError("owner and blocked need protocol 2")
+        if self.protocol == 1 and self.training.decay_rounds is not None:
+            raise ValueError("training.decay_rounds needs protocol 2")
+        if (self.paused or self.ended) and not self.owner:
+            raise ValueError("paused and ended need an owner")
+        if both := set(self.blocked) & set(self.validators.first):
+            raise ValueError(f"{min(both)} is both blocked and in validators.first")
         return self
 
     @property

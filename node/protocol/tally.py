@@ -18,6 +18,7 @@ def eligible(rules: Rules, neuron: Neuron) -> bool:
         neuron.permit
         and neuron.stake >= wanted.min_stake * RAO_PER_TAO
         and (not wanted.allowed or neuron.hotkey in wanted.allowed)
+        and neuron.hotkey not in rules.spec.blocked
     )
 
 
@@ -28,7 +29,8 @@ def vote_of(neuron: Neuron) -> Pointer | None:
 def active(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
     """The validators whose stake counts in a round: those that have voted lately.
 
-    The spec's first validators start as if they had. A commitment that is too new to read may
+    The spec's first validators start as if they had, and do so again when an amendment changes the
+    list. A commitment that is too new to read may
     hold a vote, so it counts as one. Otherwise the nodes that have not upgraded would take
     themselves for the majority, and go their own way.
     """
@@ -39,10 +41,10 @@ def active(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
             written = run.round_at(neuron.commitment_block - 1).number
             return round_number - written <= rules.spec.validators.active_rounds
         vote = vote_of(neuron)
-        if vote and vote.round <= now:
-            return round_number - vote.round <= rules.spec.validators.active_rounds
-        first = neuron.hotkey in rules.spec.validators.first
-        return first and round_number <= rules.spec.validators.active_rounds
+        voted = [vote.round] if vote and vote.round <= now else []
+        if neuron.hotkey in rules.spec.validators.first:
+            voted.append(run.stage(round_number).validators_since - 1)
+        return bool(voted) and round_number - max(voted) <= rules.spec.validators.active_rounds
 
     return [n for n in subnet.neurons if eligible(rules, n) and voted_lately(n)]
 
@@ -57,6 +59,14 @@ def ranked(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
     counted = {n.hotkey for n in active(run, subnet, round_number)}
     order = sorted(shuffled(offers, "rank", subnet.hash), key=lambda key: key not in counted)
     return [subnet.by_hotkey[hotkey] for hotkey in order]
+
+
+def record_keepers(run: Run, subnet: Subnet) -> list[Neuron]:
+    """Whom to ask for decided records: today's validators, and then any that an amendment may have
+    removed since, or may have added unknown to this node."""
+    today = ranked(run, subnet, run.round_at(subnet.block).number)
+    offers = (n for n in subnet.neurons if n.permit and n.commitment and n.commitment.validator)
+    return today + [neuron for neuron in offers if run.spec.owner and neuron not in today]
 
 
 def support(run: Run, subnet: Subnet, round_number: int) -> Counter[str]:

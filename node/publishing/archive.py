@@ -86,7 +86,7 @@ async def download_part(
     limits = {
         history.RECORD: MAX_DOCUMENT_BYTES,
         history.AGGREGATE: _tensor_bytes(run),
-        history.UPDATES: _tensor_bytes(run) * run.spec.scoring.max_updates,
+        history.UPDATES: _tensor_bytes(run) * run.rules(round_number).spec.scoring.max_updates,
     }
     name = history.path(run.id, round_number, part)
     await hub.download(repo, "main", [name], folder, limits[part])

@@ -33,7 +33,7 @@ async def together(*work: Awaitable[object]) -> None:
         await end(tasks)
 
 
-async def alongside(chore: Coroutine[Any, Any, object], work: Coroutine[Any, Any, T]) -> T:
+async def alongside(chore: Awaitable[object], work: Coroutine[Any, Any, T]) -> T:
     """As `together`, with the result of `work`."""
     task = asyncio.ensure_future(work)
     await together(chore, task)

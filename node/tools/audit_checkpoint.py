@@ -56,7 +56,7 @@ def audit_checkpoint(
 
 def _check_signer(head: Head, say: Say) -> None:
     assert head.record
-    record, rules = head.record.body, head.run.spec.validators
+    record, rules = head.record.body, head.run.rules(head.round).spec.validators
     if not record.entry(record.signer) or (rules.allowed and record.signer not in rules.allowed):
         raise Malformed(f"the record is signed by {record.signer}, who cannot validate this run")
     known = (

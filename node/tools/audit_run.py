@@ -10,6 +10,7 @@ from node.following.decisions import newest_decision
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Judge
 from node.protocol.accusations import convict
+from node.protocol.adoption import check_adoption
 from node.protocol.errors import Malformed, Pruned, Unavailable
 from node.protocol.messages import Manifest
 from node.protocol.record import Head, Outcome, Record
@@ -58,6 +59,7 @@ class Audit:
                 )
             require_parent(record.body, self.head.pointer)
             try:
+                check_adoption(self.head, record.body, verify)
                 _check_verdicts(self.head, record.body)
                 if judge and published.has(number, history.UPDATES):
                     await self._rejudge(judge, record.body, state)
@@ -71,6 +73,10 @@ class Audit:
             f"{count} records are signed, linked, and have the verdicts that their findings give"
         )
         self._say(f"their aggregates replay to state {state.digest[:12]}, bit for bit")
+        if amendments := len(self.head.run.amendments):
+            self._say(
+                f"{amendments} amendments are the owner's, in order, and were adopted in time"
+            )
         if rejudged:
             self._say(f"{rejudged} of {count} rounds judge the same again, from their updates")
         if kept > rejudged:
@@ -97,7 +103,7 @@ class Audit:
                     raise Malformed(f"the manifest of UID {finding.uid} is not the one on record")
                 require_pieces(
                     blobs,
-                    exchange_for(self._run, record.round).needed(manifest.body.pieces),
+                    exchange_for(self.head.run, record.round).needed(manifest.body.pieces),
                     f"UID {finding.uid}'s update",
                 )
                 manifests[manifest.digest] = manifest.body
@@ -122,7 +128,7 @@ class Audit:
         if record.outcome is Outcome.APPLIED:
             blobs = await self._published.part(record.round, history.AGGREGATE, history.Bundle)
             require_pieces(blobs, record.aggregate, "the aggregate")
-        state = exchange_for(self._run, record.round).apply(state, record, blobs.__getitem__)
+        state = exchange_for(self.head.run, record.round).apply(state, record, blobs.__getitem__)
         if state.digest != record.state:
             raise Malformed("the aggregate does not lead to the state on record")
         return state
@@ -156,7 +162,7 @@ class Audit:
 
     async def compare_weights(self, chain: Chain) -> None:
         subnet = await chain.subnet(await chain.head())
-        for neuron in active(self._run, subnet, self.head.round):
+        for neuron in active(self.head.run, subnet, self.head.round):
             shown = await chain.weights(neuron.uid)
             rounds = [number for number, shares in self._weights if same_weights(shares, shown)]
             verdict = f"are those of round {rounds[-1]}" if rounds else "fit no recent record"
@@ -187,8 +193,9 @@ def _check_verdicts(parent: Head, record: Record) -> None:
         record.trial_loss if outcome is Outcome.APPLIED else parent.loss,
     ):
         raise Malformed("the outcome does not follow from the losses")
-    if rules.run_totals(parent, record.entries, outcome) != RunTotals(record.learned, record.waste):
-        raise Malformed("the counts of learning and of wasted rounds do not follow from the rest")
+    totals = RunTotals(record.learned, record.waste, record.tokens)
+    if rules.run_totals(parent, record.entries, outcome) != totals:
+        raise Malformed("the counts of rounds and of tokens do not follow from the rest")
 
 
 async def compare_votes(chain: Chain, head: Head, say: Say) -> None:

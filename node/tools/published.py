@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from node.chain.keys import verify
+from node.protocol.adoption import as_amended_in
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
@@ -21,6 +22,8 @@ def read_record(raw: bytes, run: Run, round_number: int | None = None) -> Signed
     what = "the record" if round_number is None else f"the record of round {round_number}"
     try:
         record = unseal(Record, raw, verify)
+        if record.body.run == run.id:
+            as_amended_in(run, record.body, verify)
     except Malformed as error:
         raise Malformed(f"{what} is not valid: {error}") from None
     body = record.body

@@ -51,22 +51,25 @@ class Proposals:
         self._rules = self.parent.run.rules(self.now.number)
         self._insisted: frozenset[str] = frozenset()
         self._arrivals: Arrivals | None = None
+        self._amendments: tuple[str, ...] = ()
         self._agreed_reach: int | None = None
         self._own: Draft | None = None
         self._newest_state: State | None = None
         self._approved: dict[str, bool] = {}
 
-    async def draft(self, arrivals: Arrivals, insisted: frozenset[str]) -> None:
+    async def draft(
+        self, arrivals: Arrivals, insisted: frozenset[str], amendments: tuple[str, ...] = ()
+    ) -> None:
         """Judge what has arrived here. A record that lacks an `insisted` update will be refused."""
         self._insisted, me = insisted, {self.signer.hotkey}
         if arrivals.missing.keys() - me and not {*arrivals.held, *arrivals.presences} - me:
             raise Unavailable("nothing arrived from anyone, which is more likely this node's fault")
-        self._arrivals = arrivals
+        self._arrivals, self._amendments = arrivals, amendments
         await self._draft_once()
 
     async def _draft_once(self) -> None:
         if self._arrivals and not self._own:
-            inputs = await self._inputs(self._arrivals)
+            inputs = replace(await self._inputs(self._arrivals), amendments=self._amendments)
             if self._rules.shares:
                 inputs = replace(inputs, reach=await self._probe_what_fits(inputs))
             self._own = await asyncio.to_thread(self.judge.draft, inputs, self.signer.hotkey)

@@ -3,6 +3,7 @@
 The chain's blocks are the only clock: `now` holds the block at which each phase ends.
 """
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ from node.runtime.tasks import alongside
 from node.validating.ballot import Ballot
 from node.validating.gathering import Gathering
 from node.validating.inbox import Inbox
+from node.validating.letter_box import LetterBox
 from node.validating.proposals import Proposals
 from node.validating.sharing import Sharing
 from node.validating.stock import Stock
@@ -52,6 +54,7 @@ class Validator:
     inbox: Inbox
     sharing: Sharing
     gathering: Gathering
+    letter_box: LetterBox
     new_proposals: Callable[[Round, Subnet, Stock], Proposals]
     announcer: Announcer
     publisher: Publisher
@@ -61,7 +64,8 @@ class Validator:
     async def play(self, now: Round, sources: Sources) -> None:
         """May be entered at any block, as after a restart. It then joins what is left."""
         # 1. The miners train, and commit to their updates on chain. A validator may do so too.
-        if self.training and self.follower.in_sync:
+        rests = self.run.rules(now.number).rests(self.follower.head)
+        if self.training and self.follower.in_sync and not rests:
             with tolerating(self.emit, "training"):
                 await self._train_and_commit(now, self.training)
         await self.chain.wait(now.commit)
@@ -69,8 +73,10 @@ class Validator:
 
         # 2. The miners deliver their updates and heartbeats, which the inbox takes as they come.
         # Meanwhile, and for a while after, the validators share them until all hold the same.
+        # The validator also looks for amendments that the run's owner has posted.
         with phase(self.emit, now.number, Phase.DELIVERING):
-            insisted = await self._receive(now, subnet)
+            posted = asyncio.ensure_future(self.letter_box.collect(self.follower.head, now.number))
+            insisted = await alongside(posted, self._receive(now, subnet))
 
         proposals = None
         me = subnet.by_hotkey.get(self.peers.hotkey)
@@ -78,13 +84,14 @@ class Validator:
             # 3. Judge the updates, as many as there is time for, and draft a record.
             with phase(self.emit, now.number, Phase.JUDGING):
                 if self.follower.in_sync:
-                    proposals = await self._judge(now, subnet, insisted)
+                    proposals = await self._judge(now, subnet, insisted, posted.result())
 
             # 4. Vote on chain, for a better-ranked validator's record if it holds, or for our own.
             with phase(self.emit, now.number, Phase.VOTING):
                 await self._ballot(now, subnet, proposals).vote()
         else:
-            self.emit(Trouble("voting", "this hotkey lacks a permit or the run's minimum stake"))
+            lacks = "a permit, the run's minimum stake or a place on its list of validators"
+            self.emit(Trouble("voting", f"this hotkey lacks {lacks}"))
         await self.chain.wait(now.tally)
 
         # 5. Apply the record that most of the stake voted for, publish it, and set chain weights.
@@ -134,12 +141,14 @@ class Validator:
         trains = self.training and not self.training.paused
         return Presence.TRAINING if trains else Presence.VALIDATING
 
-    async def _judge(self, now: Round, subnet: Subnet, insisted: frozenset[str]) -> Proposals:
+    async def _judge(
+        self, now: Round, subnet: Subnet, insisted: frozenset[str], amendments: tuple[str, ...]
+    ) -> Proposals:
         began_in_time = await self.chain.head() < now.slots[0]
         await self.peers.refresh()
         proposals = self.new_proposals(now, subnet, await self.inbox.stock(now))
         with tolerating(self.emit, "judging"):
-            await proposals.draft(await self.inbox.arrivals(now, subnet), insisted)
+            await proposals.draft(await self.inbox.arrivals(now, subnet), insisted, amendments)
         if began_in_time:
             await self._warn_if_late(now)
         return proposals

@@ -322,7 +322,7 @@ def test_two_owners_with_many_pieces_do_not_wait_on_each_other(world, monkeypatc
             return replies[-1]
 
     monkeypatch.setattr(SimTransport, "call", gated)
-    monkeypatch.setattr("node.devnet.sim.world._corpus", toy.corpus)  # Not into the shared cache.
+    monkeypatch.setattr(toy, "corpus", toy.corpus.__wrapped__)  # Not into the shared cache.
     monkeypatch.setattr(toy, "TOKENS", 96)
     monkeypatch.setattr(toy, "LAYOUT", Layout((("table", (96, 96)),)))
     w = world("validator", "miner", "miner", rounds=1, exchange={"piece_size": 256})

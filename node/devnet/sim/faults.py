@@ -9,6 +9,8 @@ from pathlib import Path
 from random import Random
 
 from node.devnet.sim.liars import LIARS, SCHEMERS
+from node.devnet.sim.owner import KEY as OWNER
+from node.devnet.sim.owner import Owner
 from node.devnet.sim.world import IDLE, MINER, VALIDATOR, Actor, World, cast
 from node.observe.events import Detail, Event, Judged
 from node.protocol.reasons import Status
@@ -34,7 +36,10 @@ _FAULTS = (
 
 
 def build(folder: Path, seed: int, miners: int) -> World:
-    """One seed in five is of protocol 1, and leaves out what is known to defeat that protocol."""
+    """One seed in five is of protocol 1, and leaves out what is known to defeat that protocol.
+
+    Two in five have an owner, who amends the run while the faults go on.
+    """
     random, protocol = Random(f"cast {seed}"), 1 if seed % 5 == 4 else 2
     liars = [kind for kind in LIARS if protocol > 1 or kind not in SCHEMERS]
     kinds = [VALIDATOR, VALIDATOR, random.choice([VALIDATOR] * 3 + liars)] + [MINER] * miners
@@ -58,6 +63,7 @@ def build(folder: Path, seed: int, miners: int) -> World:
         actors,
         lag=random.randint(0, 2),
         protocol=protocol,
+        owner=OWNER.hotkey if seed % 5 in (1, 2) else None,
         rounds=FAULTY_ROUNDS + CALM_ROUNDS,
         training={"overlap_steps": random.choice([0, 1])},
         exchange={"codec": "thin" if seed % 4 == 3 else "2bit"},
@@ -72,6 +78,7 @@ class Story:
 
     def __init__(self, world: World, seed: int) -> None:
         self._world, self._random = world, Random(f"faults {seed}")
+        self._owners_seed = f"owner {seed}"
         self._busy: set[Actor] = set()
         self.fired: Counter[str] = Counter()
 
@@ -81,6 +88,8 @@ class Story:
         world.start()
         calm = world.round(FAULTY_ROUNDS).tally
         async with asyncio.TaskGroup() as faults:
+            if world.run.spec.owner:
+                faults.create_task(Owner(world).meddle(Random(self._owners_seed), calm - 10))
             for _ in range(random.randint(3, 9)):
                 start = random.uniform(0, calm - 10)
                 length = min(
@@ -187,4 +196,6 @@ def simulate(folder: Path, seed: int, miners: int = 3, trace: bool = False) -> C
         world.watchers.append(show)
     story = Story(world, seed)
     world.play(story.tell())
-    return story.fired + Counter(decided=len(world.promises.states))
+    return story.fired + Counter(
+        decided=len(world.promises.states), amended=len(world.run.amendments)
+    )

@@ -16,7 +16,7 @@ class Promises:
     """Watches the honest nodes' events, and notes each one that breaks a promise."""
 
     def __init__(self, run: Run, block: Callable[[], int]) -> None:
-        self._schedule, self._block = run.spec.schedule, block
+        self._run, self._block = run, block
         self._honest: set[str] = set()
         self._stakes: dict[str, int] = {}
         self._applied: dict[str, int] = defaultdict(int)
@@ -34,7 +34,7 @@ class Promises:
 
     def disturb(self, hotkey: str, first: int, last: int) -> None:
         """Note that a node was not fully connected between these blocks."""
-        at = self._schedule.round_at
+        at = self._run.round_at
         for number in range(at(first).number, at(last).number + 1):
             self._disturbed[number].add(hotkey)
 
@@ -62,7 +62,8 @@ class Promises:
             self._applied[hotkey] = event.round
         elif isinstance(event, Judged):
             # A back-off follows from earlier failures, each of which has been looked at here.
-            failed = event.status is Status.FAIL and event.reason is not Reason.BACKED_OFF
+            excused = event.reason in (Reason.BACKED_OFF, Reason.BLOCKED)
+            failed = event.status is Status.FAIL and not excused
             unjudged = self.forbids_voids and event.reason is Reason.OUT_OF_TIME
             if (failed or unjudged) and self._protected(hotkey, event.round):
                 self.broken(f"an honest, connected miner failed: {event.explanation}")

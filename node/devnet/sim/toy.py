@@ -1,6 +1,7 @@
 """A run small enough to simulate by the thousand: a table of which token follows which."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from node.store.weights import WEIGHTS, write_weights
 TOKENS = 48
 LAYOUT = Layout((("table", (TOKENS, TOKENS)),))
 DATA = DataSpec(sequence_length=16, held_out=16)
+CORPORA = 3
+"""How many different data sets the nodes have, for an owner to choose from."""
 REPO = "owner/genesis"
 
 
@@ -91,8 +94,9 @@ class Bigram:
         self._velocity = tensors.get("velocity", np.zeros(LAYOUT.size, np.float32))
 
 
-def corpus() -> Corpus:
-    strides = np.random.default_rng(0).integers(0, TOKENS * 3 // 4, 60_000)
+@cache
+def corpus(number: int = 0) -> Corpus:
+    strides = np.random.default_rng(number).integers(0, TOKENS * 3 // 4, 60_000)
     return LocalCorpus((np.cumsum(strides) % TOKENS).astype(np.uint32), DATA)
 
 

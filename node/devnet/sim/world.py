@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cache
 from ipaddress import IPv4Address
 from pathlib import Path
 from random import Random
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 from node.chain.keys import Key, verify
 from node.config.schema import NodeConfig
 from node.daemon.startup import open_database
+from node.data.corpus import Corpus
 from node.devnet.adversaries import ADVERSARIES
 from node.devnet.reference import amended
 from node.devnet.sim import toy
@@ -22,12 +22,14 @@ from node.devnet.sim.liars import LIARS, SCHEMERS
 from node.devnet.sim.network import TIMEOUT, Link, SimTransport
 from node.devnet.sim.promises import Promises
 from node.devnet.sim.time import VirtualLoop
-from node.observe.events import Event
+from node.observe.events import Event, Recorded
 from node.participant.assembly import Adapters, Conduct, Equipment, Participant
 from node.proof.judge import Judge
 from node.protocol.commitment import Address, Commitment
+from node.protocol.errors import ConfigError
 from node.protocol.run import tag
 from node.protocol.schedule import Round
+from node.protocol.spec import RunSpec
 from node.protocol.wire import digest_of
 from node.runtime.tasks import beside
 from node.store.checkpoint import files_in
@@ -36,7 +38,6 @@ from node.store.folder import Folder
 E = TypeVar("E", bound=Event)
 T = TypeVar("T")
 VALIDATOR, MINER, IDLE = "validator", "miner", "idle"
-_corpus = cache(toy.corpus)
 
 
 @dataclass(eq=False)
@@ -53,6 +54,8 @@ class Actor:
     link: Link = field(default_factory=Link)
     sequence_seconds: float = 0.0
     """What one sequence's pass through the model takes this node when it judges."""
+    corpora: int = toy.CORPORA
+    """How many of the toy's data sets this node has."""
     events: list[Event] = field(default_factory=list)
     peer_keys_lost: int = 0
     task: asyncio.Task[None] | None = None
@@ -64,6 +67,12 @@ class Actor:
         self.validates = self.kind == VALIDATOR or self.kind in LIARS
         self.honest = self.kind in (VALIDATOR, MINER, IDLE)
         self.stake = self.stake or 1000 * self.validates
+
+    def open_data(self, spec: RunSpec) -> Corpus:
+        for corpus in map(toy.corpus, range(self.corpora)):
+            if corpus.digest == spec.genesis.data:
+                return corpus
+        raise ConfigError("no such file")
 
     def seen(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -82,7 +91,7 @@ class World:
         self.root, self.actors, self.random = folder, list(actors), Random(seed)
         self.chain = SharedChain(seed, lag)
         validators = [actor.key.hotkey for actor in actors if actor.validates]
-        self.run, self.genesis = toy.create(folder / "genesis", _corpus(), validators, **spec)
+        self.run, self.genesis = toy.create(folder / "genesis", toy.corpus(), validators, **spec)
         self.chain.run_id, self.chain.ledger.max_uids = self.run.id, len(actors)
         files = {name: path.read_bytes() for name, path in files_in(folder / "genesis").items()}
         self.repos: Repos = {toy.REPO: {"main": files, tag(self.run.id, 0): files}}
@@ -102,7 +111,7 @@ class World:
         return Folder(self.root / actor.name)
 
     def round(self, number: int) -> Round:
-        return self.run.spec.schedule.round(number)
+        return self.run.round(number)
 
     def play(
         self, script: Coroutine[Any, Any, T], block_time: Callable[[], float] = lambda: 1.0
@@ -164,20 +173,32 @@ class World:
     async def _live(self, actor: Actor) -> None:
         def emit(event: Event) -> None:
             actor.events.append(event)
+            if isinstance(event, Recorded) and len(event.record.amendments) > len(
+                self.run.amendments
+            ):
+                self.run.take_over(self.run.amended(event.record.amendments))
             self.promises.observe(actor.key.hotkey, event)
             for watcher in list(self.watchers):
                 watcher(actor, event)
 
-        run, config, folder, link = self.run, self._config(actor), self.folder(actor), actor.link
+        run = self.run.amended(())  # A node must learn of the amendments for itself.
+        config, folder, link = self._config(actor), self.folder(actor), actor.link
         folder.path.mkdir(exist_ok=True)
         folder.genesis = self.root / "genesis"
         peer = digest_of(f"{actor.name} {actor.peer_keys_lost}".encode())
         transport = SimTransport(self._network, peer, link, self.random)
         chain, hub = SimChain(self.chain, link, actor.key.hotkey), SimHub(self.repos, link)
         meter = TimedMeter(actor.sequence_seconds)
-        judge = LIARS.get(actor.kind, Judge)(run, _corpus(), meter, verify)
+        judge = LIARS.get(actor.kind, Judge)(run, toy.corpus(), meter, verify)
         trainer = toy.Bigram() if config.training.enabled else None
-        equipment = Equipment(self.genesis, _corpus(), trainer, judge if actor.validates else None)
+        equipment = Equipment(
+            self.genesis,
+            toy.corpus(),
+            trainer,
+            judge if actor.validates else None,
+            None,
+            actor.open_data,
+        )
         address = Address(IPv4Address("127.0.0.1"), 1) if config.p2p.inbound else None
         with closing(open_database(folder, emit)) as database, closing(transport):
             actor.adapters = Adapters(

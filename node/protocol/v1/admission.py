@@ -13,17 +13,18 @@ from node.protocol.units import NORM_UNIT
 from node.protocol.v1.calibration import weighted_median
 
 
-def oldest_block(parent: Head, hotkey: str, registered: int) -> int:
+def oldest_block(parent: Head, round_number: int, hotkey: str, registered: int) -> int:
     """The first block that a hotkey may claim on top of this parent."""
-    opened = parent.run.spec.schedule.round(max(1, parent.round)).opens
+    opened = parent.run.round(max(1, parent.round)).opens
+    amended = parent.run.stage(round_number).work_since
     claimed = parent.standing(hotkey, registered, BaseStanding).position
-    return max(opened, registered, claimed + 1 if claimed else 0)
+    return max(opened, amended, registered, claimed + 1 if claimed else 0)
 
 
 def manifest_fault(
     parent: Head, round_number: int, finding: Finding, manifest: Manifest
 ) -> Reason | None:
-    spec = parent.run.spec
+    spec = parent.run.rules(round_number).spec
     if manifest.signer != finding.hotkey:
         return Reason.BAD_MANIFEST
     if (manifest.run, manifest.round, manifest.parent) != (
@@ -36,7 +37,7 @@ def manifest_fault(
     if not (
         blocks
         and all(earlier < later for earlier, later in pairwise(blocks))
-        and oldest_block(parent, finding.hotkey, finding.registered) <= blocks[0]
+        and oldest_block(parent, round_number, finding.hotkey, finding.registered) <= blocks[0]
         and blocks[-1] <= spec.schedule.round(round_number).commit
         and steps_in(manifest.claim) <= spec.training.allowance(round_number - parent.round)
     ):

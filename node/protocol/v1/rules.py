@@ -16,7 +16,7 @@ class Protocol1(Rules):
     """The rules that `Run.rules` gives for every round of a protocol 1 run."""
 
     def oldest_block(self, parent: Head, hotkey: str, registered: int) -> int:
-        return admission.oldest_block(parent, hotkey, registered)
+        return admission.oldest_block(parent, self.round, hotkey, registered)
 
     def exclusions(
         self, parent: Head, block_hash: str, submitters: Iterable[str], convicts: set[str]

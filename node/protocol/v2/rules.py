@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from node.protocol.errors import Malformed
-from node.protocol.reasons import Reason
+from node.protocol.reasons import Reason, Status
 from node.protocol.record import Entry, Finding, Head, Outcome
 from node.protocol.rules import RunTotals, Trial, Verdicts
 from node.protocol.units import MICRO
 from node.protocol.v1.agreement import MAX_LOSS_GAP
 from node.protocol.v1.rules import Protocol1
 from node.protocol.v2 import admission, agreement
+from node.protocol.v2.resting import at_rest
 from node.protocol.v2.verdicts import give_verdicts
 
 
@@ -22,7 +23,10 @@ class Protocol2(Protocol1):
     def exclusions(
         self, parent: Head, block_hash: str, submitters: Iterable[str], convicts: set[str]
     ) -> dict[str, Reason]:
-        return admission.exclusions(parent, self.round, submitters, convicts)
+        hotkeys = list(submitters)
+        resting = dict.fromkeys(hotkeys if self.rests(parent) else (), Reason.RUN_RESTS)
+        blocked = {hotkey: Reason.BLOCKED for hotkey in hotkeys if hotkey in self.spec.blocked}
+        return resting | admission.exclusions(parent, self.round, hotkeys, convicts) | blocked
 
     def passed_over(
         self, parent: Head, block_hash: str, sound: Sequence[Finding]
@@ -31,10 +35,14 @@ class Protocol2(Protocol1):
 
     def run_totals(self, parent: Head, entries: Sequence[Entry], outcome: Outcome) -> RunTotals:
         learned = parent.progress + (outcome is Outcome.APPLIED)
-        return RunTotals(learned, admission.count_waste(parent, self.round, entries))
+        averaged = (e.verdict for e in entries if e.verdict.status is Status.SUCCESS)
+        added = sum(verdict.claimed or 0 for verdict in averaged) * (outcome is Outcome.APPLIED)
+        waste = admission.count_waste(parent, self.round, entries)
+        return RunTotals(learned, waste, parent.tokens + added)
 
     def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:
-        return give_verdicts(self.spec, parent, self.round, findings, convicts)
+        verdicts = give_verdicts(self.spec, parent, self.round, findings, convicts)
+        return at_rest(verdicts, parent, self.round) if self.rests(parent) else verdicts
 
     def rolls_back(self, parent: Head, trial: Trial) -> bool:
         """Decided on a fresh sample, since a miner could train on the public held-out set."""

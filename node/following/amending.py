@@ -1,0 +1,103 @@
+"""Keeps a node's run up to date with the amendments that the decided records carry."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from node.following.decisions import Decision, newest_decision
+from node.following.sources import Sources
+from node.observe.events import Amended, Emit
+from node.protocol.adoption import as_amended_in
+from node.protocol.amendments import NOTICE_ROUNDS, Amendments
+from node.protocol.commitment import Pointer
+from node.protocol.errors import Malformed, Unavailable
+from node.protocol.outlook import changes_of
+from node.protocol.record import Record
+from node.protocol.run import Run
+from node.protocol.subnet import Subnet
+from node.protocol.vouching import begins_with, named_by, vouched_run
+from node.protocol.wire import Signed, Verify
+from node.runtime.ports import Chain
+from node.runtime.registration import newest_subnet
+from node.runtime.tasks import each
+
+SEARCHES = 4
+_UNHEARD = (
+    "the owner may have amended the run since round {}, and too few of the records that the "
+    "validators name could be fetched to tell"
+)
+
+
+@dataclass(eq=False, kw_only=True)
+class Amending:
+    """The only writer of the node's `Run`. The follower shows it every decided record."""
+
+    run: Run
+    chain: Chain
+    new_sources: Callable[[], Sources]
+    verify: Verify
+    emit: Emit
+
+    def __post_init__(self) -> None:
+        self._newest = Pointer(0, self.run.id)
+        self._read_through = 0
+        """Every amendment that was adopted in this round or earlier is known."""
+
+    def learn(self, record: Signed[Record], announce: bool = True) -> None:
+        """Take over the amendments of a decided record, unless a newer one has been read."""
+        if record.body.round > self._newest.round:
+            known, amended = self.run.amendments, as_amended_in(self.run, record.body, self.verify)
+            if not begins_with(amended.amendments, known):
+                raise Malformed(f"the record of round {record.body.round} drops an amendment")
+            self.run.take_over(amended)
+            self._newest = Pointer(record.body.round, record.digest)
+            self._read_through = max(self._read_through, record.body.round)
+            if announce and known != amended.amendments:
+                for change in changes_of(amended)[len(known) :]:
+                    self.emit(Amended(change.number, change.holds_from, "; ".join(change.lines)))
+
+    async def newest_decision(self, block: int, decided: Pointer, known_through: int) -> Decision:
+        """What the tallies up to this block show, each counted by the rules of its round.
+
+        `decided` is the newest record of the rounds up to `known_through`. On return, the run has
+        the right rules for the round that is open at `block`.
+        """
+        if decided == self._newest:
+            self._read_through = max(self._read_through, known_through)
+        now = self.run.round_at(block).number
+        if not self.run.spec.owner or now <= self._read_through + NOTICE_ROUNDS:
+            return await newest_decision(self.chain, self.run, now - 1, known_through)
+        return await self._search(block)
+
+    async def _search(self, block: int) -> Decision:
+        """Finds a record that the tally decides under the very amendments that it carries."""
+        subnet, sources = await newest_subnet(self.chain), self.new_sources()
+        run = vouched_run(self.run, subnet, await self._read_named(subnet, sources))
+        for _ in range(SEARCHES):
+            if not run:
+                break
+            last = run.round_at(block).number - 1
+            decision = await newest_decision(self.chain, run, last, self._read_through)
+            record, carried = None, self.run
+            if (found := decision.record) and found.round > self._newest.round:
+                record = await sources.record(found)
+                carried = as_amended_in(self.run, record.body, self.verify)
+            if carried.amendments == run.amendments:
+                if record:
+                    self.learn(record)
+                return decision
+            run = carried if decision.certain else None
+        raise Unavailable(_UNHEARD.format(self._read_through))
+
+    async def _read_named(self, subnet: Subnet, sources: Sources) -> dict[Pointer, Amendments]:
+        named = sorted({pointer for neuron in subnet.neurons for pointer in named_by(neuron)})
+        # A record that is no newer than ours has nothing to add.
+        carried: dict[Pointer, Amendments] = {p: () for p in named if p.round <= self._newest.round}
+
+        async def read(pointer: Pointer) -> None:
+            with suppress(Unavailable, Malformed):
+                record = await sources.find_record(pointer)
+                carried[pointer] = as_amended_in(self.run, record.body, self.verify).amendments
+
+        await each([pointer for pointer in named if pointer not in carried], read)
+        return {pointer: carried[pointer] for pointer in named if pointer in carried}

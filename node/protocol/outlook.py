@@ -1,0 +1,79 @@
+"""Where a run stands and what lies ahead of it, for the status page and the model card."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from node.protocol.amendments import DATA_PIN, Settings, differences, with_changes
+from node.protocol.errors import printable
+from node.protocol.record import Head
+from node.protocol.run import Run
+from node.protocol.spec import RunSpec
+
+MAX_VALUE_CHARACTERS = 400
+
+
+@dataclass(frozen=True)
+class Change:
+    """An adopted amendment, in words."""
+
+    number: int
+    holds_from: int
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """As of one round, on top of the newest record."""
+
+    rounds: int
+    """The run's length, with every amendment that is adopted so far."""
+    rounds_left: int
+    blocks_left: int
+    """If all of those rounds learn."""
+    learning_rate: float
+    resting: bool
+    amendments: tuple[Change, ...]
+
+
+def outlook_of(head: Head, round_number: int) -> Outlook:
+    run, rules = head.run, head.run.rules(round_number)
+    last = run.stages[-1]
+    left = last.spec.rounds - (head.progress if rules.waits else round_number - 1)
+    if last.spec.ended:
+        left = min(left, last.first - round_number)
+    left = 0 if head.final else max(0, left)
+    blocks = run.round(round_number + left).opens - run.round(round_number).opens
+    rate = rules.learning_rate(head, 0)
+    return Outlook(last.spec.rounds, left, blocks, rate, rules.rests(head), changes_of(run))
+
+
+def changes_of(run: Run) -> tuple[Change, ...]:
+    """Each is told against the spec that the amendments before it lead to."""
+    settings: Settings = {}
+    changes, old = [], run.spec
+    for number, each in enumerate(run.amendments, 1):
+        settings |= each.amendment.body.changes
+        new = with_changes(run.spec, settings)
+        changes.append(Change(number, each.holds_from, tuple(describe(old, new))))
+        old = new
+    return tuple(changes)
+
+
+def describe(old: RunSpec, new: RunSpec) -> list[str]:
+    """One line for each difference. Of a list of hotkeys, it gives those added and removed."""
+    return [_line(key, before, after) for key, (before, after) in differences(old, new).items()]
+
+
+def _line(key: str, before: Any, after: Any) -> str:
+    if key == DATA_PIN:
+        return f"the data's digest: {before[:12]} -> {after[:12]}"
+    if isinstance(before, list) and isinstance(after, list):
+        moves = [f"+ {_shown(item)}" for item in after if item not in before]
+        moves += [f"- {_shown(item)}" for item in before if item not in after]
+        return f"{key}: {', '.join(moves) or 'in another order'}"
+    return f"{key}: {_shown(before)} -> {_shown(after)}"
+
+
+def _shown(value: Any) -> str:
+    return printable(json.dumps(value, ensure_ascii=False), MAX_VALUE_CHARACTERS)

@@ -1,0 +1,54 @@
+"""What a run's amendments add up to: stages of rounds, each with one spec."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from node.protocol.amendments import Adopted, differences, is_about_data, with_changes
+from node.protocol.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The rounds from `first` until the next stage begins."""
+
+    first: int
+    spec: RunSpec
+    """Its `schedule.start_block` is moved so that the schedule gives these rounds' true blocks."""
+    work_since: int = 0
+    """No older block may be claimed, as its steps were taken on other data or batches."""
+    validators_since: int = 1
+    """The round in which the list of validators last changed."""
+
+    @property
+    def opens(self) -> int:
+        return self.spec.schedule.round(self.first).opens
+
+
+def spec_in(published: RunSpec, amendments: Sequence[Adopted], round_number: int) -> RunSpec:
+    """Of two amendments that hold and set one key, the one with the higher number wins.
+
+    So an owner can act at once while another change is planned for later, and can call that off.
+    """
+    holding = (each.amendment.body for each in amendments if each.holds_from <= round_number)
+    return with_changes(published, {k: v for body in holding for k, v in body.changes.items()})
+
+
+def stages_of(published: RunSpec, amendments: Sequence[Adopted]) -> tuple[Stage, ...]:
+    """Raises Malformed if the spec of any round would not be valid."""
+    stages, before = [Stage(1, published)], published
+    for first in sorted({each.holds_from for each in amendments}):
+        last, spec = stages[-1], spec_in(published, amendments, first)
+        changed, before = differences(before, spec), spec
+        opens = last.spec.schedule.round(first).opens
+        moved = {"start_block": opens - (first - 1) * spec.schedule.round_blocks}
+        new_work = any(is_about_data(key) or "batch" in key for key in changed)
+        new_validators = changed.keys() & {"validators.first", "validators.allowed"}
+        stages.append(
+            Stage(
+                first,
+                spec.model_copy(update={"schedule": spec.schedule.model_copy(update=moved)}),
+                opens if new_work else last.work_since,
+                first if new_validators else last.validators_since,
+            )
+        )
+    return tuple(stages)

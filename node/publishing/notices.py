@@ -1,0 +1,45 @@
+"""What the owner posts in the run's own repo: amendments, and the run's successor.
+
+The Hub is only a letter box. Everything in it is signed, and an amendment counts for nothing
+until a decided record carries it.
+"""
+
+from pathlib import Path
+
+from node.protocol.adoption import adopt
+from node.protocol.amendments import Amendment
+from node.protocol.errors import Refused
+from node.protocol.run import Run
+from node.protocol.wire import Verify
+from node.runtime.ports import Hub
+from node.store.files import write_bytes
+
+
+def path_of(run: Run, name: object) -> str:
+    return f"owner/{run.id[:12]}/{name}.json"
+
+
+async def post(hub: Hub, run: Run, name: object, signed: bytes, scratch: Path) -> None:
+    write_bytes(file := scratch / "notice", signed)
+    await hub.push(run.spec.genesis.repo, {path_of(run, name): file}, f"Post {path_of(run, name)}")
+
+
+async def read(hub: Hub, run: Run, name: object, scratch: Path) -> bytes | None:
+    repo, path = run.spec.genesis.repo, path_of(run, name)
+    try:
+        await hub.download(repo, "main", [path], scratch, Amendment.max_bytes)
+    except Refused:
+        return None
+    return (scratch / path).read_bytes()
+
+
+async def with_next_amendment(
+    hub: Hub, run: Run, round_number: int, verify: Verify, scratch: Path
+) -> Run | None:
+    """The run as it would be if a record of this round adopted the next posted amendment.
+
+    None if the owner has posted no more. Raises Malformed if what is posted cannot be adopted.
+    """
+    if not (run.spec.owner and (raw := await read(hub, run, len(run.amendments) + 1, scratch))):
+        return None
+    return adopt(run, round_number, [raw.decode(errors="replace")], verify)
