@@ -91,7 +91,9 @@ def hub_of(options: Options) -> "HubClient":
     from node.config.schema import hub_endpoint
     from node.hub.client import HubClient
 
-    return HubClient(hub_endpoint(options.network, options.hub), token_in_environment())
+    return HubClient(
+        hub_endpoint(options.network, options.hub), token_in_environment(), patient=True
+    )
 
 
 def token_in_environment() -> str | None:

@@ -71,7 +71,7 @@ async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain 
         token = secret(config.hub.token) if options.hub == config.hub.endpoint else None
     if not options.repo:
         raise ConfigError("name the run with --repo, or with a node's --config")
-    hub = HubClient(hub_endpoint(options.network, options.hub), token)
+    hub = HubClient(hub_endpoint(options.network, options.hub), token, patient=True)
     pinned = options.run and tag(options.run, 0) in await hub.tags(options.repo)
     async with Connection([options.network or ""], CHAIN_TIMEOUT) as connection:
         with TemporaryDirectory() as scratch:

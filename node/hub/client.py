@@ -3,73 +3,72 @@
 import asyncio
 import logging
 import shutil
+import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import httpx2
-from huggingface_hub import (
-    CommitOperationAdd,
-    CommitOperationDelete,
-    HfApi,
-    constants,
-    get_token,
-    hf_hub_url,
-    set_client_factory,
-)
+import tenacity
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils._http import default_client_factory
-from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from node.observe.secrecy import admit_token, masked
-from node.protocol.errors import Malformed, MusterError, Refused, Unavailable, printable
+from node.hub import session
+from node.hub.failures import NEW_TOKEN, sort_failure
+from node.observe.secrecy import admit_token
+from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Refused
+from node.runtime.proxies import spare_loopback
+from node.runtime.retries import failure_of, growing_pause
 
 T = TypeVar("T")
+WAITS = 3
+"""How often one call waits out a rate limit, where its caller does not retry."""
 
 
 class HubClient:
     """The `Hub` port, over huggingface_hub. Every failure becomes one of muster's errors."""
 
-    def __init__(self, endpoint: str | None, token: str | None, timeout: float = 60) -> None:
-        """With an endpoint of its own, the token of `hf auth login` is never sent."""
+    def __init__(
+        self, endpoint: str | None, token: str | None, timeout: float = 60, patient: bool = False
+    ) -> None:
+        """With an endpoint of its own, the token of `hf auth login` is never sent.
+
+        A `patient` client waits out rate limits itself. That suits a command, while a daemon has
+        other things to try in the meantime.
+        """
         token = admit_token(token, "the Hub token")
         if not (token or endpoint) and (login := get_token()):
             # A clean one is left for the library to look up each time, since it may renew it.
             cleaned = admit_token(login, "HF_TOKEN, or the token of `hf auth login`,")
             token = cleaned if cleaned != login else None
         self.api = HfApi(endpoint, token or (False if endpoint else None))
-        self._timeout = timeout
+        self._patient = patient
         self._created: set[str] = set()
+        spare_loopback(self.api.endpoint)
+        session.configure(timeout)
 
-        def client() -> httpx2.Client:
-            made = default_client_factory()
-            made.timeout = httpx2.Timeout(timeout)
-            return made
+    async def _run(
+        self, repo: str, work: Callable[[], T], essential: bool = False, folder: Path | None = None
+    ) -> T:
+        async def attempt() -> T:
+            return await asyncio.to_thread(self._sorted, repo, work, essential, folder)
 
-        set_client_factory(client)
-        disable_progress_bars()
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        constants.HF_HUB_DOWNLOAD_TIMEOUT = max(1, round(timeout))
-        if endpoint:
-            # Only huggingface.co speaks Xet, and telemetry would reach out to it.
-            constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_TELEMETRY = True
-
-    async def _run(self, repo: str, work: Callable[[], T]) -> T:
-        return await asyncio.to_thread(self.guarded, repo, work)
+        policy = _as_the_hub_asks(WAITS if self._patient else 0)
+        result: T = await tenacity.AsyncRetrying(sleep=asyncio.sleep, **policy)(attempt)
+        return result
 
     def guarded(self, repo: str, work: Callable[[], T]) -> T:
+        """Make a blocking call about the run's data, and wait out any rate limit on the way."""
+        retrying = tenacity.Retrying(sleep=time.sleep, **_as_the_hub_asks(WAITS))
+        result: T = retrying(self._sorted, repo, work, True, None)
+        return result
+
+    def _sorted(self, repo: str, work: Callable[[], T], essential: bool, folder: Path | None) -> T:
         try:
             return work()
-        except MusterError:
+        except (ConfigError, Malformed, Refused):
             raise
         except Exception as error:  # noqa: BLE001  The client raises anything on a garbled reply.
-            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            cause = {401: "not found, or the token is not valid", 403: "the token has no access"}
-            text = (
-                cause.get(status or 0) or printable(masked(str(error)), 200) or type(error).__name__
-            )
-            kind = Refused if status in (401, 403, 404) else Unavailable
-            raise kind(masked(f"Hub repo {repo} at {self.api.endpoint}: {text}")) from None
+            raise sort_failure(error, self.api.endpoint, repo, essential, folder) from None
 
     async def push(
         self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None
@@ -85,12 +84,14 @@ class HubClient:
             if tag:
                 self.api.create_tag(repo, tag=tag, revision=commit.oid)
 
-        await self._run(repo, push)
+        await self._run(repo, push, essential=True)
 
     async def tags(self, repo: str) -> list[str]:
         """A repo's tags, or none if it does not exist."""
         try:
             refs = await self._run(repo, lambda: self.api.list_repo_refs(repo))
+        except NeedsOperator:
+            raise
         except Refused:
             return []
         return [tag.name for tag in refs.tags]
@@ -98,11 +99,11 @@ class HubClient:
     async def may_write(self, repo: str) -> bool | None:
         """Whether the token may push there, or None if only creating the repo would tell.
 
-        Raises Refused for a bad token.
+        Raises NeedsOperator for a bad token.
         """
         if not (self.api.token or (self.api.token is None and get_token())):
-            raise Refused("no Hub token is set")
-        account = await self._run(repo, self.api.whoami)
+            raise NeedsOperator("no Hub token is set", NEW_TOKEN)
+        account = await self._run(repo, self.api.whoami, essential=True)
 
         def check() -> bool | None:
             try:
@@ -133,17 +134,15 @@ class HubClient:
             commit = revision
             for name in names:
                 url = hf_hub_url(repo, name, revision=commit, endpoint=self.api.endpoint)
-                found = self.api.get_hf_file_metadata(url=url, timeout=self._timeout)
+                found = self.api.get_hf_file_metadata(url=url)
                 if found.size is None or found.size > max_bytes or not found.commit_hash:
                     raise Malformed(f"{name} in {repo} is larger than it can be")
                 # Ask for the commit. Given a branch, the client returns stale files on an error.
                 commit = found.commit_hash
-                self.api.hf_hub_download(
-                    repo, name, revision=commit, local_dir=folder, etag_timeout=self._timeout
-                )
+                self.api.hf_hub_download(repo, name, revision=commit, local_dir=folder)
             shutil.rmtree(folder / ".cache", ignore_errors=True)
 
-        await self._run(repo, download)
+        await self._run(repo, download, folder=folder)
 
     async def forget(self, repo: str, tags: Iterable[str], files: Iterable[str]) -> None:
         """Delete tags and files, and squash the history so that their storage is freed."""
@@ -155,4 +154,15 @@ class HubClient:
                 self.api.create_commit(repo, deletions, commit_message="Remove old updates")
             self.api.super_squash_history(repo)
 
-        await self._run(repo, forget)
+        await self._run(repo, forget, essential=True)
+
+
+def _as_the_hub_asks(waits: int) -> dict[str, Any]:
+    """A policy for tenacity that tries again only where the Hub has said when to."""
+    return {
+        "retry": tenacity.retry_if_exception(lambda error: bool(getattr(error, "retry_after", 0))),
+        "wait": growing_pause(0, 0),
+        "stop": tenacity.stop_after_attempt(1 + waits),
+        "before_sleep": lambda state: logging.getLogger(__name__).warning(failure_of(state)),
+        "reraise": True,
+    }

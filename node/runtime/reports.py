@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from node.observe.events import Alert, Emit, Entered, Phase, Trouble
 from node.protocol.errors import Malformed, NeedsOperator, Unavailable
+from node.runtime.faults import machine_fault
 
 SETBACKS = (Unavailable, Malformed, OSError)
 """Failures of a peer, the chain, the Hub or the disk. A node reports them and goes on."""
@@ -21,6 +22,7 @@ def phase(emit: Emit, round_number: int, name: Phase) -> Iterator[None]:
 
 def trouble_of(task: str, error: BaseException) -> Trouble:
     """The event for a failure: an alert if it needs the operator, and otherwise a warning."""
+    error = machine_fault(error) or error
     if isinstance(error, NeedsOperator):
         return Alert(task, error.cause.rstrip(". "), error.remedy)
     return Trouble(task, str(error))

@@ -19,7 +19,7 @@ ATTEMPTS_BEFORE_DEADLINE = 4
 PAUSES = 0.5, 30
 
 
-def _failure(state: RetryCallState) -> BaseException:
+def failure_of(state: RetryCallState) -> BaseException:
     error = state.outcome.exception() if state.outcome else None
     assert error is not None
     return error
@@ -30,7 +30,7 @@ def growing_pause(first: float, longest: float) -> Callable[[RetryCallState], fl
     doubling = tenacity.wait_exponential(multiplier=first, max=longest)
 
     def seconds(state: RetryCallState) -> float:
-        error = _failure(state)
+        error = failure_of(state)
         return max(doubling(state), error.retry_after if isinstance(error, Unavailable) else 0)
 
     return seconds
@@ -49,7 +49,7 @@ async def retried(
         return await attempt()
 
     def report(state: RetryCallState) -> None:
-        emit(trouble_of(task, _failure(state)))
+        emit(trouble_of(task, failure_of(state)))
 
     retrying = AsyncRetrying(
         after=report,
