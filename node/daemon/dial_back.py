@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from node.chain.connection import Connection
 from node.observe.events import Dialled, Emit, Trouble
-from node.p2p.identity import speaks_libp2p
+from node.p2p.identity import answers_as
 from node.peers.calls import Peers
 from node.peers.service import Answer
 from node.protocol.calls import Method, Reply, Request
@@ -13,8 +13,8 @@ from node.protocol.errors import Refused, Unavailable
 from node.protocol.run import Run
 
 REMEDY = (
-    "Open or forward that port, or correct p2p.host, p2p.announce and p2p.announce_port. "
-    "A miner can set p2p.inbound = false instead, and still earns."
+    "Open or forward that port to this node, or correct p2p.host, p2p.announce and "
+    "p2p.announce_port. A miner can set p2p.inbound = false instead, and still earns."
 )
 RECHECK_ROUNDS = 50
 _ASKED = 3
@@ -23,9 +23,10 @@ _ASKED = 3
 async def serve(peers: Peers, request: Request, payload: bytes) -> Answer:
     """Try to dial the caller. Only its address on chain is tried, so it cannot scan other hosts."""
     caller = (await peers.refresh()).by_hotkey.get(request.sender)
-    if not (address := caller and peers.dialable(caller)):
+    if not (caller and caller.commitment and (address := peers.dialable(caller))):
         raise Refused("the chain shows no address of yours that may be dialled")
-    return Reply(), bytes([await speaks_libp2p(address, peers.config.timeout / 3)])
+    reached = await answers_as(address, caller.commitment.peer, peers.config.timeout / 3)
+    return Reply(), bytes([reached])
 
 
 async def ask(peers: Peers) -> bool:

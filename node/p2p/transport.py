@@ -37,6 +37,14 @@ Handle = Callable[[str, bytes], Awaitable[bytes]]
 logging.getLogger("hivemind").setLevel(logging.CRITICAL)
 
 
+class _NoRelay(P2P):  # type: ignore[misc]
+    """p2pd ignores `-relay=0`, and would relay for strangers. Only its config file stops that."""
+
+    @staticmethod
+    def _make_process_args(*arguments: Any, **flags: Any) -> Any:
+        return P2P._make_process_args(*arguments, **flags, f=Path(__file__).with_name("p2pd.json"))
+
+
 class Libp2pTransport:
     """The `Transport` port, over p2pd: the libp2p daemon that hivemind starts as a child."""
 
@@ -55,8 +63,8 @@ class Libp2pTransport:
         self._admit, self._handle = admit, handle
         os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # Keeps two nodes off one port.
         try:
-            # The defaults would probe the router, relay for strangers and drop connections.
-            self._p2p = p2p = await P2P.create(
+            # The defaults would probe the router and drop connections.
+            self._p2p = p2p = await _NoRelay.create(
                 host_maddrs=[_multiaddr(self.listen)],
                 identity_path=str(self._identity),
                 auto_nat=False,

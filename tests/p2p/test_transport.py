@@ -7,10 +7,11 @@ import threading
 from ipaddress import IPv4Address
 
 import pytest
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 
 from node.devnet.sim.time import VirtualLoop
 from node.p2p import limits
-from node.p2p.identity import new_identity, public_key
+from node.p2p.identity import answers_as, new_identity, public_key
 from node.p2p.limits import CALLS_PER_SECOND, SHARED_TURNS, STREAMS_PER_PEER, Limits
 from node.p2p.transport import Libp2pTransport
 from node.protocol.commitment import Address
@@ -176,3 +177,19 @@ async def test_calls_beyond_the_shared_turns_are_answered_all_the_same(peer, mon
     a, b = await peer(), await peer()
     replies = await asyncio.gather(*(a.call(b.key, b.listen, b"x" * 300_000) for _ in range(40)))
     assert replies == [a.key.encode() + b"x" * 300_000] * 40
+
+
+async def test_a_dial_back_tells_the_node_from_another_on_its_port(peer, silent_port):
+    a, b = await peer(), await peer()
+    assert await answers_as(a.listen, a.key, 60)
+    assert not await answers_as(b.listen, a.key, 60)
+    assert not await answers_as(Address(a.listen.ip, silent_port), a.key, 0.1)
+
+
+async def test_a_stranger_is_offered_no_relay(peer):
+    node, stranger = await peer(), await peer()
+    await stranger.call(node.key, node.listen, b"")
+    with pytest.raises(ControlFailure, match="not supported"):
+        await stranger._p2p._client.stream_open(
+            node._p2p.peer_id, ("/libp2p/circuit/relay/0.2.0/hop",)
+        )
