@@ -40,9 +40,21 @@ class Key:
                 raise ConfigError(
                     f"the hotkey {file.path} is encrypted: set MUSTER_WALLET__PASSWORD"
                 )
-            return cls(file.get_keypair(password))
+            key = cls(file.get_keypair(password))
         except (OSError, ValueError, sp_core.KeyfileError, sp_core.WrongPasswordError) as error:
             raise ConfigError(f"cannot open the hotkey {file.path}: {printable(error)}") from None
+        if not key._signs():
+            raise ConfigError(
+                f"{file.path} holds no secret key that muster can sign with: "
+                "name the hotkey's own file, and not the one that ends in pub.txt"
+            )
+        return key
+
+    def _signs(self) -> bool:
+        trial = b"muster: a trial of the hotkey"
+        with suppress(ValueError, sp_core.KeyfileError):
+            return verify(self.hotkey, trial, self.sign(trial))
+        return False
 
     @classmethod
     def load_or_create(cls, path: Path, wallet: str, hotkey: str) -> "Key":

@@ -119,10 +119,10 @@ def plan(options: Options) -> None:
     from node.tools.speed import SpeedModel
     from node.tools.throughput import read_table
 
-    model = SpeedModel(table := read_table(options.table))
+    model = SpeedModel(table := read_table(options.table, say=progress))
     if options.spec:
         return _report(_plan_run(options, table), options.json)
-    if not (rows := read_table(options.predict, measured=False)):
+    if not (rows := read_table(options.predict, measured=False, say=progress)):
         raise ConfigError(f"{options.predict} has no rows")
     found = [model.predict(row) for row in rows]
     if options.json:

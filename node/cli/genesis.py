@@ -40,6 +40,7 @@ def genesis(options: Options) -> None:
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
     from node.config.files import load_recipe
+    from node.config.limits import check_start
     from node.hub.client import HubClient
     from node.protocol.commitment import REPO_PATTERN
     from node.protocol.run import tag
@@ -64,6 +65,7 @@ def genesis(options: Options) -> None:
                     f"validators.first: {hotkey} has no permit on subnet {recipe.netuid}"
                 )
         if recipe.schedule.start_block is not None:
+            check_start(recipe, head)
             return recipe
         schedule = recipe.schedule.model_copy(
             update={"start_block": head + recipe.schedule.train_blocks}

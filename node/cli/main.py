@@ -24,6 +24,8 @@ from node.cli import (
 )
 from node.observe.secrecy import admit, masked
 from node.protocol.errors import ConfigError, MusterError, NeedsOperator, printable
+from node.runtime.faults import faults_in
+from node.runtime.proxies import spare_loopback
 
 EXIT_CONFIG = 78
 EXIT_INTERRUPTED = 130
@@ -71,13 +73,25 @@ def _check_hub_addresses(options: argparse.Namespace) -> None:
                 raise ConfigError(f"--{name.replace('_', '-')}: {error}") from None
 
 
+def _prepare_environment() -> None:
+    """Settle the variables that libraries read for themselves, many of them on import."""
+    admit(os.environ.get("HF_TOKEN", "").strip())
+    # Without this, huggingface_hub calls huggingface.co even when it is pointed elsewhere.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ["HF_HUB_DISABLE_XET"] = "1"  # Xet transfers ignore every timeout.
+    spare_loopback()
+    if os.path.expanduser("~") == "~":  # Importing bittensor fails if no home is known.
+        os.environ["HOME"] = "/nonexistent"
+
+
 def run(arguments: list[str]) -> int:
     """Run one command line in this process, and return its exit code."""
-    admit(os.environ.get("HF_TOKEN", "").strip())  # transformers reads it without asking us.
+    _prepare_environment()
     options = parser().parse_args(arguments)
     try:
         _check_hub_addresses(options)
-        options.command(options)
+        with faults_in(vars(options).get("dir") or vars(options).get("out")):
+            options.command(options)
     except BrokenPipeError:  # The reader of the output has gone, as happens under `| head`.
         return 1
     except (MusterError, OSError) as error:
@@ -96,8 +110,6 @@ def run(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and end the process."""
-    # Without this, huggingface_hub calls huggingface.co even when it is pointed elsewhere.
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has every character.
     try:

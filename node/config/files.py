@@ -1,5 +1,6 @@
 """Reading TOML into a model, with mistakes named in one line."""
 
+import os
 import re
 import tomllib
 from difflib import get_close_matches
@@ -8,15 +9,22 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from node.data.text import decode_text, read_file
+from node.config.limits import check_limits
+from node.config.wording import plain_words
+from node.data.text import decode_text
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import Recipe
 
 M = TypeVar("M", bound=BaseModel)
+MAX_FILE_BYTES = 256 << 10
+MAX_DEPTH = 16
+_DOTS_IN_A_LINE = 1000
+"""A key with more parts than this is refused unparsed, as tomllib takes quadratic time over it."""
 
 
 def load_recipe(path: Path) -> Recipe:
     recipe = validate(Recipe, read_toml(path, "run spec"), str(path))
+    check_limits(recipe, str(path))
     fields = recipe.model_dump()
     if recipe.data.path:
         fields["data"]["path"] = str(beside(path, Path(recipe.data.path)))
@@ -34,12 +42,38 @@ def beside(file: Path, path: Path) -> Path:
 
 
 def read_toml(path: Path, what: str) -> dict[str, Any]:
-    text = decode_text(read_file(path.expanduser(), what), path)
+    text = decode_text(read_at_most(Path(os.path.expanduser(path)), what, MAX_FILE_BYTES), path)
+    too_deep = ConfigError(f"{path} has tables or lists nested over {MAX_DEPTH} deep")
+    if any(line.count(".") > _DOTS_IN_A_LINE for line in text.split("\n")):
+        raise too_deep
     try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+        if _depth(values := tomllib.loads(text)) > MAX_DEPTH:
+            raise too_deep
+        return values
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         hints = (hint for pattern, hint in _TYPING_HINTS.items() if re.search(pattern, text))
         raise ConfigError("; ".join([f"{path} is not valid TOML: {error}", *hints])) from None
+
+
+def read_at_most(path: Path, what: str, limit: int) -> bytes:
+    """A file's bytes. Its size is not asked for, since a pipe or a device has none."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if len(raw) > limit:
+        raise ConfigError(f"{path} is too large: the limit for a {what} is {limit:,} bytes")
+    return raw
+
+
+def _depth(value: object) -> int:
+    inner = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    )
+    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
 
 
 _TYPING_HINTS = {
@@ -65,7 +99,7 @@ def validate(model: type[M], values: dict[str, Any], source: str) -> M:
     elif first["type"] == "missing":
         problem = f"{key} is not set" + (f"; name one: {_NETWORK_HINT}" if key == "network" else "")
     else:
-        problem = f"{key}: {first['msg'].removeprefix('Value error, ')}"
+        problem = f"{key}: {plain_words(key, first)}"
     raise ConfigError(printable(f"{source}: {problem.removeprefix(': ')}", 600))
 
 

@@ -1,8 +1,11 @@
 """A node's config: what one operator chooses."""
 
-from ipaddress import IPv4Address, IPv6Address
+import re
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -28,13 +31,31 @@ def check_network(value: str) -> str:
             f"{masked(value)!r} is not {', '.join(NETWORKS)}, a ws:// or wss:// node, "
             "or a devnet's http:// address"
         )
-    return value
+    return _with_host(value)
+
+
+def _with_host(url: str) -> str:
+    """Refuse an address that no amount of retrying could reach."""
+    with suppress(ValueError):
+        if (parts := urlsplit(url)).hostname and parts.port != 0:
+            return url
+    raise ValueError("the address needs a host, and any port must be a number from 1 to 65535")
 
 
 def check_hub(value: str) -> str:
     if not (value := admit_address(value)).startswith(("http://", "https://")):
         raise ValueError(f"{masked(value)!r} is not an http:// or https:// address")
-    return value
+    return _with_host(value)
+
+
+def _ip(value: object) -> IPv4Address | IPv6Address:
+    with suppress(ValueError):
+        return ip_address(str(value).strip())
+    if re.fullmatch(r"(\[.*\]|[\d.]+):\d+", text := str(value).strip()):
+        raise ValueError("give the IP address alone; its port has a key of its own")
+    if text.startswith("["):
+        raise ValueError("write the IP address without brackets, as in 2001:db8::7")
+    raise ValueError("must be an IP address, such as 203.0.113.7 or 2001:db8::7, and not a name")
 
 
 def _token(value: object) -> object:
@@ -56,8 +77,8 @@ HubAddress = Annotated[str, AfterValidator(check_hub)]
 Token = Annotated[SecretStr | None, BeforeValidator(_token)]
 Password = Annotated[SecretStr, AfterValidator(_password)]
 Repo = Annotated[str, Field(pattern=REPO_PATTERN)]
-IP = Annotated[IPv4Address | IPv6Address, Field(union_mode="left_to_right")]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+IP = Annotated[IPv4Address | IPv6Address, BeforeValidator(_ip)]
+Seconds = Annotated[float, Field(gt=0, le=10**6, allow_inf_nan=False)]
 
 
 class Section(BaseModel):
@@ -73,7 +94,7 @@ class RunConfig(Section):
 
 class WalletConfig(Section):
     name: str = Field("default", pattern="^[^/]+$")
-    hotkey: str = "default"
+    hotkey: str = Field("default", pattern=r"\S")
     path: Path = Path("~/.bittensor/wallets")
     hotkey_file: Path | None = None
     password: Password | None = None
@@ -112,7 +133,7 @@ class TrainingConfig(Section):
     enabled: bool | None = None
     device: Annotated[str, Word] = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Annotated[Literal["auto", "fp32", "bf16"], Word] = "auto"
-    threads: int | None = Field(None, ge=1)
+    threads: int | None = Field(None, ge=1, le=4096)
     micro_batch: int | None = Field(None, ge=1)
     checkpointing: bool | None = None
     compile: bool = False
@@ -121,10 +142,10 @@ class TrainingConfig(Section):
 
 
 class StorageConfig(Section):
-    keep_rounds: int = Field(4, ge=1)
+    keep_rounds: int = Field(4, ge=1, le=10**12)
     data_cache_mb: int = Field(256, ge=1)
-    vector_mb: float = Field(128, ge=0, allow_inf_nan=False)
-    max_gb: float = Field(200, gt=0, allow_inf_nan=False)
+    vector_mb: float = Field(128, ge=0, le=10**12, allow_inf_nan=False)
+    max_gb: float = Field(200, gt=0, le=10**12, allow_inf_nan=False)
 
 
 class HttpConfig(Section):

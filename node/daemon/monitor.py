@@ -1,13 +1,14 @@
 """Connects a daemon's events to all that reports on it."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
 from node.config.schema import NodeConfig, secret
 from node.daemon.watchdog import Watchdog
-from node.observe import http
+from node.observe import http, stray_output
 from node.observe.board import Board
 from node.observe.events import Emit, Event, Serving, Trouble
 from node.observe.logs import Log
@@ -32,7 +33,7 @@ def broker_of(config: NodeConfig) -> Broker | None:
 async def monitoring(config: NodeConfig, role: str, hotkey: str) -> AsyncIterator[Watchdog]:
     """Yields the function to emit events with. It needs no network, so outages show in it."""
     folder = Folder(config.folder)
-    sinks: list[Emit] = [Log(folder.log)]
+    sinks: list[Emit] = [log := Log(folder.log)]
 
     def emit(event: Event) -> None:
         if isinstance(event, Trouble):  # The only event with text that we did not write.
@@ -45,6 +46,8 @@ async def monitoring(config: NodeConfig, role: str, hotkey: str) -> AsyncIterato
     notifier = Notifier(board)
     sinks += [board, notifier]
     async with AsyncExitStack() as stack:
+        if not sys.stderr.isatty():
+            stack.enter_context(stray_output.captured(log))
         if broker := broker_of(config):
             sinks.append(mqtt := Mqtt(broker, f"{config.mqtt.prefix}/{hotkey}", board, emit))
             await stack.enter_async_context(mqtt.running())

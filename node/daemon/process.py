@@ -28,6 +28,7 @@ from node.protocol.subnet import Neuron
 from node.protocol.wire import Verify
 from node.reduce.exchange import exchange_for
 from node.reduce.state import State
+from node.runtime.faults import faults_in
 from node.runtime.registration import newest_subnet, registered
 from node.runtime.reports import tolerating
 from node.runtime.retries import at_start, patiently
@@ -47,7 +48,7 @@ async def serve(
 ) -> None:
     """Returns when the run ends, or on SIGTERM or SIGINT."""
     folder = folder_of(config)
-    with folder.locked():
+    with faults_in(folder.path), folder.locked():
         key = startup.load_key(config)
         startup.check_settings(config, validator)
         folder.write_pid()

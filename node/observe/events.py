@@ -118,6 +118,15 @@ class Alert(Trouble):
 
 
 @dataclass(frozen=True)
+class Printed(Event):
+    """A library wrote to standard error."""
+
+    level = "warning"
+    template = "{output}"
+    output: str
+
+
+@dataclass(frozen=True)
 class Reconnected(Event):
     template = "p2pd is running again"
 

@@ -15,12 +15,17 @@ from node.protocol.errors import printable
 FILE_BYTES = 8 << 20
 
 
+class _QuietFile(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Drop the line, which standard error also has. The default prints a traceback for each."""
+
+
 class Log:
     """Writes to standard error, and to a file of which one older part is kept."""
 
     def __init__(self, path: Path) -> None:
-        self._file = RotatingFileHandler(path, maxBytes=FILE_BYTES, backupCount=1, encoding="utf-8")
-        self._terminal = sys.stderr.isatty()
+        self._file = _QuietFile(path, maxBytes=FILE_BYTES, backupCount=1, encoding="utf-8")
+        self._stream, self._terminal = sys.stderr, sys.stderr.isatty()
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Detail):
@@ -32,4 +37,5 @@ class Log:
         if self._terminal:
             line = f"{now.astimezone():%H:%M:%S} {event.level:<7} {text}"
         with suppress(OSError):  # A closed pipe or a full disk must not stop the node.
-            print(line, file=sys.stderr, flush=True)
+            self._stream.write(f"{line}\n")  # In one piece, since threads log too.
+            self._stream.flush()

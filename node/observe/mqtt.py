@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 import ssl
 import time
 from collections import deque
@@ -60,6 +61,15 @@ class Broker:
         )
 
 
+def _trouble(said: str) -> events.Trouble:
+    """An alert if waiting will not help. aiomqtt gives the cause only in words."""
+    if re.search(r"(?i)not authori[sz]ed|bad user ?name", said):
+        return events.Alert("mqtt", said, "Correct mqtt.username and mqtt.password.")
+    if "CERTIFICATE_VERIFY_FAILED" in said:
+        return events.Alert("mqtt", said, "Correct mqtt.host, or set mqtt.ca_file.")
+    return events.Trouble("mqtt", said)
+
+
 class Mqtt:
     """An event sink that publishes to a broker, and reconnects after any outage."""
 
@@ -111,7 +121,7 @@ class Mqtt:
         except (aiomqtt.MqttError, OSError) as error:
             if str(error) != self._error:
                 self._error = str(error)
-                self._emit(events.Trouble("mqtt", f"{self._broker.host}: {error}"))
+                self._emit(_trouble(f"{self._broker.host}: {error}"))
         connected, self._connected = self._connected, False
         return connected
 

@@ -54,7 +54,7 @@ class Database:
                 self._db.executescript(_SCHEMA)
                 self._forget_unwritten()
         except sqlite3.OperationalError as error:
-            raise Unavailable(f"cannot open {path}: {error}") from None
+            raise OSError(f"cannot open {path}: {error}") from None
         except sqlite3.DatabaseError as error:
             self._db.close()
             raise Malformed(f"{path} is damaged: {error}") from None

@@ -36,6 +36,10 @@ def replacing(path: Path) -> Iterator[Path]:
         flush(partial)
         partial.replace(path)
         flush(path.parent)
+    except OSError as error:
+        if error.errno and not error.filename:  # A write that fails does not say which file it was.
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

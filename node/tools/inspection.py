@@ -8,14 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from node.data.text import decode_text, read_file
+from node.config.files import read_at_most
+from node.data.text import decode_text
 from node.protocol.errors import ConfigError, printable
 from node.protocol.reasons import Status
 from node.protocol.run import Run
 from node.store import checkpoint
 from node.tools.results import RESULTS, curve
 
-MAX_BYTES = 64 << 20
+MAX_BYTES = 4 << 20
 KNOWN_FILES = (checkpoint.CONFIG, "results.json", "model_device_summary.json", "_sharding")
 Summary = dict[str, Any]
 
@@ -26,10 +27,8 @@ def inspect(path: Path) -> Summary:
         if not (found := [path / name for name in KNOWN_FILES if (path / name).is_file()]):
             raise ConfigError(f"{path} holds none of {', '.join(KNOWN_FILES)}")
         path = found[0]
-    if path.exists() and path.stat().st_size > MAX_BYTES:
-        raise ConfigError(f"{path} is too large to be one of {', '.join(KNOWN_FILES)}")
     try:
-        data = json.loads(decode_text(read_file(path, "file"), path))
+        data = json.loads(decode_text(read_at_most(path, "file", MAX_BYTES), path))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not JSON: {printable(error)}") from None
     if not (kind := _kind(data)):
@@ -42,7 +41,14 @@ def inspect(path: Path) -> Summary:
     }
     try:
         return {"kind": kind, **readers[kind](data)}
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         raise ConfigError(f"{path} is not a valid {kind} file: {printable(error, 200)}") from None
 
 

@@ -7,10 +7,12 @@ from statistics import fmean
 
 from pydantic import TypeAdapter, ValidationError
 
-from node.data.text import decode_text, read_file
+from node.config.files import read_at_most
+from node.data.text import decode_text
 from node.protocol.errors import ConfigError, printable
 from node.store.files import replacing, write_bytes
 
+MAX_BYTES = 4 << 20
 Results = dict[str, dict[str, list[float]]]
 RESULTS = TypeAdapter(Results)
 
@@ -29,8 +31,9 @@ def curve(losses: dict[str, list[float]]) -> list[tuple[str, float]]:
 
 
 def read_results(path: Path) -> Results:
+    raw = read_at_most(path, "results file", MAX_BYTES)
     try:
-        return RESULTS.validate_json(decode_text(read_file(path, "results file"), path))
+        return RESULTS.validate_json(decode_text(raw, path))
     except ValidationError as error:
         cause = printable(error.errors()[0]["msg"])
         raise ConfigError(

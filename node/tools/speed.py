@@ -23,6 +23,10 @@ _REACH = np.array([1.0, 2.5, 1.2])
 """How far a residual carries, in the logarithms of GPUs, length and tokens a GPU."""
 _NOISE = 0.05
 _PRIOR = 0.01
+_POINTS = 1000
+"""The most points that the process rests on, since its memory is quadratic in them."""
+MAX_KINDS = 2000
+"""The most combinations of method, model, GPU and number of GPUs, each of which costs a fit."""
 
 
 @dataclass(frozen=True)
@@ -61,27 +65,44 @@ def _kernel(these: Array, those: Array) -> Array:
     return result
 
 
+def _pooled(shapes: Array, residuals: Array) -> tuple[Array, Array, Array]:
+    """Rows of nearly the same shape as one point each: its shape, mean residual and row count."""
+    logs, cell = np.log(shapes), 1e-6
+    while True:
+        cells = np.column_stack([shapes[:, 0] > 1, np.floor(logs / _REACH / cell)])
+        _, point, counts = np.unique(cells, axis=0, return_inverse=True, return_counts=True)
+        if len(counts) <= _POINTS:
+            break
+        cell = max(2 * cell, 0.05)
+    *mean_logs, means = (np.bincount(point, each) / counts for each in (*logs.T, residuals))
+    return np.exp(np.column_stack(mean_logs)), means, counts.astype(float)
+
+
 class _Fit:
     """The curve for one method, model and GPU, fitted to their rows."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows, self._shapes = rows, _shapes(rows)
-        gpus, _, tokens = self._shapes.T
+        shapes = _shapes(rows)
+        gpus, _, tokens = shapes.T
+        self.example, self.most_tokens, self.gpu_counts = rows[0], tokens.max(), set(gpus)
+        columns = {name: [getattr(row, name) for row in rows] for name in _SHAPE}
+        self.ranges = {name: (min(column), max(column)) for name, column in columns.items()}
         seconds = gpus * tokens / np.array([row.dataset_tokens_per_second for row in rows])
         unit = (seconds / tokens).min()
         # The prior settles whatever the rows leave open, as with one GPU or one length.
         prior = np.log([0.1 * seconds.min(), unit, unit / 50_000, 0.5 * seconds.min(), 1, 1])
 
         def misfit(parameters: Array) -> Array:
-            errors = _log_seconds(parameters, self._shapes) - np.log(seconds)
+            errors = _log_seconds(parameters, shapes) - np.log(seconds)
             return np.concatenate([errors, _PRIOR * (parameters - prior)])
 
         bounds = prior - 10, prior + 10
         self._parameters = least_squares(
             misfit, prior, bounds=bounds, loss="soft_l1", f_scale=0.1
         ).x
-        left = np.log(seconds) - _log_seconds(self._parameters, self._shapes)
-        kernel = _kernel(self._shapes, self._shapes) + _NOISE * np.eye(len(rows))
+        left = np.log(seconds) - _log_seconds(self._parameters, shapes)
+        self._shapes, left, counts = _pooled(shapes, left)
+        kernel = _kernel(self._shapes, self._shapes) + np.diag(_NOISE / counts)
         self._weights = np.linalg.solve(kernel, left)
 
     def speed(self, row: Row) -> float:
@@ -105,7 +126,13 @@ class SpeedModel:
     """Predicts a row's speed from the table's rows of the most similar GPU, model and method."""
 
     def __init__(self, table: Sequence[Row]) -> None:
-        self._table, self._fits = table, dict[tuple[str, ...], _Fit]()
+        self._fits: dict[tuple[str, ...], _Fit] = {}
+        self._nearest: dict[tuple[str, ...], tuple[str, ...]] = {}
+        if len({(*_kind(row), row.number_gpus) for row in table}) > MAX_KINDS:
+            raise ConfigError(
+                f"the table has over {MAX_KINDS:,} combinations of {', '.join(_NAMES)} and "
+                "number_gpus: keep the rows for your own hardware"
+            )
         self._groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
         for row in table:
             if row.dataset_tokens_per_second:
@@ -120,22 +147,23 @@ class SpeedModel:
             method, model, gpu = (a in ("", b) for a, b in zip(wanted, kind, strict=True))
             return gpu, model, method, len(self._groups[kind])
 
-        if (kind := max(self._groups, key=likeness)) not in self._fits:
+        if wanted not in self._nearest:
+            self._nearest[wanted] = max(self._groups, key=likeness)
+        if (kind := self._nearest[wanted]) not in self._fits:
             self._fits[kind] = _Fit(self._groups[kind])
         fit, notes = self._fits[kind], []
-        speed, nearest = fit.speed(row), fit.rows[0]
+        speed, nearest = fit.speed(row), fit.example
         for name, a, b in zip(_NAMES, wanted, kind, strict=True):
             if a not in ("", b):
                 notes.append(f"{name} {getattr(nearest, name)} stands in for {getattr(row, name)}")
         if (ours := size_in(row.model_name)) and (theirs := size_in(nearest.model_name)):
             speed *= theirs / ours
             notes += ["the speed is scaled by the models' sizes"] * (ours != theirs)
-        for name in _SHAPE:
-            low, high = (pick(getattr(each, name) for each in fit.rows) for pick in (min, max))
+        for name, (low, high) in fit.ranges.items():
             if not low <= (value := getattr(row, name)) <= high:
                 notes.append(f"{name} {value:g} is outside the measured {low:g} to {high:g}")
-        if not notes and row.number_gpus not in {each.number_gpus for each in fit.rows}:
+        if not notes and row.number_gpus not in fit.gpu_counts:
             notes.append(f"no row has number_gpus {row.number_gpus:g}")
-        if _shapes([row])[0, 2] > _shapes(fit.rows)[:, 2].max():
+        if _shapes([row])[0, 2] > fit.most_tokens:
             notes.append("no row puts so many tokens on one GPU, and they may not fit")
         return Prediction(speed, bool(notes), tuple(notes))

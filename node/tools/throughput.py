@@ -3,15 +3,19 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, fields
+from itertools import islice
 from math import isfinite
 from pathlib import Path
 
-from node.data.text import decode_text, read_file
+from node.config.files import read_at_most
+from node.data.text import decode_text
 from node.protocol.errors import ConfigError, printable
 from node.store.files import write_bytes
 
+MAX_BYTES = 16 << 20
+MAX_ROWS = 100_000
 _SHAPE = ("number_gpus", "tokens_per_sample", "batch_size")
 _SPEED = "dataset_tokens_per_second"
 _EMPTY = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "oom"}
@@ -41,17 +45,23 @@ def write_table(path: Path, rows: Sequence[Row]) -> None:
     write_bytes(path, text.getvalue().encode())
 
 
-def read_table(path: Path, measured: bool = True) -> list[Row]:
-    """Columns are found by name. In a `measured` table, a row without a shape is passed over."""
-    raw = read_file(path, "table")
+def read_table(
+    path: Path, measured: bool = True, say: Callable[[str], None] = lambda line: None
+) -> list[Row]:
+    """Columns are found by name. `say` is told how many rows cannot be used, and why."""
+    raw = read_at_most(path, "table", MAX_BYTES)
     try:
         text = decode_text(raw, path)
     except ConfigError:
         text = decode_text(raw.decode("cp1252", "replace").encode(), path)  # Excel's plain CSV.
-    lines = list(_lines(path, text, (*_SHAPE, _SPEED) if measured else _SHAPE))
+    lines = list(
+        islice(_lines(path, text, (*_SHAPE, _SPEED) if measured else _SHAPE), MAX_ROWS + 1)
+    )
+    if len(lines) > MAX_ROWS:
+        raise ConfigError(f"{path} is too large: the limit for a table is {MAX_ROWS:,} rows")
     numeric = (*_SHAPE, _SPEED, "train_runtime")
     mark = _decimal_mark([cells.get(name, "") for _, cells in lines for name in numeric])
-    rows = []
+    rows, shapeless, speedless = [], [], []
     for line, cells in lines:
         numbers = {
             name: _number(cells.get(name, ""), mark, f"{path}, line {line}: {name}")
@@ -66,8 +76,18 @@ def read_table(path: Path, measured: bool = True) -> list[Row]:
             speed, runtime = numbers[_SPEED] or None, numbers["train_runtime"]
             version = cells.get("version", "")
             rows.append(Row(method, model, gpu, gpus, length, batch, version, speed, runtime))
+            if measured and not speed:
+                speedless.append(line)
         elif not measured and any(numbers[name] for name in _SHAPE):
             raise ConfigError(f"{path}, line {line}: {', '.join(_SHAPE)} are all needed")
+        else:
+            shapeless.append(line)
+    for lacking, dropped in ((" or ".join(_SHAPE), shapeless), (_SPEED, speedless)):
+        if dropped:
+            say(
+                f"{path}: {len(dropped):,} of {len(lines):,} rows are not used, as they have no "
+                f"{lacking}; the first is line {dropped[0]}"
+            )
     return rows
 
 

@@ -12,6 +12,7 @@ from node.data.tokens import byte_tokenizer
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import ModelSpec
 from node.training.model import LanguageModel
+from node.training.needs import host_memory
 
 BYTES = "bytes"
 MAX_LAYERS = 1000
@@ -34,8 +35,9 @@ def load_tokenizer(spec: ModelSpec) -> Any:
 
 
 def starting_model(spec: ModelSpec, tokenizer: Any, seed: int) -> LanguageModel:
-    torch.manual_seed(seed)
     options = {"dtype": torch.float32, "trust_remote_code": False}
+    require_memory(skeleton(described(spec)))
+    torch.manual_seed(seed)
     try:
         if spec.pretrained:
             module = transformers.AutoModelForCausalLM.from_pretrained(
@@ -101,6 +103,15 @@ def skeleton(config: dict[str, Any], device: str = "meta") -> Any:
             )
     except Exception as error:
         raise ConfigError(f"cannot build the model: {printable(error)}") from error
+
+
+def require_memory(module: Any) -> None:
+    """Refuse a model whose weights alone would not fit, before any of them is allocated."""
+    if 4 * (parameters := module.num_parameters()) > (memory := host_memory()[0]):
+        raise ConfigError(
+            f"the model has {parameters:,} parameters, which take {4 * parameters / 1e9:,.0f} GB, "
+            f"and this machine has {memory / 1e9:,.0f} GB of memory"
+        )
 
 
 def require_positions(module: Any, length: int) -> None:
