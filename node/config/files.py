@@ -26,8 +26,9 @@ def load_recipe(path: Path) -> Recipe:
     recipe = validate(Recipe, read_toml(path, "run spec"), str(path))
     check_limits(recipe, str(path))
     fields = recipe.model_dump()
-    if recipe.data.path:
-        fields["data"]["path"] = str(beside(path, Path(recipe.data.path)))
+    for origin in (fields["data"], *fields["data"].get("sources", ())):
+        if origin["path"]:
+            origin["path"] = str(beside(path, Path(origin["path"])))
     for key in ("config", "pretrained", "tokenizer"):  # Each is a local path or a Hub repo.
         if isinstance(name := fields["model"][key], str) and beside(path, Path(name)).exists():
             fields["model"][key] = str(beside(path, Path(name)))

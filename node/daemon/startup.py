@@ -9,7 +9,7 @@ from functools import partial
 from node.chain.keys import Key
 from node.config.schema import NodeConfig, secret
 from node.daemon.equipment import check_ranks
-from node.data.documents import require_text
+from node.data.reading import characters_in
 from node.observe.events import Emit, Trouble
 from node.p2p.identity import check_port, new_identity, public_key
 from node.protocol.commitment import Address
@@ -46,7 +46,7 @@ def check_data(config: NodeConfig) -> None:
     """
     data = config.data
     if data and not (data.is_dir() or (data.is_file() and data.stat().st_size)):
-        require_text(data)
+        characters_in(data)  # It names the cause.
 
 
 def check_address(config: NodeConfig, validator: bool) -> None:

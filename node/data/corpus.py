@@ -12,7 +12,7 @@ from node.protocol.draws import draw
 from node.protocol.wire import digest_of
 
 Batch = NDArray[np.int64]
-"""Rows of `sequence_length + 1` tokens: each token but the first is a target."""
+"""Rows of `sequence_length + 1` tokens. Each but the first is a target, unless it is masked."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,13 @@ class Corpus(Protocol):
 
     def assigned(self, stream: Stream, counters: range) -> Batch: ...
 
+
+@runtime_checkable
+class PairedCorpus(Corpus, Protocol):
+    """What protocol 1's probe needs of the data."""
+
     def evidence(self, claimed: Claimed, samples: int, seed: str) -> tuple[Batch, Batch]:
-        """For protocol 1: a sample of the claimed sequences, and decoys from the same data."""
+        """A sample of the claimed sequences, and decoys from the same data."""
 
 
 Clusters = NDArray[np.int64]
@@ -84,9 +89,14 @@ def count_sequences(tokens: Tokens, length: int) -> int:
     return max(0, len(tokens) - 1) // length
 
 
+def as_batch(tokens: Tokens) -> Batch:
+    """By way of 32 signed bits, so that a masked token comes out negative."""
+    return tokens.astype(np.int32).astype(np.int64)
+
+
 def cut(tokens: Tokens, length: int, sequences: Sequence[int] | NDArray[np.int64]) -> Batch:
     positions = np.asarray(sequences, np.int64)[:, None] * length + np.arange(length + 1)
-    return np.asarray(tokens[positions], np.int64)
+    return as_batch(tokens[positions])
 
 
 def digest_tokens(tokens: Tokens | Batch) -> str:

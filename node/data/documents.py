@@ -1,92 +1,106 @@
-"""Documents as clean text: no byte order marks, no blank lines, and one kind of line ending."""
+"""From a row to the document that it holds: a text or a chat."""
 
-import codecs
-import gzip
-import io
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import IO, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from node.data import rows
-from node.data.text import decode_text
-from node.protocol.errors import ConfigError, printable
+from node.data.chats import MAX_CHAT_CHARACTERS, MAX_MESSAGES, Chat, chat_of
+from node.data.formats.columns import MAX_ROW_CHARACTERS, Row, find, lacks, plain_name, too_long
+from node.data.tally import Tally
+from node.protocol.spec import Origin
 
-PASSAGE_CHARACTERS = 1 << 18
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_CHAT_COLUMNS = ("messages", "conversations")
+_TOOLS = "tools"
+_MAX_NOTED_COLUMNS = 64
 
 
-class Passage(NamedTuple):
-    """Whole lines of one document. A long document comes in several, to bound the memory."""
-
-    text: str
-    last: bool
+class Document(NamedTuple):
+    where: str
+    content: str | Chat
 
 
-def passages(lines: Iterable[str]) -> Iterator[Passage]:
-    held: list[str] = []
-    size = 0
-    for line in lines:
-        if (line := line.lstrip("\ufeff").removesuffix("\n")).strip():
-            if size >= PASSAGE_CHARACTERS:
-                yield Passage("\n".join(held) + "\n", False)
-                held, size = [], 0
-            held.append(line)
-            size += len(line)
-    if held:
-        yield Passage("\n".join(held) + "\n", True)
+def content_columns(origin: Origin) -> tuple[str, ...]:
+    """Where a row's document may stand, best first. Chats are found without a setting."""
+    usual = origin.column == Origin().column and not origin.prompt
+    return (origin.column, *(_CHAT_COLUMNS if usual else ()))
 
 
-def passages_of(texts: Iterable[str]) -> Iterator[Passage]:
-    for text in texts:
-        yield from passages(io.StringIO(text, newline=None))
+def wanted_columns(origin: Origin) -> tuple[str, ...]:
+    return (*content_columns(origin), *filter(None, [origin.prompt]), _TOOLS)
 
 
-def data_files(path: Path, include: Sequence[str]) -> list[Path]:
-    if not path.exists():
-        raise ConfigError(f"the data path {path} does not exist")
-    if not path.is_dir():
-        return [path]
-    found = {file for pattern in include for file in path.rglob(pattern) if file.is_file()}
-    names = sorted(file.relative_to(path).parts for file in found)
-    return [path.joinpath(*parts) for parts in names if not any(p.startswith(".") for p in parts)]
+def note_unused(names: Iterable[str], used: Iterable[str | None], tally: Tally) -> None:
+    if len(tally.unused_columns) < _MAX_NOTED_COLUMNS:
+        tally.unused_columns.update(sorted(set(names) - {"", *used})[:_MAX_NOTED_COLUMNS])
 
 
-def documents(
-    path: Path, include: Sequence[str] = ("*",), column: str = "text"
-) -> Iterator[Passage]:
-    """A text file is one document, and so is a row. In a folder, binary files are passed over."""
-    for file in data_files(path, include):
-        try:
-            yield from _read(file, column, alone=file == path)
-        except UnicodeError:
-            decode_text(file.read_bytes(), file)  # It names the line.
-            raise ConfigError(f"{file} is not UTF-8 text") from None
-        except (OSError, ValueError, EOFError, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or printable(error)
-            raise ConfigError(f"cannot read the data file {file}: {cause}") from None
+def documents_in(rows: Iterable[Row], origin: Origin, tally: Tally) -> Iterator[Document]:
+    """Rows with nothing to learn are counted in the tally. A row that is wrong is a ValueError."""
+    columns = content_columns(origin)
+    for where, value in rows:
+        if inner := _wrapped_rows(value, columns):
+            yield from documents_in(
+                (Row(f"row {number} at {where}", each) for number, each in enumerate(inner, 1)),
+                origin,
+                tally,
+            )
+            continue
+        content = _content(where, value, origin, columns, tally)
+        if reason := _useless(content, origin):
+            tally.skipped_rows[reason] += 1
+        elif isinstance(content, str) and len(content) > MAX_ROW_CHARACTERS:
+            raise too_long(where)
+        else:
+            yield Document(where, content)
 
 
-def _read(file: Path, column: str, alone: bool) -> Iterator[Passage]:
-    name = file.name.lower()
-    if name.endswith(rows.PARQUET):
-        with rows.open_parquet(file, column) as table:
-            for group in range(table.num_row_groups):
-                yield from passages_of(rows.parquet_texts(table, group, column))
-        return
-    json_lines = name.removesuffix(".gz").endswith(rows.JSON_LINES)
-    raw: IO[bytes] | gzip.GzipFile
-    with gzip.open(file) if json_lines and name.endswith(".gz") else file.open("rb") as raw:
-        start = raw.read(8192)
-        raw.seek(0)
-        if b"\0" in start and not start.startswith(_UTF16):
-            if alone:
-                raise ConfigError(f"the data file {file} is binary, not text")
-            return
-        lines = io.TextIOWrapper(raw, "utf-16" if start.startswith(_UTF16) else "utf-8")
-        yield from passages_of(rows.json_texts(lines, column)) if json_lines else passages(lines)
+def _wrapped_rows(value: Any, columns: tuple[str, ...]) -> list[Any] | None:
+    """The rows of an export such as {"version": 1, "data": [...]}."""
+    if not isinstance(value, Mapping) or any(find(column, value) for column in columns):
+        return None
+    lists = [
+        each
+        for each in value.values()
+        if isinstance(each, list) and each and isinstance(each[0], Mapping)
+    ]
+    fits = len(lists) == 1 and any(find(column, lists[0][0]) for column in columns)
+    return lists[0] if fits else None
 
 
-def require_text(path: Path, include: Sequence[str] = ("*",), column: str = "text") -> None:
-    if not any(documents(path, include, column)):
-        raise ConfigError(f"the data set {path} is empty: it holds no text")
+def _content(
+    where: str, row: Any, origin: Origin, columns: tuple[str, ...], tally: Tally
+) -> str | Chat:
+    if isinstance(row, str | None) or row == {}:
+        return row or ""
+    if not isinstance(row, Mapping):
+        raise ValueError(f"{where} is not a JSON object")
+    if not (present := [name for column in columns if (name := find(column, row))]):
+        raise ValueError(f"{where} {lacks(origin.column, row)}")
+    if not (prompt := origin.prompt and find(origin.prompt, row)) and origin.prompt:
+        raise ValueError(f"{where} has no {origin.prompt!r}: correct data.prompt")
+    name = next((name for name in present if row[name]), present[0])
+    value = "" if row[name] is None else row[name]
+    is_chat = isinstance(value, list) or (plain_name(name) in _CHAT_COLUMNS and bool(value))
+    note_unused(row, (*present, prompt, _TOOLS), tally)
+    if len(filled := [other for other in present if row[other]]) > 1:
+        note_unused(filled, [name], tally)
+    try:
+        if prompt:
+            turns = ("user", row[prompt]), ("assistant", value)
+            return chat_of([{"role": role, "content": text} for role, text in turns])
+        if is_chat:
+            return chat_of(value, row.get(_TOOLS))
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+    if not isinstance(value, str):
+        raise ValueError(f"{where}: {name!r} holds {type(value).__name__}, not text")
+    return value
+
+
+def _useless(content: str | Chat, origin: Origin) -> str | None:
+    if isinstance(content, str):
+        return None if content.lstrip("\ufeff").strip() else "empty"
+    if not content.messages:
+        return "empty"
+    if len(content.messages) > MAX_MESSAGES or content.characters > MAX_CHAT_CHARACTERS:
+        return f"a chat of over {MAX_MESSAGES} messages or {MAX_CHAT_CHARACTERS:,} characters"
+    return None if content.answered or origin.loss == "all" else "a chat without an answer"

@@ -1,17 +1,26 @@
 """A remote data set's groups: Parquet row groups, or stretches of a JSON Lines file."""
 
 import io
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import astuple, dataclass
+from itertools import accumulate
 from typing import Any, Protocol
 
-from node.data import rows
-from node.protocol.errors import Malformed, printable
+from node.data.footers import Footers
+from node.data.formats import parquet
+from node.protocol.draws import Label, draw
+from node.protocol.errors import printable
+from node.protocol.wire import canonical, digest_of
 
 JSON_GROUP_BYTES = 4 << 20
 _OVERHANG = 1 << 16
-_FOOTERS = 16
+MAX_GROUP_BYTES = 256 << 20
+MAX_GROUP_SEQUENCES = 512
+"""The most sequences that a stream takes from one group, unless the run spec says otherwise."""
+DRAWS = 64
+"""How many groups are tried in search of a usable one."""
+DOWNLOADS = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -22,9 +31,19 @@ class File:
     size: int
     hash: str
 
+    @property
+    def is_parquet(self) -> bool:
+        return self.name.lower().endswith(".parquet")
+
+
+Place = tuple[File, int]
+"""A file, and the number of one of its groups."""
+
 
 class Source(Protocol):
     """A repo at one commit. Each call raises Unavailable if it fails."""
+
+    def commit(self) -> str: ...
 
     def files(self) -> Iterable[File]: ...
 
@@ -49,7 +68,7 @@ class _Ranges(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         left = max(0, self._file.size - self._at)
-        if (size := left if size < 0 else min(size, left)) > rows.MAX_GROUP_BYTES:
+        if (size := left if size < 0 else min(size, left)) > MAX_GROUP_BYTES:
             raise ValueError(f"a group of {size:,} bytes is too large")
         data = self._source.read(self._file.name, self._at, size) if size else b""
         self._at += len(data)
@@ -57,43 +76,44 @@ class _Ranges(io.RawIOBase):
 
 
 class Groups:
-    """Reads a remote file's texts, one group at a time.
+    """Draws groups from some remote files, and opens them. A failed download raises Unavailable."""
 
-    A fault in the file raises Malformed, and a failed download raises Unavailable.
-    """
-
-    def __init__(self, source: Source, column: str) -> None:
-        self._source, self._column = source, column
-        self._footer = lru_cache(_FOOTERS)(self._read_footer)
-
-    def _read_footer(self, file: File) -> Any:
-        try:
-            return rows.open_parquet(_Ranges(self._source, file), self._column).metadata
-        except ValueError as error:
-            raise Malformed(printable(f"{file.name}: {error}")) from None
+    def __init__(self, source: Source, files: list[File], footers: Footers | None = None) -> None:
+        self._source, self.files, self._footers = source, files, footers or Footers(None)
+        self._ends = list(accumulate(file.size for file in files))
+        self._counts: dict[File, int] = {}
+        self.listing = digest_of(canonical([astuple(file) for file in files]))
+        self.fault = ""
+        """What was wrong with the last broken file or group, in brackets, for an error message."""
 
     def count(self, file: File) -> int:
-        if file.name.lower().endswith(rows.PARQUET):
-            return int(self._footer(file).num_row_groups)
-        return max(1, file.size // JSON_GROUP_BYTES)
+        """A broken file has no groups."""
+        if not file.is_parquet:
+            return max(1, file.size // JSON_GROUP_BYTES)
+        if file not in self._counts:
+            try:
+                self._counts[file] = int(self.table(file).num_row_groups)
+            except ValueError as error:
+                self.fault, self._counts[file] = f" ({printable(f'{file.name}: {error}')})", 0
+        return self._counts[file]
 
-    def texts(self, file: File, group: int) -> Iterator[str]:
-        stream, size = _Ranges(self._source, file), 0
-        try:
-            if file.name.lower().endswith(rows.PARQUET):
-                table = rows.open_parquet(stream, self._column, self._footer(file))
-                found = rows.parquet_texts(table, group, self._column)
-            else:
-                found = rows.json_texts(self._lines(stream, file, group), self._column)
-            for text in found:
-                if (size := size + len(text)) > rows.MAX_GROUP_BYTES:
-                    raise ValueError("it holds too much text")
-                yield text
-        except ValueError as error:
-            raise Malformed(printable(f"{file.name}, group {group}: {error}")) from None
+    def place(self, *labels: Label) -> Place:
+        """Draw a group. A file's odds are in proportion to its size."""
+        file = self.files[bisect_right(self._ends, draw(self._ends[-1], "file", *labels))]
+        return file, draw(max(1, self.count(file)), "group", *labels)
 
-    def _lines(self, stream: _Ranges, file: File, group: int) -> Iterator[str]:
+    def scale(self, places: Iterable[Place]) -> float:
+        """About how many times the whole data set is as large as these groups."""
+        return self._ends[-1] / sum(file.size / self.count(file) for file, _ in places)
+
+    def table(self, file: File) -> Any:
+        """A Parquet file, as pyarrow opens it. If it is broken, that is a ValueError."""
+        stream, key = _Ranges(self._source, file), digest_of(canonical(astuple(file)))
+        return parquet.open_file(stream, self._footers.get(key, stream))
+
+    def lines(self, file: File, group: int) -> Iterator[str]:
         """The lines that begin within the group's bytes."""
+        stream = _Ranges(self._source, file)
         start, end = (file.size * edge // self.count(file) for edge in (group, group + 1))
         length = end - stream.seek(max(0, start - 1))
         data = stream.read(length + _OVERHANG)

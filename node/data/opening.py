@@ -1,24 +1,34 @@
-"""Opens the data that a run spec names, and checks it against what the run pinned."""
+"""Opens the data that a run names, and checks it against what the run pinned."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.data.corpus import Corpus
+from node.data.corpus import Corpus, SampledCorpus
+from node.data.footers import Footers
 from node.data.groups import Source
-from node.data.local import LocalCorpus
-from node.data.remote import RemoteCorpus
-from node.data.slots import SlottedCorpus
+from node.data.mix import Ingredient, MixedCorpus
+from node.data.sources import SourceReader
 from node.data.tokens import Tokenizer
+from node.data.v1 import local as local_v1
+from node.data.v1.remote import RemoteCorpus
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
-from node.protocol.spec import NEWEST_PROTOCOL, DataSpec
+from node.protocol.spec import DataSpec, SourceSpec
 
 CACHE_MB = 256
 
 
-def hub_corpus_type(protocol: int) -> type[RemoteCorpus]:
-    return RemoteCorpus if protocol == 1 else SlottedCorpus
+def own_place(source: SourceSpec) -> str:
+    """A name in a node's `data` folder for exactly this version of a pinned source's files."""
+    return f"{source.name}-{(source.digest or '')[:12]}"
+
+
+def combined(spec: DataSpec, corpora: Sequence[SampledCorpus]) -> SampledCorpus:
+    if not spec.sources:
+        return corpora[0]
+    pairs = zip(spec.sources, corpora, strict=True)
+    return MixedCorpus([Ingredient(s.name, float(s.weight), each) for s, each in pairs])
 
 
 @dataclass(frozen=True)
@@ -31,32 +41,78 @@ class DataAccess:
     token_cache: Path | None = None
     cache_mb: int = CACHE_MB
 
-    def open(
-        self,
-        spec: DataSpec,
-        tokenizer: Tokenizer,
-        expected: str = "",
-        protocol: int = NEWEST_PROTOCOL,
-    ) -> Corpus:
+    def cache_bytes(self, spec: DataSpec) -> int:
+        """Each source on the Hub gets an equal part of the memory."""
+        return self.cache_mb * 10**6 // max(1, sum(bool(source.repo) for source in spec.mix))
+
+    def for_run(self, run: Run, genesis: Path, round_number: int = 1) -> Corpus:
+        """The data of this round. `genesis` is a folder with the run's tokenizer."""
+        spec, tokenizer = run.rules(round_number).spec, Tokenizer.of_run(run, genesis)
+        if spec.protocol > 1:
+            return combined(spec.data, [self._open(spec.data, s, tokenizer) for s in spec.data.mix])
+        corpus = self.open_v1(spec.data, tokenizer, spec.genesis.data)
+        if corpus.digest != spec.genesis.data:
+            raise _differs(spec.data.repo, self.path)
+        return corpus
+
+    def open_v1(self, spec: DataSpec, tokenizer: Tokenizer, expected: str = "") -> Corpus:
+        cache = self.token_cache
         if spec.repo:
-            source = self.hub(spec.repo, spec.revision or "main")
-            return hub_corpus_type(protocol)(source, spec, tokenizer, self.cache_mb * 10**6)
+            source, footers = (
+                self.hub(spec.repo, spec.revision or "main"),
+                cache and cache / "footers",
+            )
+            return RemoteCorpus(source, spec, tokenizer, self.cache_bytes(spec), Footers(footers))
         if not self.path:
             raise ConfigError("data is not set: name your copy of the run's data")
-        if self.token_cache:
-            return LocalCorpus.cached(self.path, spec, tokenizer, self.token_cache, expected)
-        return LocalCorpus.read(self.path, spec, tokenizer)
+        if cache:
+            return local_v1.cached(self.path, spec, tokenizer, cache, expected)
+        return local_v1.read(self.path, spec, tokenizer)
 
-    def for_run(self, run: Run, genesis: Path) -> Corpus:
-        spec, pinned = run.spec.data, run.spec.genesis
-        tokenizer = Tokenizer.of(None if pinned.byte_tokens else genesis, pinned.separator)
-        if (
-            corpus := self.open(spec, tokenizer, pinned.data, run.spec.protocol)
-        ).digest == pinned.data:
+    def _open(self, spec: DataSpec, source: SourceSpec, tokenizer: Tokenizer) -> SampledCorpus:
+        def reader() -> SourceReader:
+            return SourceReader(spec, source, tokenizer, self.token_cache)
+
+        corpus: SampledCorpus | None
+        if (corpus := reader().kept()) is not None:
             return corpus
-        if spec.repo:
+        if source.repo:
+            hub = self.hub(source.repo, source.revision or "main")
+            if (corpus := reader().from_hub(hub, self.cache_bytes(spec))).digest != source.digest:
+                raise _differs(source.repo, None)
+            return corpus
+        failures = []
+        for place in self.places(spec, source):
+            try:
+                if (corpus := reader().from_disk(place)).digest == source.digest:
+                    return corpus
+                failures.append(_differs(None, place))
+            except ConfigError as error:
+                failures.append(error)
+        raise failures[0]
+
+    def places(self, spec: DataSpec, source: SourceSpec) -> list[Path]:
+        """Where this node may hold a local source, in the order in which they are tried."""
+        if not self.path:
+            raise ConfigError("data is not set: name your copy of the run's data")
+        # The owner's name for it comes from the run spec, and must not lead out of the folder.
+        original = Path(source.path or "").name.removeprefix("..")
+        names = dict.fromkeys(filter(None, (own_place(source), original, source.name)))
+        found = [self.path / name for name in names if (self.path / name).exists()]
+        if sum(not each.repo for each in spec.mix) == 1 or self.path.name in names:
+            found.append(self.path)
+        if not found:
             raise ConfigError(
-                f"the data set {spec.repo} differs from the run's, or gives other tokens here: "
-                "check hub.data_endpoint, and the version of tokenizers"
+                f"the source {source.name} is missing: put the owner's copy at "
+                f"{self.path / (original or source.name)}"
             )
-        raise ConfigError(f"the data set {self.path} differs from the run's: get its owner's copy")
+        return found
+
+
+def _differs(repo: str | None, path: Path | None) -> ConfigError:
+    if repo:
+        return ConfigError(
+            f"the data set {repo} differs from the run's, or gives other tokens here: "
+            "check hub.data_endpoint, and the version of tokenizers"
+        )
+    return ConfigError(f"the data set {path} differs from the run's: get its owner's copy")

@@ -5,120 +5,184 @@ sequence is the first tokens from the start of a slot. So a validator that wants
 of a group tokenizes those, and not the whole group.
 """
 
+import io
 import threading
-from bisect import bisect_right
-from collections.abc import Sequence
-from concurrent.futures import Future
-from itertools import accumulate, count
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from statistics import median_low
 
 import numpy as np
 from cachetools import LRUCache
 
-from node.data.corpus import Batch, Claimed, Sample, Stream, spread
-from node.data.documents import Passage, passages_of
-from node.data.groups import Source
-from node.data.remote import DOWNLOADS, DRAWS, Place, RemoteCorpus
-from node.data.tokens import Tokenizer, Tokens
-from node.protocol.draws import permutation, sample
-from node.protocol.errors import Malformed, Unavailable
-from node.protocol.spec import DataSpec
+from node.data.chats import Chat
+from node.data.corpus import Batch, Claimed, Sample, Stream, as_batch, digest_tokens, spread
+from node.data.documents import documents_in, note_unused, wanted_columns
+from node.data.formats import json_rows, parquet
+from node.data.formats.columns import Row
+from node.data.group_text import GroupText
+from node.data.groups import DOWNLOADS, DRAWS, MAX_GROUP_BYTES, MAX_GROUP_SEQUENCES, Groups, Place
+from node.data.masks import target_share
+from node.data.tally import Tally
+from node.data.tokens import Tokenizer
+from node.protocol.draws import draw, permutation, sample
+from node.protocol.errors import ConfigError, Unavailable, printable
+from node.protocol.spec import Origin
+from node.protocol.wire import canonical, digest_of
 
 SAMPLED_GROUPS = 16
 """The most groups that are downloaded for the sample of one update."""
 ROWS_PER_DRAWN_GROUP = 4
 """Decoys come a few from each group, which shows how much the rows of one group are alike."""
+HELD_OUT_GROUPS = 4
+_GAUGES, _GAUGE_CHARACTERS = 16, 4096
+"""The characters per token are measured on so many stretches of this size."""
 
-
-class _Text:
-    """One group's passages, end to end."""
-
-    def __init__(self, passages: Sequence[Passage]) -> None:
-        self._passages = passages
-        self._starts = [0, *accumulate(len(passage.text) for passage in passages)]
-        self.characters = self._starts[-1]
-
-    def stretch(self, start: int, length: int) -> list[Passage]:
-        """So many characters from `start`, going round to the first passage if need be."""
-        index = bisect_right(self._starts, start) - 1
-        offset, found = start - self._starts[index], []
-        while length > 0:
-            text, last = self._passages[index]
-            part = text[offset : offset + length]
-            found.append(Passage(part, last and offset + length >= len(text)))
-            index, offset, length = (index + 1) % len(self._passages), 0, length - len(part)
-        return found
-
-
-_Visit = tuple[_Text, list[int]]
+_Visit = tuple[GroupText, list[int]]
 """A group, and its slots in the order in which one stream takes them."""
 
 
-class SlottedCorpus(RemoteCorpus):
-    """The files, the held-out set and the choice of groups are protocol 1's."""
+class SlottedCorpus:
+    """The `Corpus` of a source that stays on the Hub. It downloads and caches groups."""
+
+    remote = True
 
     def __init__(
-        self, source: Source, spec: DataSpec, tokenizer: Tokenizer, cache_bytes: int
+        self,
+        groups: Groups,
+        origin: Origin,
+        length: int,
+        held_out: int,
+        tokenizer: Tokenizer,
+        cache_bytes: int,
     ) -> None:
-        super().__init__(source, spec, tokenizer, cache_bytes)
-        self._cache.clear()
-        self._texts: LRUCache[Place, _Text] = LRUCache(cache_bytes, lambda text: text.characters)
-        self._slot_visits: LRUCache[tuple[Stream, int], Future[_Visit]] = LRUCache(4 * DOWNLOADS)
-        self._visiting = threading.Lock()
-        characters = sum(self._text(place).characters for place in self._reserved)
-        self._slot = max(1, characters // sum(self._reserved.values()))
+        self._groups, self._origin = groups, origin
+        self._length, self._tokenizer = length, tokenizer
+        self._texts: LRUCache[Place, GroupText] = LRUCache(cache_bytes, lambda t: t.characters)
+        self._visits: LRUCache[tuple[Stream, int], Future[_Visit]] = LRUCache(4 * DOWNLOADS)
+        self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(DOWNLOADS)
+        self._slot = 0
+        self._reserved: dict[Place, int] = {}
+        """The groups that are held out, with the number of slots in each."""
+        self.held_out = self._hold_out(held_out)
+        # The held-out tokens show that the Hub's bytes, and the tokenizer, are as at genesis.
+        self.digest = digest_of(canonical([groups.listing, digest_tokens(self.held_out)]))
+        usual = max(1, median_low(self._reserved.values()) // 3)
+        self.group_sequences = origin.group_sequences or min(usual, MAX_GROUP_SEQUENCES)
 
     @property
     def cached_bytes(self) -> int:
         return int(self._texts.currsize)
 
-    def _text(self, place: Place) -> _Text:
+    def _rows(self, place: Place, tally: Tally) -> Iterator[Row]:
+        file, group = place
+        if not file.is_parquet:
+            return json_rows.rows(io.StringIO("\n".join(self._groups.lines(file, group))))
+        table, columns = self._groups.table(file), wanted_columns(self._origin)
+        note_unused(table.schema_arrow.names, columns, tally)
+        return parquet.rows(table, group, columns)
+
+    def _download(self, place: Place, tally: Tally) -> GroupText:
         """A broken group counts as empty, or a miner could claim it and so stop the judging."""
+        documents: list[str | Chat] = []
+        try:
+            rows, size = self._rows(place, tally) if self._groups.count(place[0]) else (), 0
+            for _, content in documents_in(rows, self._origin, tally):
+                size += len(content) if isinstance(content, str) else content.characters
+                if size > MAX_GROUP_BYTES:
+                    raise ValueError("it holds too much text")
+                documents.append(content)
+        except ValueError as error:
+            self._groups.fault = f" ({printable(f'{place[0].name}, group {place[1]}: {error}')})"
+            documents = []
+        return GroupText(documents, self._tokenizer, self._origin.loss == "all")
+
+    def _text(self, place: Place) -> GroupText:
         with self._lock:
             if text := self._texts.get(place):
                 return text
-        try:
-            texts = self._groups.texts(*place) if self._count(place[0]) else ()
-            text = _Text(list(passages_of(texts)))
-        except Malformed as error:
-            self._fault, text = f" ({error})", _Text([])
-        if 0 < text.characters <= self._texts.maxsize:
+        if 0 < (text := self._download(place, Tally())).characters <= self._texts.maxsize:
             with self._lock:
                 self._texts[place] = text
         return text
 
+    def _gauge(self, text: GroupText) -> int:
+        """The characters of a slot, or 0 if this group gives no tokens."""
+        size, tokens, characters = min(_GAUGE_CHARACTERS, text.characters), 0, 0
+        for number in range(_GAUGES):
+            start = draw(text.characters, "gauge", number)
+            found, covered = text.stretch(start, size, self._length)
+            tokens, characters = tokens + len(found), characters + covered
+        return max(1, self._length * characters // tokens) if tokens else 0
+
+    def _hold_out(self, wanted: int) -> Batch:
+        """Hold out whole groups, so that no held-out document is partly trained on.
+
+        At most a third of the groups are taken.
+        """
+        files, listing = self._groups.files, self._groups.listing
+        few = len(files) < 3 * HELD_OUT_GROUPS
+        most = (sum(map(self._groups.count, files)) if few else len(files)) // 3
+        share, parts = -(-wanted // max(1, min(HELD_OUT_GROUPS, most))), []
+        for attempt in range(DRAWS):
+            place = self._groups.place("held out", listing, attempt)
+            if place in self._reserved or not (text := self._text(place)).characters:
+                continue
+            if len(self._reserved) >= most:
+                break
+            self._slot = self._slot or self._gauge(text)
+            if self._slot and (slots := text.characters // self._slot):
+                self._reserved[place] = slots
+                chosen = sample(share, slots, listing, attempt)
+                parts.append(self._sequences((text, chosen), range(len(chosen))))
+                if sum(map(len, parts)) >= wanted:
+                    return np.concatenate(parts)[:wanted]
+        raise ConfigError(
+            f"{self._origin.repo} has too few usable groups to hold out {wanted} sequences"
+            f"{self._groups.fault}: lower data.held_out, or download it and use data.path"
+        )
+
+    def estimate(self, tally: Tally) -> None:
+        """Scale what the held-out groups hold to the whole data set, by the files' sizes."""
+        texts = [self._download(place, tally) for place in self._reserved]
+        scale = self._groups.scale(self._reserved)
+        documents = [document for text in texts for document in text.documents]
+        for chat in (each for each in documents[:256] if isinstance(each, Chat)):
+            try:
+                self._tokenizer.chat(chat, self._origin.loss == "all")
+            except ValueError as error:
+                raise ConfigError(printable(f"a chat of {self._origin.repo}: {error}")) from None
+        tally.documents = round(len(documents) * scale)
+        tally.chats = round(sum(isinstance(each, Chat) for each in documents) * scale)
+        tally.sequences = round(sum(self._reserved.values()) * scale)
+        tally.tokens = tally.sequences * self._length
+        tally.targets = round(tally.tokens * target_share(self.held_out))
+        for reason, count in tally.skipped_rows.items():
+            tally.skipped_rows[reason] = round(count * scale)
+        tally.estimated, tally.fault = True, self._groups.fault
+
     def _open(self, stream: Stream, number: int) -> _Visit:
         for attempt in range(DRAWS):
             labels = *stream.labels, number, attempt
-            if (place := self._place(*labels)) not in self._reserved:
+            if (place := self._groups.place(*labels)) not in self._reserved:
                 text = self._text(place)
                 if (slots := text.characters // self._slot) >= self.group_sequences:
                     return text, permutation(slots, "slots", *labels)
-        raise Unavailable(f"no group has the {self.group_sequences} sequences needed{self._fault}")
+        raise Unavailable(
+            f"no group has the {self.group_sequences} sequences needed{self._groups.fault}"
+        )
 
     def _opening(self, stream: Stream, number: int) -> Future[_Visit]:
         """Starts the download, unless it is under way or done."""
-        with self._visiting:
-            known = self._slot_visits.get((stream, number))
+        with self._lock:
+            known = self._visits.get((stream, number))
             if not known or (known.done() and known.exception()):
-                known = self._pool.submit(self._open, stream, number)
-                self._slot_visits[stream, number] = known
+                known = self._visits[stream, number] = self._pool.submit(self._open, stream, number)
             return known
 
-    def _sequence(self, text: _Text, slot: int) -> Tokens:
-        """Takes more text until it gives enough tokens. Text that gives none is read as zeros."""
-        wanted = self._length + 1
-        for doublings in count():
-            length = min((self._slot + self._slot // 4 + 8) << doublings, text.characters)
-            stretch = text.stretch(slot * self._slot, length)
-            tokens = np.concatenate(list(self._tokenizer.tokens(stretch)))
-            # The last token may be half of one, as the stretch can end in the middle of a word.
-            if len(tokens) > wanted or length == text.characters:
-                break
-        return np.resize(tokens, wanted)
-
-    def _rows(self, visit: _Visit, offsets: Sequence[int]) -> Batch:
+    def _sequences(self, visit: _Visit, offsets: Sequence[int]) -> Batch:
         text, slots = visit
-        return np.array([self._sequence(text, slots[offset]) for offset in offsets], np.int64)
+        starts = (slots[offset] * self._slot for offset in offsets)
+        return as_batch(np.array([text.sequence(at, self._slot, self._length) for at in starts]))
 
     def assigned(self, stream: Stream, counters: range) -> Batch:
         size, parts = self.group_sequences, []
@@ -129,7 +193,7 @@ class SlottedCorpus(RemoteCorpus):
                 self._opening(stream, number + ahead)
             first = number * size
             offsets = range(max(0, counters.start - first), min(size, counters.stop - first))
-            parts.append(self._rows(visit.result(), offsets))
+            parts.append(self._sequences(visit.result(), offsets))
         return np.concatenate(parts)
 
     def sample(self, claimed: Claimed, size: int, seed: str) -> Sample:
@@ -157,7 +221,7 @@ class SlottedCorpus(RemoteCorpus):
 
     def _gather(self, wanted: Sequence[tuple[Stream, int, Sequence[int]]]) -> Sample:
         def rows(part: tuple[Stream, int, Sequence[int]]) -> Batch:
-            return self._rows(self._open(part[0], part[1]), part[2])
+            return self._sequences(self._open(part[0], part[1]), part[2])
 
         parts = list(self._pool.map(rows, wanted))
         return Sample(np.concatenate(parts), np.repeat(range(len(parts)), list(map(len, parts))))

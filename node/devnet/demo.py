@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from node.data.documents import documents, require_text
+from node.data.reading import characters_in
 from node.devnet.ledger import MAX_UIDS
 from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
 from node.protocol.errors import ConfigError, MusterError
@@ -62,14 +62,13 @@ class Plan:
 async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
     """Play the whole run, tell `say` of its progress, and return what summary.json holds."""
     swarm = Swarm(plan.folder, plan.seats(), plan.seed, fork=True)
-    if plan.data:
-        require_text(plan.data)
+    characters = characters_in(plan.data) if plan.data else None
     _prepare(swarm.folder)
     data = plan.data or _standard_library(swarm.folder / "stdlib.txt")
     say(f"Starting a devnet in {swarm.folder}, and making the run")
     # A short text cannot spare the usual number of held-out sequences, and gives an eighth.
     usual = DataSpec()
-    sequences = sum(len(part.text) for part in documents(data)) // usual.sequence_length
+    sequences = (characters or characters_in(data)) // usual.sequence_length
     held_out = max(1, min(usual.held_out, sequences // 8))
     async with swarm.running(swarm.recipe(data, plan.rounds, data={"held_out": held_out})):
         spec = swarm.run.spec

@@ -18,7 +18,7 @@ _again_after_an_outage = tenacity.retry(
 
 
 class DataSet:
-    """The `Source` that a `RemoteCorpus` reads: one data set on the Hub, at one revision."""
+    """The `Source` of a corpus: one data set on the Hub, at one revision."""
 
     def __init__(self, hub: HubClient, repo: str, revision: str) -> None:
         self._hub, self._repo, self._revision = hub, repo, revision

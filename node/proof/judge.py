@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
-from node.data.corpus import Corpus, SampledCorpus
+from node.data.corpus import Corpus, PairedCorpus, SampledCorpus
 from node.proof import v1
 from node.proof.inputs import RoundInputs
 from node.proof.v2 import prober as v2
@@ -57,6 +57,7 @@ class Judge:
         """Judge with this data from now on. It may change only between rounds."""
         self._prober: v1.Prober | v2.Prober
         if self._run.spec.protocol == 1:
+            assert isinstance(corpus, PairedCorpus)
             self._prober = v1.Prober(self._run, corpus, self._meter)
         else:
             assert isinstance(corpus, SampledCorpus)
@@ -87,7 +88,7 @@ class Judge:
         if inputs.rules.shares:
             inputs = replace(inputs, reach=reach_of(inputs.parent, proposal))
         inputs.rules.check_findings(theirs, self._findings(inputs))
-        trial = Trial(proposal.trial_loss, proposal.loss_rise)
+        trial = Trial(proposal.trial_loss, proposal.loss_rise, proposal.source_losses)
         draft = self._conclude(inputs, theirs, proposal.signer, trial)
         check_record(proposal, draft.record)
         return draft
@@ -198,6 +199,7 @@ class Judge:
             trial_loss=trial.held_out_loss,
             loss_rise=trial.rise,
             loss=trial.held_out_loss if outcome is Outcome.APPLIED else parent.loss,
+            source_losses=(trial if outcome is Outcome.APPLIED else parent).source_losses,
             state=state.digest,
             learned=totals.learned,
             waste=totals.waste,

@@ -11,7 +11,7 @@ from math import sqrt
 
 import numpy as np
 
-from node.data.corpus import Batch, Corpus, Stream
+from node.data.corpus import Batch, PairedCorpus, Stream
 from node.proof.inputs import RoundInputs
 from node.proof.losses import LossMeter, bounded_losses, held_out_loss
 from node.proof.statistics import rank_test
@@ -52,7 +52,7 @@ class Prober:
     Each costs five forward passes over `scoring.samples` sequences, whatever it claims.
     """
 
-    def __init__(self, run: Run, corpus: Corpus, meter: LossMeter) -> None:
+    def __init__(self, run: Run, corpus: PairedCorpus, meter: LossMeter) -> None:
         self._run = run
         self._corpus = corpus
         self._meter = meter

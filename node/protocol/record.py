@@ -11,6 +11,7 @@ from node.protocol.amendments import Amendments
 from node.protocol.commitment import Pointer
 from node.protocol.messages import Accusations, Claim, Presence, steps_in
 from node.protocol.reasons import BY_OWNER, MISSING, Reason, Status
+from node.protocol.spec import SourceLosses
 from node.protocol.standing import BaseStanding
 from node.protocol.v1 import figures as v1
 from node.protocol.v2 import figures as v2
@@ -127,6 +128,8 @@ class Record(Document):
     loss_rise: Integer | None = absent_unless_set()
     """From protocol 2 on, how far the aggregate raises the loss of a freshly drawn sample."""
     loss: Count
+    source_losses: SourceLosses = absent_unless_set({})
+    """Of a mix, each source's part of `loss`."""
     state: Digest
     learned: Count | None = absent_unless_set()
     """From protocol 2 on, how many rounds so far have changed the weights."""
@@ -143,6 +146,7 @@ class Record(Document):
         if not (
             all(isinstance(probe, figures.Probe) for probe in probes)
             and all(isinstance(each, figures.Standing) for each in self.standings.values())
+            and not (self.format == 1 and self.source_losses)
         ):
             raise ValueError(f"its figures are not those of format {self.format}")
         return self
@@ -195,6 +199,10 @@ class Head:
     @property
     def loss(self) -> int:
         return (self.record.body if self.record else self.run.spec.genesis).loss
+
+    @property
+    def source_losses(self) -> dict[str, int]:
+        return (self.record.body if self.record else self.run.spec.genesis).source_losses
 
     @property
     def norm(self) -> int:

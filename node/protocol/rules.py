@@ -37,6 +37,8 @@ class Trial:
     held_out_loss: int
     rise: int | None = None
     """Of the loss of a freshly drawn sample. Protocol 1 does not measure it."""
+    source_losses: dict[str, int] = field(default_factory=dict)
+    """The held-out loss of each source of a mix."""
 
 
 @dataclass(frozen=True)

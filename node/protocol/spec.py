@@ -1,5 +1,7 @@
 """The run spec: all that the nodes of a run must agree on."""
 
+import re
+from collections.abc import Iterable
 from math import cos, pi
 from typing import Annotated, Any, Literal, Self
 
@@ -35,22 +37,96 @@ class ModelSpec(Model):
         return self
 
 
-class DataSpec(Model):
-    """Where the text comes from, and how it is cut into sequences."""
+Format = Literal["text", "json", "csv", "parquet"]
+MAX_SOURCES = 32
+SourceName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,39}$")]
+SourceLosses = Annotated[dict[SourceName, Count], Field(max_length=MAX_SOURCES)]
+"""The held-out loss of each source of a mix, in millionths of a nat."""
+
+
+class Origin(Model):
+    """Where some data is, and how its files are read."""
 
     path: str | None = None
     repo: str | None = Field(None, pattern=r"^\w[\w.-]*/\w[\w.-]*$")
     revision: str | None = None
     include: tuple[str, ...] = ("*",)
+    exclude: tuple[str, ...] = absent_unless_set(())
+    format: Format | None = absent_unless_set()
+    """Of every file. By default, each file's name tells."""
+    quoted: bool = absent_unless_set(True)
+    """Whether quotes in a table enclose cells, or are part of the text."""
     column: str = "text"
+    prompt: str | None = absent_unless_set()
+    """A column of questions, which makes each row a chat with `column` as the answer."""
+    loss: Literal["assistant", "all"] = absent_unless_set("assistant")
+    """What is learned of a chat."""
     group_sequences: int | None = Field(None, ge=1)
-    sequence_length: int = Field(128, ge=8)
-    held_out: int = Field(512, ge=1)
+    digest: Digest | None = absent_unless_set()
+    """From protocol 2 on, `muster genesis` pins the tokens here."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.path and self.repo:
             raise ValueError("give either path (local files) or repo (a data set on the Hub)")
+        return self
+
+
+class SourceSpec(Origin):
+    """One source of a mix. As published, `path` is only the name of its file or folder."""
+
+    name: SourceName
+    weight: float = Field(1.0, ge=0, le=1e12)
+    """Its share of the sequences is in proportion to this. At 0, it is only measured."""
+    held_out: int | None = Field(None, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_its_files(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "name" in values:
+            return values
+        place = str(values.get("path") or values.get("repo") or "")
+        words = re.findall(r"[\w-]+", re.split(r"[/\\]", place.rstrip("/\\"))[-1].split(".")[0])
+        return values | {"name": "-".join(words).strip("-")[:40] or "data"}
+
+
+class DataSpec(Origin):
+    """The run's data, as one source or as a mix, and how it is cut into sequences."""
+
+    sources: tuple[SourceSpec, ...] = absent_unless_set(())
+    sequence_length: int = Field(128, ge=8)
+    held_out: int = Field(512, ge=1)
+
+    @property
+    def mix(self) -> tuple[SourceSpec, ...]:
+        """The sources. A spec that lists none is a mix of one."""
+        own = {key: getattr(self, key) for key in Origin.model_fields}
+        return self.sources or (SourceSpec(name="data", **own),)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a node needs a copy of some files."""
+        return not all(source.repo for source in self.mix)
+
+    def keys_set(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if getattr(self, key) != DataSpec.model_fields[key].default]
+
+    @model_validator(mode="after")
+    def _sources_make_a_mix(self) -> Self:
+        if not self.sources:
+            return self
+        if len(self.sources) > MAX_SOURCES:
+            raise ValueError(f"a mix can have at most {MAX_SOURCES} sources")
+        if stray := self.keys_set(Origin.model_fields):
+            raise ValueError(f"with sources, set {stray[0]} in each source that needs it")
+        names = [source.name.casefold() for source in self.sources]
+        for source in self.sources:
+            if not (source.path or source.repo):
+                raise ValueError(f"the source {source.name} needs a path or a repo")
+            if names.count(source.name.casefold()) > 1:
+                raise ValueError(f"two sources are named {source.name}: give each its own name")
+        if not any(source.weight for source in self.sources):
+            raise ValueError("at least one source needs a weight above 0")
         return self
 
 
@@ -199,6 +275,9 @@ class Recipe(Model):
             raise ValueError("scoring.min_miners needs protocol 2")
         if self.protocol == 1 and self.scoring.trusted:
             raise ValueError("scoring.trusted needs protocol 2")
+        newer = ("sources", "exclude", "format", "quoted", "prompt", "loss", "digest")
+        if self.protocol == 1 and (used := self.data.keys_set(newer)):
+            raise ValueError(f"data.{used[0]} needs protocol 2")
         return self
 
     @model_validator(mode="after")
@@ -228,6 +307,7 @@ class Genesis(Model):
     repo: str = Field(pattern=REPO_PATTERN)
     state: Digest
     loss: Count
+    source_losses: SourceLosses = absent_unless_set({})
     parameters: Count
     """The number of trained parameters. `frozen` counts those of a LoRA run's base model."""
     frozen: Count = 0

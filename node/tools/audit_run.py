@@ -49,7 +49,7 @@ class Audit:
         _, state = archive.read_genesis(genesis, self._run.id)
         self._say(f"the starting weights are those of run {self._run.id}")
         count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
-        possible = kept and (data.path or self._run.spec.data.repo)
+        possible = kept and (data.path or not self._run.spec.data.is_local)
         judge, rejudged = self._load_judge(data, genesis) if possible else None, 0
         for number in published.rounds():
             record = await published.record(number)
@@ -186,6 +186,8 @@ def _check_verdicts(parent: Head, record: Record) -> None:
     if (record.standings, record.norm) != (judged.standings, judged.norm):
         raise Malformed("the running totals do not follow from the verdicts")
     trial = Trial(record.trial_loss, record.loss_rise)
+    if record.outcome is not Outcome.APPLIED and record.source_losses != parent.source_losses:
+        raise Malformed("the sources' losses changed, although the model did not")
     outcome = Outcome.ROLLED_BACK if rules.rolls_back(parent, trial) else Outcome.APPLIED
     outcome = outcome if record.accepted else Outcome.EMPTY
     if (record.outcome, record.loss) != (

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from node.data.corpus import Corpus
 from node.data.opening import DataAccess
+from node.data.pinning import pin
 from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
 from node.proof.losses import held_out_loss
@@ -81,8 +82,9 @@ class Evaluator:
             raise Malformed("it lacks tokenizer.json, or weights as safetensors")
         await self._hub.download(repo, tag, names, folder, MAX_FILE_BYTES)
         try:
-            model, tokenizer = LanguageModel.load(folder, self._device), Tokenizer.of(folder)
+            model, tokenizer = LanguageModel.load(folder, self._device), Tokenizer(folder)
         except Exception as error:  # noqa: BLE001  A stranger's files can fail in any way.
             raise Malformed(str(error)) from None
-        corpus = self._data.open(self._plain, tokenizer)
+        spec = self._plain.model_copy(update={"path": str(self._data.path)})
+        corpus = pin(spec, tokenizer, self._data).corpus
         return held_out_loss(model, corpus, model.weights()) / MICRO

@@ -3,18 +3,22 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from node.data.corpus import Corpus, Stream
-from node.data.local import LocalCorpus
-from node.data.opening import CACHE_MB, hub_corpus_type
+from node.data import pinning
+from node.data.chat_template import PLAIN_TEMPLATE, TEMPLATE_FILE
+from node.data.corpus import Corpus
+from node.data.opening import DataAccess
+from node.data.pinning import Pinned
 from node.data.tokens import Tokenizer
+from node.data.v1 import pinning as pinning_v1
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
-from node.proof.losses import held_out_loss
+from node.proof.losses import held_out_losses
 from node.protocol.errors import ConfigError
 from node.protocol.record import Head
 from node.protocol.run import Run
-from node.protocol.spec import DataSpec, Genesis, Recipe, RunSpec
+from node.protocol.spec import Genesis, Recipe, RunSpec
 from node.reduce.state import State, digest_tensors
 from node.store import checkpoint
 from node.store.files import digest_file, write_bytes
@@ -34,7 +38,11 @@ class Created:
     run: Run
     state: State
     model: LanguageModel
-    corpus: Corpus
+    data: Pinned
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.data.corpus
 
 
 def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None) -> Created:
@@ -42,15 +50,8 @@ def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None
 
     `hub` is where a `data.repo` is read from.
     """
-    tokenizer = fresh.load_tokenizer(recipe.model)
-    tokenizer.save_pretrained(folder)
-    if not (folder / "tokenizer.json").exists():
-        raise ConfigError("the tokenizer has no tokenizer.json, the only form that muster reads")
-    as_bytes, separator = fresh.tokenizer_name(recipe.model) == fresh.BYTES, tokenizer.eos_token_id
-    data, corpus = _open_data(
-        recipe.data, Tokenizer.of(None if as_bytes else folder, separator), hub, recipe.protocol
-    )
-    recipe = recipe.model_copy(update={"data": data})
+    tokenizer, _, data = read_data(recipe, folder, hub)
+    recipe = recipe.model_copy(update={"data": data.spec})
 
     source = fresh.starting_model(recipe.model, tokenizer, recipe.seed)
     fresh.require_positions(source.module, recipe.data.sequence_length)
@@ -77,10 +78,12 @@ def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None
             f"the model would have over {MAX_PIECES} pieces: raise exchange.piece_size"
         )
 
+    loss, source_losses = held_out_losses(model, data.corpus, state.weights)
     genesis = Genesis(
         repo=repo,
         state=state.digest,
-        loss=held_out_loss(model, corpus, state.weights),
+        loss=loss,
+        source_losses=source_losses,
         parameters=state.layout.size,
         frozen=frozen,
         weights=weights,
@@ -89,31 +92,38 @@ def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None
         buffers_digest=digest_tensors(buffers),
         config=checkpoint.config_digest(config),
         files=_digests(folder, (checkpoint.CONFIG, *weights)),
-        byte_tokens=as_bytes,
-        separator=separator,
-        data=corpus.digest,
+        byte_tokens=fresh.tokenizer_name(recipe.model) == fresh.BYTES,
+        separator=tokenizer.eos_token_id,
+        data=data.corpus.digest,
     )
     head = Head(Run.seal(RunSpec(**_without_paths(recipe).model_dump(), genesis=genesis)))
     checkpoint.write_config(folder, config | head.metadata())
     checkpoint.describe(folder, head)
-    return Created(head.run, state, model, corpus)
+    return Created(head.run, state, model, data)
 
 
-def _open_data(
-    spec: DataSpec, tokenizer: Tokenizer, hub: HubClient | None, protocol: int
-) -> tuple[DataSpec, Corpus]:
-    """Open the data. The spec that is returned pins all that the given one left open."""
-    if spec.repo and hub:
-        commit = DataSet(hub, spec.repo, spec.revision or "main").commit()
-        corpus = hub_corpus_type(protocol)(
-            DataSet(hub, spec.repo, commit), spec, tokenizer, CACHE_MB * 10**6
-        )
-        corpus.assigned(Stream("", "", ""), range(1))
-        pinned = {"revision": commit, "group_sequences": corpus.group_sequences}
-        return spec.model_copy(update=pinned), corpus
-    if spec.path is None:
-        raise ConfigError("the run spec needs data.path, for local files, or data.repo")
-    return spec, LocalCorpus.read(Path(spec.path), spec, tokenizer)
+def read_data(recipe: Recipe, folder: Path, hub: HubClient | None) -> tuple[Any, Tokenizer, Pinned]:
+    """Write the run's tokenizer into the folder, and read the data with it.
+
+    The tokenizer is returned as transformers has it, and as nodes use it.
+    """
+    stock = fresh.load_tokenizer(recipe.model)
+    stock.save_pretrained(folder)
+    if not (folder / "tokenizer.json").exists():
+        raise ConfigError("the tokenizer has no tokenizer.json, the only form that muster reads")
+    as_bytes = fresh.tokenizer_name(recipe.model) == fresh.BYTES
+    tokenizer = Tokenizer(None if as_bytes else folder, stock.eos_token_id)
+
+    def data_set(repo: str, revision: str) -> DataSet:
+        if hub is None:
+            raise ConfigError(f"no Hub was given to read {repo} from")
+        return DataSet(hub, repo, revision)
+
+    pin = pinning_v1.pin if recipe.protocol == 1 else pinning.pin
+    data = pin(recipe.data, tokenizer, DataAccess(None, data_set))
+    if not stock.chat_template and any(source.tally.chats for source in data.sources):
+        write_bytes(folder / TEMPLATE_FILE, PLAIN_TEMPLATE.encode())
+    return stock, tokenizer, data
 
 
 def _digests(folder: Path, without: tuple[str, ...]) -> dict[str, str]:
@@ -124,7 +134,6 @@ def _digests(folder: Path, without: tuple[str, ...]) -> dict[str, str]:
 def _without_paths(recipe: Recipe) -> Recipe:
     """The recipe as it may be published, without the paths of its owner's machine."""
     fields = recipe.model_dump()
-    fields["data"]["path"] = None
     for key, value in fields["model"].items():
         if isinstance(value, str) and Path(value).is_absolute():
             fields["model"][key] = Path(value).name

@@ -7,10 +7,13 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = 1 << 25
+_MASKED = -1
 
 
 def _losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
+    return cross_entropy(
+        logits.float(), targets.to(logits.device), reduction="none", ignore_index=_MASKED
+    )
 
 
 class Scorer(torch.nn.Module):
@@ -22,7 +25,9 @@ class Scorer(torch.nn.Module):
         self._chunked = isinstance(model.get_output_embeddings(), torch.nn.Linear)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        inputs, targets = tokens[:, :-1], tokens[:, 1:].flatten()
+        """A masked token is given as its bitwise complement. It is read, and its loss is 0."""
+        inputs = torch.maximum(tokens, ~tokens)[:, :-1]
+        targets = tokens[:, 1:].flatten().clamp(min=_MASKED)
         head = self.model.get_output_embeddings()
         large = self._chunked and len(targets) * head.out_features > CHUNK_LOGITS
         if not large or (hidden := self._hidden(inputs, head)) is None:

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from node.data.corpus import Batch
+from node.data.masks import target_share
 from node.protocol.spec import LoraSpec
 from node.reduce.layout import Vector
 from node.reduce.vectors import Ranged
@@ -111,7 +112,7 @@ class ShardedTrainer(Trainer):
         """All ranks must make as many passes, so a short share is padded with weightless rows."""
         ranks = dist.get_world_size()
         rows = np.arange(-(-len(batch) // ranks)) * ranks + dist.get_rank()
-        shares = ((rows < len(batch)) * ranks / len(batch)).astype(np.float32)
+        shares = ((rows < len(batch)) * ranks / len(batch) / target_share(batch)).astype(np.float32)
         self.model.module.train()
         try:
             loss = torch.tensor(self._accumulate(batch[rows % len(batch)], shares))

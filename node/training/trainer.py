@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from node.data.corpus import Batch
+from node.data.masks import target_share
 from node.protocol.errors import MusterError
 from node.protocol.spec import TrainingSpec
 from node.reduce.layout import Vector
@@ -104,7 +105,8 @@ class Trainer:
             self.model.module.train()
         while True:
             try:
-                return self._accumulate(batch, np.full(len(batch), 1 / len(batch), np.float32))
+                share = 1 / (len(batch) * target_share(batch))
+                return self._accumulate(batch, np.full(len(batch), share, np.float32))
             except torch.OutOfMemoryError:
                 self._forget_gradients()
                 if not self._make_room():

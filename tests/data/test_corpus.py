@@ -3,9 +3,11 @@ import codecs
 import numpy as np
 import pytest
 
+from node.data import pinning
 from node.data.corpus import Stream
 from node.data.local import LocalCorpus
 from node.data.tokens import Tokenizer, byte_tokenizer
+from node.data.v1 import pinning as pinning_v1
 from node.protocol.errors import ConfigError
 from node.protocol.spec import DataSpec
 
@@ -13,8 +15,13 @@ SPEC = DataSpec(sequence_length=8, held_out=20)
 TEXT = "".join(f"línea {number}\n" for number in range(200))
 
 
-def read(path):
-    return LocalCorpus.read(path, SPEC, Tokenizer.of(None))
+@pytest.fixture(params=[pinning_v1.pin, pinning.pin], ids=["protocol 1", "protocol 2"])
+def read(request):
+    def corpus(path):
+        spec = SPEC.model_copy(update={"path": str(path)})
+        return request.param(spec, Tokenizer(None), None).corpus
+
+    return corpus
 
 
 @pytest.mark.parametrize(
@@ -28,13 +35,13 @@ def read(path):
     ],
     ids=["bom", "crlf", "blank lines", "utf-16", "no last newline"],
 )
-def test_the_same_text_gives_the_same_samples_however_it_was_saved(tmp_path, raw):
+def test_the_same_text_gives_the_same_samples_however_it_was_saved(read, tmp_path, raw):
     (tmp_path / "clean").write_text(TEXT)
     (tmp_path / "other").write_bytes(raw)
     assert read(tmp_path / "other").digest == read(tmp_path / "clean").digest
 
 
-def test_a_folder_is_read_in_name_order_without_hidden_and_binary_files(tmp_path):
+def test_a_folder_is_read_in_name_order_without_hidden_and_binary_files(read, tmp_path):
     (folder := tmp_path / "data" / "sub").mkdir(parents=True)
     for name, text in {"b.txt": TEXT, "a.txt": "first\n", ".hidden": "x", "c.bin": "\0"}.items():
         (folder / name).write_text(text)
@@ -52,7 +59,7 @@ def test_a_folder_is_read_in_name_order_without_hidden_and_binary_files(tmp_path
         (b"\0", "binary"),
     ],
 )
-def test_unusable_data_is_refused_with_the_cause(tmp_path, raw, cause):
+def test_unusable_data_is_refused_with_the_cause(read, tmp_path, raw, cause):
     if raw:
         (tmp_path / "data").write_bytes(raw)
     with pytest.raises(ConfigError, match=cause):
@@ -81,6 +88,4 @@ def test_an_assignment_depends_on_the_run_the_hotkey_the_block_and_the_counter()
 def test_the_published_tokenizer_gives_byte_tokens():
     text = "".join(map(chr, range(600))) + "日本語 🙂"
     ids = byte_tokenizer().encode(text).ids
-    assert (
-        ids == list(Tokenizer.of(None).encode([text])[0]) and byte_tokenizer().decode(ids) == text
-    )
+    assert ids == list(Tokenizer(None).encode([text])[0]) and byte_tokenizer().decode(ids) == text

@@ -58,6 +58,7 @@ async def test_a_lora_run_on_hub_data(tmp_path):
             "path": None,
             "repo": "o/d",
             "include": ["sample/*"],
+            "group_sequences": 128,
             "held_out": 32,
             "sequence_length": 32,
         },

@@ -19,8 +19,9 @@ from math import sqrt
 import numpy as np
 
 from node.data.corpus import Batch, Sample, SampledCorpus, Stream
+from node.data.masks import target_share
 from node.proof.inputs import RoundInputs
-from node.proof.losses import MAX_LOSS, bounded_losses, held_out_loss
+from node.proof.losses import MAX_LOSS, held_out_losses, mean_loss
 from node.proof.v2.band import draw_band
 from node.proof.v2.meter import WorkMeter
 from node.proof.v2.statistics import Values, figure, test_work
@@ -158,16 +159,16 @@ class Prober:
 
     def _mean_losses(self, step: Ranged | None, scale: float, batch: Batch) -> Values:
         losses = self._meter.losses_after(step, scale, batch).astype(np.float64)
-        means: Values = np.fmin(losses, MAX_LOSS).mean(axis=1)
+        means: Values = np.fmin(losses, MAX_LOSS).mean(axis=1) / target_share(batch)
         return means
 
     def trial(self, inputs: RoundInputs, after: State) -> Trial:
         """The held-out loss draws the curve. A sample that nobody could train on decides."""
         count = inputs.rules.spec.scoring.samples
         batch = self._corpus.draw(count, "trial", inputs.block_hash).batch
-        old, new = (bounded_losses(self._meter, s.weights, batch) for s in (inputs.state, after))
-        rise = round(float(new.mean() - old.mean()) * MICRO)
-        return Trial(held_out_loss(self._meter, self._corpus, after.weights), rise)
+        old, new = (mean_loss(self._meter, s.weights, batch) for s in (inputs.state, after))
+        loss, source_losses = held_out_losses(self._meter, self._corpus, after.weights)
+        return Trial(loss, round((new - old) * MICRO), source_losses)
 
 
 def _reader(inputs: RoundInputs, finding: Finding) -> Callable[[int], bytes]:

@@ -55,3 +55,10 @@ class Protocol2(Protocol1):
         super().check_trial(theirs, ours)
         if abs((theirs.rise or 0) - (ours.rise or 0)) > MAX_LOSS_GAP:
             raise Malformed("its rise in loss on the drawn sample is off")
+        their_losses, our_losses = theirs.source_losses, ours.source_losses
+        # The record of a round that is rolled back repeats its parent's, which is checked exactly.
+        if (theirs.rise or 0) <= self.spec.scoring.max_loss_rise * MICRO and (
+            their_losses.keys() != our_losses.keys()
+            or any(abs(their_losses[key] - loss) > MAX_LOSS_GAP for key, loss in our_losses.items())
+        ):
+            raise Malformed("its held-out losses of the sources are off")

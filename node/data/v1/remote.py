@@ -5,33 +5,67 @@ from one half of the group, shuffled anew each time. The other half gives the de
 """
 
 import threading
-from bisect import bisect_right
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import accumulate
 from statistics import median_low
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
 
-from node.data import rows
 from node.data.corpus import Batch, Claimed, Stream, count_sequences, cut, digest_tokens, spread
-from node.data.documents import passages_of
-from node.data.groups import File, Groups, Source
+from node.data.footers import Footers
+from node.data.groups import (
+    DOWNLOADS,
+    DRAWS,
+    MAX_GROUP_BYTES,
+    MAX_GROUP_SEQUENCES,
+    File,
+    Groups,
+    Place,
+    Source,
+)
+from node.data.passages import passages_of
+from node.data.tally import Tally
 from node.data.tokens import Tokenizer, Tokens
-from node.protocol.draws import Label, draw, permutation, sample
-from node.protocol.errors import ConfigError, Malformed, Unavailable
+from node.data.v1 import rows
+from node.protocol.draws import permutation, sample
+from node.protocol.errors import ConfigError, Malformed, Unavailable, printable
 from node.protocol.spec import DataSpec
 from node.protocol.wire import canonical, digest_of
 
 HELD_OUT_GROUPS = 4
 PROBED_GROUPS = 8
-MAX_GROUP_SEQUENCES = 512
-DRAWS = 64
-DOWNLOADS = 4
 
-Place = tuple[File, int]
+
+class TextGroups(Groups):
+    """Groups of which one column of text is read."""
+
+    def __init__(
+        self, source: Source, files: list[File], column: str, footers: Footers | None = None
+    ) -> None:
+        super().__init__(source, files, footers)
+        self._column = column
+
+    def table(self, file: File) -> Any:
+        return rows.with_column(super().table(file), self._column)
+
+    def texts(self, file: File, group: int) -> Iterator[str]:
+        """A fault in the file raises Malformed, and a failed download raises Unavailable."""
+        size = 0
+        try:
+            if file.is_parquet:
+                found = rows.parquet_texts(self.table(file), group, self._column)
+            else:
+                found = rows.json_texts(self.lines(file, group), self._column)
+            for text in found:
+                if (size := size + len(text)) > MAX_GROUP_BYTES:
+                    raise ValueError("it holds too much text")
+                yield text
+        except ValueError as error:
+            raise Malformed(printable(f"{file.name}, group {group}: {error}")) from None
 
 
 @dataclass(frozen=True)
@@ -55,37 +89,30 @@ class RemoteCorpus:
     remote = True
 
     def __init__(
-        self, source: Source, spec: DataSpec, tokenizer: Tokenizer, cache_bytes: int
+        self,
+        source: Source,
+        spec: DataSpec,
+        tokenizer: Tokenizer,
+        cache_bytes: int,
+        footers: Footers | None = None,
     ) -> None:
         self._files = sorted(f for f in source.files() if f.size and _matches(f.name, spec))
         if not self._files:
             raise ConfigError(f"{spec.repo} has no .parquet or .jsonl file that fits data.include")
-        self._ends = list(accumulate(file.size for file in self._files))
-        self._groups, self._tokenizer = Groups(source, spec.column), tokenizer
+        self._groups = TextGroups(source, self._files, spec.column, footers)
+        self._tokenizer = tokenizer
         self._length = spec.sequence_length
         self._cache: LRUCache[Place, Tokens] = LRUCache(cache_bytes, lambda tokens: tokens.nbytes)
         self._visits: LRUCache[tuple[Stream, int], Future[_Visit]] = LRUCache(2 * PROBED_GROUPS)
-        self._lock, self._fault = threading.Lock(), ""
+        self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(DOWNLOADS)
 
-        listing = digest_of(canonical([astuple(file) for file in self._files]))
+        listing = self._groups.listing
         self._reserved, self.held_out = self._hold_out(spec, listing)
         # The held-out tokens show that the Hub's bytes, and the tokenizer, are as at genesis.
         self.digest = digest_of(canonical([listing, digest_tokens(self.held_out)]))
         usual = median_low(self._reserved.values())
         self.group_sequences = spec.group_sequences or min(max(1, usual // 3), MAX_GROUP_SEQUENCES)
-
-    def _count(self, file: File) -> int:
-        try:
-            return self._groups.count(file)
-        except Malformed as error:
-            self._fault = f" ({error})"
-            return 0
-
-    def _place(self, *labels: Label) -> Place:
-        """Draw a group. A file's odds are in proportion to its size."""
-        file = self._files[bisect_right(self._ends, draw(self._ends[-1], "file", *labels))]
-        return file, draw(max(1, self._count(file)), "group", *labels)
 
     def _tokens(self, place: Place) -> Tokens:
         """A broken group counts as empty, or a miner could claim it and so stop the judging."""
@@ -93,10 +120,10 @@ class RemoteCorpus:
             if (tokens := self._cache.get(place)) is not None:
                 return tokens
         try:
-            texts = self._groups.texts(*place) if self._count(place[0]) else ()
+            texts = self._groups.texts(*place) if self._groups.count(place[0]) else ()
             parts = list(self._tokenizer.tokens(passages_of(texts)))
         except Malformed as error:
-            self._fault, parts = f" ({error})", []
+            self._groups.fault, parts = f" ({error})", []
         if not parts:
             return np.zeros(0, np.uint32)
         if (tokens := np.concatenate(parts)).nbytes <= self._cache.maxsize:
@@ -114,12 +141,12 @@ class RemoteCorpus:
         At most a third of the groups are taken.
         """
         few = len(self._files) < 3 * HELD_OUT_GROUPS
-        groups = sum(map(self._count, self._files)) if few else len(self._files)
+        groups = sum(map(self._groups.count, self._files)) if few else len(self._files)
         share = -(-spec.held_out // max(1, min(HELD_OUT_GROUPS, groups // 3)))
         reserved: dict[Place, int] = {}
         parts: list[Batch] = []
         for attempt in range(DRAWS):
-            place = self._place("held out", listing, attempt)
+            place = self._groups.place("held out", listing, attempt)
             if place not in reserved and len(tokens := self._tokens(place)) > self._length:
                 if 3 * (len(reserved) + 1) > groups:
                     break
@@ -129,19 +156,29 @@ class RemoteCorpus:
                     return reserved, np.concatenate(parts)[: spec.held_out]
         raise ConfigError(
             f"{spec.repo} has too few groups to hold out {spec.held_out} sequences"
-            f"{self._fault}: lower data.held_out, or download it and use data.path"
+            f"{self._groups.fault}: lower data.held_out, or download it and use data.path"
         )
+
+    def estimate(self) -> Tally:
+        """Scale what the held-out groups hold to the whole data set, by the files' sizes."""
+        scale = self._groups.scale(self._reserved)
+        tally = Tally([file.name for file in self._files], estimated=True, fault=self._groups.fault)
+        texts = (text for place in self._reserved for text in self._groups.texts(*place))
+        tally.documents = round(sum(map(bool, texts)) * scale)
+        tally.sequences = round(sum(self._reserved.values()) * scale)
+        tally.tokens = tally.targets = tally.sequences * self._length
+        return tally
 
     def _load(self, stream: Stream, number: int) -> _Visit:
         for attempt in range(DRAWS):
             labels = *stream.labels, number, attempt
-            if (place := self._place(*labels)) not in self._reserved:
+            if (place := self._groups.place(*labels)) not in self._reserved:
                 count = count_sequences(tokens := self._tokens(place), self._length)
                 if count >= 2 * self.group_sequences:
                     order = permutation(count, "rows", *labels)
                     return _Visit(tokens, order[: count // 2], order[count // 2 :])
         raise Unavailable(
-            f"no group has the {2 * self.group_sequences} sequences needed{self._fault}"
+            f"no group has the {2 * self.group_sequences} sequences needed{self._groups.fault}"
         )
 
     def _visit(self, stream: Stream, number: int) -> Future[_Visit]:

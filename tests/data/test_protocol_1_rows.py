@@ -1,4 +1,4 @@
-"""JSON Lines and Parquet, on disk and on the devnet's Hub."""
+"""JSON Lines and Parquet as protocol 1 reads them, on disk and on the devnet's Hub."""
 
 import asyncio
 import codecs
@@ -13,16 +13,16 @@ import pytest
 
 from node.data import groups
 from node.data.corpus import Stream
-from node.data.local import LocalCorpus
-from node.data.remote import PROBED_GROUPS, RemoteCorpus
 from node.data.tokens import Tokenizer
+from node.data.v1 import local
+from node.data.v1.remote import PROBED_GROUPS, RemoteCorpus, TextGroups
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
 from node.protocol.errors import ConfigError, Unavailable
 from node.protocol.spec import DataSpec
 from tests.support import fineweb, push_data_set
 
-BYTES, SPEC = Tokenizer.of(None), DataSpec(sequence_length=16, held_out=20)
+BYTES, SPEC = Tokenizer(None), DataSpec(sequence_length=16, held_out=20)
 TEXTS = [f"línea {number}\nand\u2028its second" for number in range(200)]
 STREAM = Stream("run", "hotkey", "block")
 REMOTE = SPEC.model_copy(
@@ -57,7 +57,7 @@ COPIES = {
 def test_every_copy_gives_the_samples_of_the_plain_text(tmp_path, name):
     (tmp_path / name).write_bytes(COPIES[name])
     (tmp_path / "plain").write_text("\n".join(TEXTS))
-    ours, plain = (LocalCorpus.read(tmp_path / file, SPEC, BYTES) for file in (name, "plain"))
+    ours, plain = (local.read(tmp_path / file, SPEC, BYTES) for file in (name, "plain"))
     assert np.array_equal(ours.assigned(STREAM, range(99)), plain.assigned(STREAM, range(99)))
 
 
@@ -74,15 +74,15 @@ def test_every_copy_gives_the_samples_of_the_plain_text(tmp_path, name):
 def test_a_broken_file_is_named(tmp_path, name, raw, cause):
     (tmp_path / name).write_bytes(raw)
     with pytest.raises(ConfigError, match=f"{name}: .*{cause}"):
-        LocalCorpus.read(tmp_path, SPEC, BYTES)
+        local.read(tmp_path, SPEC, BYTES)
 
 
 def test_kept_tokens_serve_until_they_rot_or_the_data_changes(tmp_path):
     (data := tmp_path / "a.jsonl").write_bytes(lines(TEXTS))
-    expected, cache = LocalCorpus.read(data, SPEC, BYTES).digest, tmp_path / "cache"
+    expected, cache = local.read(data, SPEC, BYTES).digest, tmp_path / "cache"
 
     def digest(tokenizer=BYTES):
-        return LocalCorpus.cached(data, SPEC, tokenizer, cache, expected).digest
+        return local.cached(data, SPEC, tokenizer, cache, expected).digest
 
     assert digest() == digest(tokenizer=None) == expected
     next(cache.iterdir()).write_bytes(b"rot")
@@ -109,7 +109,8 @@ def test_the_groups_of_a_json_lines_file_hold_each_row_once(monkeypatch, size):
     monkeypatch.setattr(groups, "JSON_GROUP_BYTES", size)
     monkeypatch.setattr(groups, "_OVERHANG", 3)
     source = Folder({"a.jsonl": COPIES["windows.JSONL"].rstrip()})
-    reader, (file,) = groups.Groups(source, "text"), source.files()
+    (file,) = source.files()
+    reader = TextGroups(source, [file], "text")
     assert [text for n in range(reader.count(file)) for text in reader.texts(file, n)] == TEXTS
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 JSON_LINES = (".jsonl", ".ndjson")
 PARQUET = ".parquet"
-MAX_GROUP_BYTES = 256 << 20
 
 
 def json_texts(lines: Iterable[str], column: str) -> Iterator[str]:
@@ -23,13 +22,17 @@ def json_texts(lines: Iterable[str], column: str) -> Iterator[str]:
             yield _text(row.get(column), column)
 
 
-def open_parquet(source: Any, column: str, metadata: Any = None) -> Any:
+def open_parquet(source: Any, column: str) -> Any:
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(source, metadata=metadata)
+        file = pyarrow.parquet.ParquetFile(source)
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"it is not Parquet: {error}") from None
+    return with_column(file, column)
+
+
+def with_column(file: Any, column: str) -> Any:
     if column not in (names := file.schema_arrow.names):
         raise ValueError(f"it {_lacks(column, names)}")
     return file

@@ -1,0 +1,170 @@
+"""Reads a source's local files. A fault is a ConfigError that names the file and the cause."""
+
+import codecs
+import gzip
+import io
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import IO, NamedTuple, cast
+
+from node.data import listing
+from node.data.chats import Chat
+from node.data.documents import content_columns, documents_in, note_unused, wanted_columns
+from node.data.formats import json_rows, parquet, tables
+from node.data.formats.columns import Row, bounded_lines
+from node.data.lfs import LFS_REMEDY, is_lfs_pointer
+from node.data.passages import Passage, passages, passages_of, shortened
+from node.data.tally import Tally
+from node.protocol.errors import ConfigError, printable
+from node.protocol.spec import Origin
+
+_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_GZIP = b"\x1f\x8b"
+_START_BYTES = 8192
+
+
+class PlacedChat(NamedTuple):
+    where: str
+    """The file and the line, for the message if the template refuses the chat."""
+    chat: Chat
+
+
+def read(path: Path, origin: Origin, tally: Tally) -> Iterator[Passage | PlacedChat]:
+    """A text file is one document, and so is a row. The tally is filled in along the way."""
+    if not path.exists():
+        raise ConfigError(f"the data path {path} does not exist")
+    alone = not path.is_dir()
+    for name in [path.name] if alone else listing.names_in(path):
+        file, before = path if alone else path / name, tally.documents
+        reason = (listing.unreadable if alone else listing.passed_over)(name, origin)
+        if not reason:
+            try:
+                yield from _read_file(file, origin, tally)
+            except _Binary as binary:
+                reason = str(binary)
+            except (OSError, ValueError, EOFError, zlib.error) as error:
+                cause = getattr(error, "strerror", None) or printable(error, 500)
+                raise ConfigError(f"cannot read the data file {file}: {cause}") from None
+        if reason and alone:
+            raise ConfigError(f"the data file {file} is {reason}")
+        if tally.documents > before:
+            tally.files.append(name)
+        else:
+            tally.skipped_files[name] = reason or "holds nothing to learn"
+    if not tally.documents:
+        raise ConfigError(f"the data set {path} is empty: it holds no text{_passed_over(tally)}")
+
+
+def characters_in(path: Path) -> int:
+    """How much text a file or folder holds, under the default settings."""
+    parts = read(path, Origin(), Tally())
+    return sum(len(p.text) if isinstance(p, Passage) else p.chat.characters for p in parts)
+
+
+def _passed_over(tally: Tally) -> str:
+    files = [f"{name} ({reason})" for name, reason in tally.skipped_files.items()][:3]
+    rows = [f"{count:,} rows ({reason})" for reason, count in tally.skipped_rows.items() if count]
+    return printable(f"; passed over: {', '.join(rows + files)}", 500) if files or rows else ""
+
+
+class _Binary(Exception):
+    """The file is no text at all. In a folder it is passed over."""
+
+
+def _read_file(file: Path, origin: Origin, tally: Tally) -> Iterator[Passage | PlacedChat]:
+    kind, columns = listing.format_of(file.name, origin), content_columns(origin)
+    with _unpacked(file) as raw:
+        if kind == "parquet":
+            yield from _from_rows(file, _parquet_rows(raw, origin, tally), origin, tally)
+            return
+        with _as_text(raw, kind == "text" and listing.suffix_of(file.name) != ".txt") as text:
+            if kind == "json":
+                yield from _from_rows(file, json_rows.rows(text), origin, tally)
+            elif kind == "csv":
+                rows = tables.rows(bounded_lines(text), columns, origin.quoted, tally.skipped_rows)
+                yield from _from_rows(file, rows, origin, tally)
+            else:
+                lines = bounded_lines(text)
+                first = next((line for line in lines if line.strip()), "")
+                if not origin.format:
+                    _require_prose(first, columns)
+                for passage in shortened(passages(chain([first], lines))):
+                    tally.documents += passage.last
+                    yield passage
+
+
+def _from_rows(
+    file: Path, rows: Iterable[Row], origin: Origin, tally: Tally
+) -> Iterator[Passage | PlacedChat]:
+    for where, content in documents_in(rows, origin, tally):
+        tally.documents += 1
+        if isinstance(content, str):
+            yield from shortened(passages_of([content]))
+        else:
+            yield PlacedChat(f"{file}: {where}", content)
+
+
+@contextmanager
+def _unpacked(file: Path) -> Iterator[IO[bytes]]:
+    """Whether a file is gzipped is told by its bytes, as browsers unpack some and keep the name."""
+    if file.exists() and not file.is_file():
+        raise _Binary("not a regular file")
+    with file.open("rb") as raw:
+        start = raw.read(_START_BYTES)
+        raw.seek(0)
+        if is_lfs_pointer(start):
+            raise ValueError(f"it {LFS_REMEDY}")
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if start.startswith(_GZIP) else raw
+
+
+@contextmanager
+def _as_text(raw: IO[bytes], may_be_binary: bool) -> Iterator[IO[str]]:
+    start = raw.read(_START_BYTES)
+    raw.seek(0)
+    utf16 = start.startswith(_UTF16) and not start.startswith(codecs.BOM_UTF32_LE)
+    if b"\0" in start and not utf16:
+        if may_be_binary:
+            raise _Binary("binary, not text")
+        raise ValueError("it is binary, or not UTF-8 text; save the file as UTF-8")
+    text = io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig")
+    try:
+        yield text
+    except UnicodeDecodeError as error:
+        # The error holds only the last chunk that was read, so the lines before it are counted.
+        left, line = raw.tell() - len(error.object) + error.start, 1
+        raw.seek(0)
+        while left > 0 and (chunk := raw.read(min(left, 1 << 20))):
+            left, line = left - len(chunk), line + chunk.count(b"\n")
+        raise ValueError(f"line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def _require_prose(first_line: str, columns: tuple[str, ...]) -> None:
+    """Rows under a name such as .txt would be learned whole, with every other column."""
+    header = tables.header_in(first_line, columns)
+    keyed = any(f'"{column}"' in first_line[:_START_BYTES] for column in columns)
+    if keyed and re.match(r'\s*\[?\s*\{\s*"', first_line):
+        kind = "json"
+    elif header and len(header[1]) > 1 and all(len(name.split()) < 4 for name in header[1]):
+        kind = "csv"
+    else:
+        return
+    raise ValueError(
+        f'it looks like {kind.upper()}: name it .{kind}, or set data.format to "{kind}" or "text"'
+    )
+
+
+def _parquet_rows(raw: IO[bytes], origin: Origin, tally: Tally) -> Iterator[Row]:
+    with ExitStack() as stack:
+        if isinstance(raw, gzip.GzipFile):  # Parquet is read from its end, which gzip cannot do.
+            shutil.copyfileobj(raw, raw := stack.enter_context(tempfile.TemporaryFile()))
+        file = parquet.open_file(raw, buffer_size=1 << 20, pre_buffer=False)
+        columns = wanted_columns(origin)
+        note_unused(file.schema_arrow.names, columns, tally)
+        for group in range(file.num_row_groups):
+            yield from parquet.rows(file, group, columns)

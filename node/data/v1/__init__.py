@@ -1,0 +1,1 @@
+"""How protocol 1 reads its data. It is frozen: any change would give its runs other tokens."""
