@@ -22,8 +22,8 @@ from node.tools.genesis import create
 from node.training.gradients import GradientMeter
 from node.training.trainer import Trainer
 
-ACTIVATION_BYTES = 2 << 30
-"""The most that a player's micro-batch may take, as all players share one device."""
+SHARES_OF_THE_DEVICE = 2
+"""A micro-batch may take only a part of the free memory, as more players may join."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Rehearsal:
         """A player at less than full `speed` takes, and claims, that share of the steps."""
         spec = self.run.spec
         trainer = Trainer(deepcopy(self.model), spec.training, bf16=self._bf16)
-        trainer.fit(spec.data.sequence_length, min(trainer.room(), ACTIVATION_BYTES))
+        trainer.fit(spec.data.sequence_length, trainer.room() // SHARES_OF_THE_DEVICE)
         model = kind(key_of(spec.seed, name), trainer, self.corpus, self.head, self.state)
         self.players[name] = Player(model, max(1, round(spec.training.inner_steps * speed)))
 

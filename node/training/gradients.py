@@ -11,6 +11,7 @@ from node.reduce.layout import Vector
 from node.reduce.vectors import Ranged
 from node.training import shards
 from node.training.model import LanguageModel
+from node.training.row_gradients import RowGradients
 
 DAMPING = 0.01
 """Added to every eigenvalue before whitening, as a share of their mean."""
@@ -25,6 +26,7 @@ class GradientMeter:
     def __init__(self, model: LanguageModel, bf16: bool = False) -> None:
         self.model, self._bf16 = model, bf16
         self._dtype = torch.bfloat16 if bf16 else torch.float32
+        self._rows = RowGradients(model, (), bf16)
         self.release()
 
     def release(self) -> None:
@@ -61,59 +63,54 @@ class GradientMeter:
             for name, values in halfway.items():
                 parameters[name].data = values
 
-    def _gradients(self, band: Sequence[str], batch: Batch) -> Iterator[list[torch.Tensor]]:
-        """Row by row. The backward pass goes no further down than the band."""
-        parameters = [self.model.parameters[name] for name in band]
-        for row in range(len(batch)):
-            with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bf16):
-                loss = self.model.token_losses(batch[row : row + 1]).mean()
-            yield list(torch.autograd.grad(loss, parameters, materialize_grads=True))
-
     def study(self, band: Sequence[str], calibration: Batch, decoys: Batch) -> None:
         """The gradients' own second moments stand in for those of each matrix's two sides."""
+        self._rows = RowGradients(self.model, band, self._bf16)
         moments: dict[str, list[torch.Tensor]] = {}
-        for gradients in self._gradients(band, calibration):
-            for name, gradient in zip(band, gradients, strict=True):
-                gradient = gradient.nan_to_num(0, 0, 0).to(self._dtype)
-                found = [(gradient @ gradient.mT).float(), (gradient.mT @ gradient).float()]
+        for gradients in self._rows.of(calibration):
+            for name, stack in zip(band, gradients, strict=True):
+                stack = stack.nan_to_num(0, 0, 0).to(self._dtype)
+                found = [(each @ each.mT).float().sum(0) for each in (stack, stack.mT)]
                 moments[name] = list(map(torch.add, found, moments.get(name, [0.0, 0.0])))
         self._whiteners = {
             name: [_inverse_root(side).to(self._dtype) for side in sides]
             for name, sides in moments.items()
         }
-        for row, whitened in enumerate(self._whitened_gradients(decoys)):
+        row = 0
+        for whitened in self._whitened_gradients(decoys):
             for name, values in zip(band, whitened, strict=True):
                 if not row:
-                    self._decoys[name] = values.new_empty(len(decoys), len(values))
-                self._decoys[name][row] = values
+                    self._decoys[name] = values.new_empty(len(decoys), values.shape[1])
+                self._decoys[name][row : row + len(values)] = values
+            row += len(whitened[0])
 
     def _whitened_gradients(self, batch: Batch) -> Iterator[list[torch.Tensor]]:
         """Each is scaled to length one, so that a few odd sequences cannot sway a mean score."""
-        for gradients in self._gradients(list(self._whiteners), batch):
+        for gradients in self._rows.of(batch):
             yield [
-                _unit((left @ gradient.to(self._dtype) @ right).float()).to(self._dtype)
-                for gradient, (left, right) in zip(gradients, self._whiteners.values(), strict=True)
+                _unit_rows((left @ stack.to(self._dtype) @ right).float()).to(self._dtype)
+                for stack, (left, right) in zip(gradients, self._whiteners.values(), strict=True)
             ]
 
     def scores(self, assigned: Batch, directions: Sequence[Ranged]) -> NDArray[np.float64]:
         columns = [
-            torch.stack([_unit(self._upload(name, each)) for each in directions], 1).to(self._dtype)
+            _unit_rows(torch.stack([self._upload(name, d) for d in directions])).to(self._dtype).T
             for name in self._decoys
         ]
 
-        def score(rows: Iterable[torch.Tensor]) -> torch.Tensor:
-            pairs = zip(rows, columns, strict=True)
-            products = (each.view(-1, len(column)) @ column for each, column in pairs)
+        def score(stacks: Iterable[torch.Tensor]) -> torch.Tensor:
+            products = (stack @ column for stack, column in zip(stacks, columns, strict=True))
             return torch.stack([each.to(self.model.device) for each in products], dim=1)
 
         found = [*map(score, self._whitened_gradients(assigned)), score(self._decoys.values())]
         return np.asarray(torch.cat(found).double().cpu())
 
 
-def _unit(values: torch.Tensor) -> torch.Tensor:
-    """Flattened, with length one unless all are zero. Tiny values must not underflow on the way."""
-    values = values.flatten() / values.abs().max().clamp(min=1e-37)
-    unit: torch.Tensor = values / values.norm().clamp(min=1)
+def _unit_rows(stack: torch.Tensor) -> torch.Tensor:
+    """Each flattened, with length one unless it is all zeros. Tiny values must not underflow."""
+    rows = stack.flatten(1)
+    rows = rows / rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-37)
+    unit: torch.Tensor = rows / rows.norm(dim=1, keepdim=True).clamp(min=1)
     return unit
 
 
