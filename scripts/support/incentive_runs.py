@@ -1,0 +1,131 @@
+"""The runs behind scripts/bench-incentives: real training and the real judge, in one process."""
+
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from node.chain.keys import Key
+from node.daemon.startup import keep_freed_memory
+from node.devnet import reference
+from node.devnet.cheats import CHEATS
+from node.devnet.rehearsal import Rehearsal
+from node.protocol.record import Head
+from node.training.devices import has_bf16
+
+Json = dict[str, Any]
+STEPS = 15
+FULL = ["honest-0", "honest-1", "honest-2", "honest-3"]
+THIRDS = ["slow", "split-0", "split-1", "split-2"]
+NO_WORK = ["noise", "copier", "replay", "wrong-data", "head-only", "flipped"]
+SOME_WORK = ["lazy", "truncated", "strided", "thinned", "rider", "coaster", "overfit"]
+SOME_WORK += ["scaled", "shaper"]
+MIXES = [
+    ["replay", "overfit", "lazy", "head-only"],
+    ["noise", "flipped", "rider", "shaper"],
+    ["wrong-data", "copier", "scaled", "strided"],
+]
+WIDER = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
+MODELS: dict[str, Json] = {
+    "reference": {},
+    "wider": {"model": {"config": reference.MODEL | WIDER}, "training": {"learning_rate": 3e-3}},
+    "smollm2": {
+        "model": {"config": None, "pretrained": "HuggingFaceTB/SmolLM2-135M"},
+        "data": {"sequence_length": 32, "held_out": 16},
+        "training": {"optimizer": "adamw", "learning_rate": 5e-5, "warmup_steps": 0},
+        "exchange": {"piece_size": 1 << 20},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """What one run of the benchmark is made of."""
+
+    data: Path
+    seed: int
+    codec: str
+    sequences: int
+    steps: int
+    samples: int
+    rounds: int
+    miners: int
+    model: str
+    warm_up: int
+    mix: int
+
+    def rehearsal(self, sequences: int, steps: int) -> Rehearsal:
+        torch.set_num_threads(1)
+        keep_freed_memory()
+        changes = {
+            "data": {"include": ["*.txt"]},
+            "training": {"batch_size": sequences // steps, "inner_steps": steps},
+            "exchange": {"codec": self.codec},
+            "scoring": {"samples": self.samples},
+        }
+        validators = [Key.from_phrase("validator").hotkey]
+        changes = reference.amended(changes, MODELS[self.model])
+        recipe = reference.recipe(self.data, validators, 30, self.seed, **changes)
+        with tempfile.TemporaryDirectory() as folder:
+            game = Rehearsal(recipe, Path(folder), bf16=has_bf16(torch.device("cpu")))
+        # At these lengths, it is the quicker on a CPU.
+        game.model.module.set_attn_implementation("eager")
+        return game
+
+
+def play(game: Rehearsal) -> Json:
+    for player in game.players.values():
+        player.model.trainer.micro_batch = 16
+    record = game.play()
+    print(f"round {record.round}: loss {record.loss / 1e6:.4f}", file=sys.stderr, flush=True)
+    entries = zip(game.players, record.entries, strict=True)
+    miners = {name: entry.model_dump(mode="json") for name, entry in entries}
+    return {"loss": record.loss / 1e6, "outcome": record.outcome, "miners": miners}
+
+
+def pay(case: Case) -> Json:
+    """The honest four start alone. After the warm-up, everyone else joins under a new hotkey."""
+    game = case.rehearsal(case.sequences, case.steps)
+    for name in FULL:
+        game.join(name)
+    warm_up = [play(game) for _ in range(case.warm_up)]
+    for name in THIRDS:
+        game.join(name, speed=1 / 3)
+    for name in NO_WORK + SOME_WORK:
+        game.join(name, CHEATS[name])
+    return {"before": warm_up, "played": [play(game) for _ in range(case.rounds)]}
+
+
+def loss(case: Case) -> Json:
+    """The honest four, with one mix of cheats. Mix 0 has none."""
+    game = case.rehearsal(case.sequences, case.steps)
+    for name in FULL:
+        game.join(name)
+    for name in MIXES[case.mix - 1] if case.mix else ():
+        game.join(name, CHEATS[name])
+    return {"played": [play(game) for _ in range(case.rounds)]}
+
+
+def power(case: Case) -> Json:
+    """Honest miners go from small rounds to large ones, keeping optimizers and error feedback."""
+    game = case.rehearsal(4 * STEPS, STEPS)
+    for name in FULL[: case.miners]:
+        game.join(name)
+    for _ in range(case.warm_up):
+        play(game)
+
+    # The learning rate stays where the warm-up has left it.
+    old = game.run.spec.training
+    rate = old.rate(case.warm_up * STEPS, game.run.spec.rounds)
+    changes = {"batch_size": case.sequences // case.steps, "inner_steps": case.steps}
+    changes |= {"learning_rate": rate, "warmup_steps": 0, "final_fraction": 1}
+    spec = game.run.spec.model_copy(update={"training": old.model_copy(update=changes)})
+    game.run = replace(game.run, spec=spec)
+    game.head = Head(game.run, game.head.record)
+    for name, player in game.players.items():
+        player.model.run, player.model.head = game.run, game.head
+        game.players[name] = replace(player, steps=case.steps)
+    return {"played": [play(game) for _ in range(case.rounds)]}
