@@ -80,7 +80,7 @@ class GradientMeter:
         for whitened in self._whitened_gradients(decoys):
             for name, values in zip(band, whitened, strict=True):
                 if not row:
-                    self._decoys[name] = values.new_empty(len(decoys), values.shape[1])
+                    self._decoys[name] = values.new_empty(2 * len(decoys), values.shape[1])
                 self._decoys[name][row : row + len(values)] = values
             row += len(whitened[0])
 
@@ -103,7 +103,7 @@ class GradientMeter:
             return torch.stack([each.to(self.model.device) for each in products], dim=1)
 
         found = [*map(score, self._whitened_gradients(assigned)), score(self._decoys.values())]
-        return np.asarray(torch.cat(found).double().cpu())
+        return np.asarray(torch.cat(found).unflatten(0, (-1, 2)).double().cpu())
 
 
 def _unit_rows(stack: torch.Tensor) -> torch.Tensor:

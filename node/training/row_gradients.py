@@ -1,4 +1,4 @@
-"""The gradient of each row's own loss, for a few of a model's parameters."""
+"""The gradients of each row's two halves, for a few of a model's parameters."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -9,14 +9,16 @@ from node.data.corpus import Batch
 from node.training.model import LanguageModel
 
 TOKENS_PER_PASS = 1024
+Stacks = list[torch.Tensor]
+"""For each parameter, its gradients: of one row's two halves, then of the next row's, and so on."""
 
 
 class RowGradients:
     """The backward pass goes no further down than the lowest of the named parameters.
 
-    If they are all weights of plain linear layers, several short rows share a pass, and a row's
-    gradient is put together from the layer's inputs and its outputs' gradients. Any other
-    architecture takes one pass for each row.
+    If they are all weights of plain linear layers, one pass serves both halves and several short
+    rows: a gradient is put together from the layer's inputs and its outputs' gradients at those
+    positions. Any other architecture takes one backward pass for each half of each row.
     """
 
     def __init__(self, model: LanguageModel, names: Sequence[str], bf16: bool) -> None:
@@ -26,24 +28,31 @@ class RowGradients:
         self._layers = [linear[id(p)] for p in self._parameters if id(p) in linear]
         self._shares_passes = len(self._layers) == len(self._parameters)
 
-    def of(self, batch: Batch) -> Iterator[list[torch.Tensor]]:
-        """For one stretch of rows after another, each parameter's gradients, stacked by row."""
+    def of(self, batch: Batch) -> Iterator[Stacks]:
+        """For one stretch of rows after another."""
         rows = max(1, TOKENS_PER_PASS // (batch.shape[1] - 1))
         for start in range(0, len(batch), rows):
             part = batch[start : start + rows]
-            if self._shares_passes and len(part) > 1 and (found := self._in_one_pass(part)):
+            if self._shares_passes and (found := self._in_one_pass(part)):
                 yield found
             else:
-                for row in range(len(part)):
-                    loss = self._loss(part[row : row + 1])
-                    gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-                    yield [gradient[None] for gradient in gradients]
+                yield from (self._half_by_half(row[None]) for row in part)
 
-    def _loss(self, batch: Batch) -> torch.Tensor:
+    def _losses(self, batch: Batch) -> torch.Tensor:
         with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._bf16):
-            return self._model.token_losses(batch).mean(dim=1).sum()
+            return self._model.token_losses(batch)
 
-    def _in_one_pass(self, batch: Batch) -> list[torch.Tensor] | None:
+    def _half_by_half(self, row: Batch) -> Stacks:
+        losses = self._losses(row)
+        halves = [
+            torch.autograd.grad(
+                (losses * half).sum(), self._parameters, retain_graph=True, materialize_grads=True
+            )
+            for half in _halves(losses)
+        ]
+        return [torch.stack(pair) for pair in zip(*halves, strict=True)]
+
+    def _in_one_pass(self, batch: Batch) -> Stacks | None:
         """None unless each layer is called exactly once, with every token in its place."""
         calls: dict[torch.nn.Module, list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
@@ -53,11 +62,24 @@ class RowGradients:
         with ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_hook(note))
-            loss = self._loss(batch)
+            losses = self._losses(batch)
         shapes = [[x.shape[:-1] for x, _ in calls.get(layer, [])] for layer in self._layers]
-        if any(shape != [batch[:, 1:].shape] for shape in shapes):
+        if any(shape != [losses.shape] for shape in shapes):
             self._shares_passes = False
             return None
         inputs, outputs = zip(*(calls[layer][0] for layer in self._layers), strict=True)
-        slopes = torch.autograd.grad(loss, outputs, materialize_grads=True)
-        return [slope.mT @ x.to(slope.dtype) for slope, x in zip(slopes, inputs, strict=True)]
+        slopes = torch.autograd.grad(losses.sum(), outputs, materialize_grads=True)
+        halves = _halves(losses).movedim(0, 1)[..., None]
+        return [
+            ((slope[:, None] * halves.to(slope.device)).mT @ x.to(slope.dtype)[:, None]).flatten(
+                0, 1
+            )
+            for slope, x in zip(slopes, inputs, strict=True)
+        ]
+
+
+def _halves(losses: torch.Tensor) -> torch.Tensor:
+    """Two masks: of the positions up to the middle of those that have a loss, and of the rest."""
+    counts = (losses != 0).cumsum(dim=1)
+    early = 2 * counts <= counts[:, -1:]
+    return torch.stack([early, ~early])

@@ -56,7 +56,7 @@ class Flat:
         self._decoys = len(decoys)
 
     def scores(self, assigned, directions):
-        return np.zeros((len(assigned) + self._decoys, 1, len(directions)))
+        return np.zeros((len(assigned) + self._decoys, 2, 1, len(directions)))
 
     def load(self, weights, halfway):
         pass

@@ -82,7 +82,8 @@ class Bigram:
         chances = np.exp(_log_probabilities(self._halfway))[..., None]
         by_pair = (chances * tables).sum(axis=1, keepdims=True) - tables
         by_position = by_pair[batch[:, :-1], batch[:, 1:]]
-        return np.asarray(by_position.mean(axis=1, keepdims=True), np.float64)
+        halves = [half.mean(axis=1, keepdims=True) for half in np.array_split(by_position, 2, 1)]
+        return np.stack(halves, axis=1, dtype=np.float64)
 
     def release(self) -> None:
         pass

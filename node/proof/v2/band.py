@@ -8,7 +8,7 @@ from node.reduce.layout import Layout, layer_of
 LEAST_PARAMETERS = 1 << 22
 """A small model, or a set of adapters, is cheap enough to look at in full."""
 MOST_KEPT_VALUES = 3 << 31
-"""Every decoy's gradients in the band are kept on the device: in bf16, at most 13 GB."""
+"""The gradients of both halves of every decoy are kept on the device: in bf16, at most 13 GB."""
 
 
 def draw_band(layout: Layout, decoys: int, seed: str) -> list[str]:
@@ -28,7 +28,7 @@ def draw_band(layout: Layout, decoys: int, seed: str) -> list[str]:
 
     order = sorted(layered or sizes, key=place)
     one_layer = sum(sizes[name] for name in order) // len(layers)
-    room = min(max(one_layer, LEAST_PARAMETERS), MOST_KEPT_VALUES // decoys)
+    room = min(max(one_layer, LEAST_PARAMETERS), MOST_KEPT_VALUES // (2 * decoys))
     band, used = order[:1], sum(sizes[name] for name in order[:1])
     for name in order[1:]:
         if (used := used + sizes[name]) > room:

@@ -12,7 +12,7 @@ from node.reduce.layout import Vector
 from node.reduce.vectors import Ranged
 
 Scores = NDArray[np.float64]
-"""By sequence, matrix and direction."""
+"""By sequence, half of the sequence, matrix and direction."""
 
 
 class WorkMeter(LossMeter, Protocol):

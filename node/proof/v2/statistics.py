@@ -30,13 +30,15 @@ def test_work(scores: Scores, assigned: Clusters, decoys: Clusters) -> WorkTest:
     scores = np.nan_to_num(scores, nan=0.0, posinf=0.0, neginf=0.0)
 
     # Nothing in this one depends on which rows are assigned, so its rate of false passes is exact.
-    blind = _own_part(scores, scores - scores.mean(axis=0))[:, None]
+    blind = _own_parts(scores, scores - scores.mean(axis=0)).sum(axis=0)[:, None]
     (rank,), rank_error = rank_test(blind[:count], blind[count:])
 
     # Here each group is centred apart, or a large effect would count towards its own noise.
     groups = np.split(scores, [count])
-    own = _own_part(scores, np.concatenate([group - group.mean(axis=0) for group in groups]))
-    ours, theirs = np.split(own, [count])
+    halves = _own_parts(scores, np.concatenate([group - group.mean(axis=0) for group in groups]))
+    # A row counts by its weaker half, so training on a part of each sequence shows little work.
+    weaker = (halves - halves[:, count:].mean(axis=1, keepdims=True)).min(axis=0)
+    ours, theirs = np.split(weaker, [count])
     if not (spread := float(theirs.std())) or not rank_error:
         return WorkTest(deviations=0, effect=0, effect_error=figure(sqrt(1 / count)))
     effect = float(ours.mean() - theirs.mean()) / spread
@@ -50,9 +52,18 @@ def test_work(scores: Scores, assigned: Clusters, decoys: Clusters) -> WorkTest:
     )
 
 
-def _own_part(scores: Scores, centred: Scores) -> Values:
+def _own_parts(scores: Scores, centred: Scores) -> Values:
+    """By half and row. Both halves are scaled to the same noise."""
+    halves = []
+    for half in (0, 1):
+        own, noise = _own_part(scores[:, half], centred[:, half])
+        halves.append(own / (noise.std() or 1))
+    return np.array(halves)
+
+
+def _own_part(scores: Values, centred: Values) -> tuple[Values, Values]:
     """Each row's score without the drift, summed over matrices that all count alike."""
-    total = np.zeros(len(scores))
+    total, noise = np.zeros((2, len(scores)))
     for matrix in range(scores.shape[1]):
         drift = centred[:, matrix, 1:]
         sizes = np.maximum(drift.std(axis=0), 1e-300)
@@ -62,7 +73,8 @@ def _own_part(scores: Scores, centred: Scores) -> Values:
         weights = np.concatenate([[1.0], -REMOVED * slopes])
         if spread := float((centred[:, matrix] @ weights).std()):
             total += scores[:, matrix] @ weights / spread
-    return total
+            noise += centred[:, matrix] @ weights / spread
+    return total, noise
 
 
 def _cluster_inflation(decoy_scores: Values, assigned: Clusters, decoys: Clusters) -> float:
