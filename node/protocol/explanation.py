@@ -143,6 +143,8 @@ def _evidence(record: Record, entry: Entry) -> str:
     if parts:
         parts.append(f"confidence {verdict.confidence / MICRO:.1f} (proven at {PROVEN:g})")
     parts.append(f"gain on decoys {probe.gain / MICRO:+.4f} ± {probe.gain_error / MICRO:.4f}")
+    if isinstance(probe, v2.Probe):
+        parts.append(f"curvature {probe.curvature / MICRO:.4f}")
     parts.append(
         f"norm {entry.finding.norm / NORM_UNIT:.3g} (typical {record.norm / NORM_UNIT:.3g})"
     )

@@ -8,23 +8,22 @@ that test:
 - Gradients are whitened, so that the few directions in which all of them are large count less.
 - Gradients are taken half-way along the mean update, near where the miners took theirs.
 
-The test of harm is apart from that: whether a small step along the update raises the decoys' loss.
+The test of harm, in `harm.py`, is apart from that.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from math import sqrt
 
 import numpy as np
 
-from node.data.corpus import Batch, Sample, SampledCorpus, Stream
-from node.data.masks import target_share
+from node.data.corpus import Sample, SampledCorpus, Stream
 from node.proof.inputs import RoundInputs
-from node.proof.losses import MAX_LOSS, held_out_losses, mean_loss
+from node.proof.losses import held_out_losses, mean_loss
 from node.proof.v2.band import draw_band
+from node.proof.v2.harm import HarmTest
 from node.proof.v2.meter import WorkMeter
-from node.proof.v2.statistics import Values, figure, test_work
+from node.proof.v2.statistics import test_work
 from node.protocol.record import Finding
 from node.protocol.rules import Trial
 from node.protocol.units import MICRO
@@ -37,11 +36,6 @@ from node.reduce.vectors import Computed, Ranged
 
 DECOYS_PER_SAMPLE = 2
 """The decoys' passes serve every update of a round, so they can be many."""
-HARM_STEP = 0.25
-"""The step of the test of harm, as a share of the clipped update."""
-HARM_TOKENS, LEAST_HARM_ROWS = 8192, 8
-"""Its sample is small, since it subtracts two losses and so must run in fp32."""
-LEAST_GAIN_ERROR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -108,8 +102,7 @@ class Prober:
                 weights, Computed(len(weights), lambda w: weights[w] - reference.mean[w] * half)
             )
             decoys = self._corpus.draw(DECOYS_PER_SAMPLE * samples, "decoys", seed)
-            harm_rows = decoys.batch[: max(LEAST_HARM_ROWS, HARM_TOKENS // decoys.batch.shape[1])]
-            before = self._mean_losses(None, 0, harm_rows)
+            harm_test = HarmTest(meter, decoys.batch)
             if tests_work:
                 # Whitening by the decoys themselves would set them apart from the assigned rows.
                 calibration = self._corpus.draw(samples, "calibration", seed).batch
@@ -122,10 +115,7 @@ class Prober:
                     if following:
                         ahead = fetching.submit(self._assigned, inputs, following)
                     work = self._test_work(state, reference, finding, update, assigned, decoys)
-                kept = min(1.0, reference.ceiling / finding.norm)
-                gains = before - self._mean_losses(update, HARM_STEP * kept, harm_rows)
-                error = max(float(gains.std()) / sqrt(len(gains)), LEAST_GAIN_ERROR)
-                yield Probe(work=work, gain=figure(float(gains.mean())), gain_error=figure(error))
+                yield harm_test.probe(update, min(1.0, reference.ceiling / finding.norm), work)
         finally:
             fetching.shutdown(wait=False, cancel_futures=True)
             meter.release()
@@ -156,11 +146,6 @@ class Prober:
             directions.append(Computed(len(update), lambda w: reference.mean[w] - update[w] * own))
         scores = self._meter.scores(assigned.batch, directions)
         return test_work(scores, assigned.clusters, decoys.clusters)
-
-    def _mean_losses(self, step: Ranged | None, scale: float, batch: Batch) -> Values:
-        losses = self._meter.losses_after(step, scale, batch).astype(np.float64)
-        means: Values = np.fmin(losses, MAX_LOSS).mean(axis=1) / target_share(batch)
-        return means
 
     def trial(self, inputs: RoundInputs, after: State) -> Trial:
         """The held-out loss draws the curve. A sample that nobody could train on decides."""

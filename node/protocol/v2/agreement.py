@@ -34,7 +34,11 @@ def check_findings(theirs: Sequence[Finding], ours: Sequence[Finding]) -> None:
 
 def _gaps(uid: int, their: Probe, our: Probe) -> list[float]:
     """How far each of their figures is from ours, in standard errors."""
-    gaps, ratios = [(their.gain - our.gain) / our.gain_error], [their.gain_error / our.gain_error]
+    gaps = [
+        (their.gain - our.gain) / our.gain_error,
+        (their.curvature - our.curvature) / our.curvature_error,
+    ]
+    ratios = [their.gain_error / our.gain_error, their.curvature_error / our.curvature_error]
     if their.work and our.work:
         gaps.append((their.work.deviations - our.work.deviations) / MICRO)
         gaps.append((their.work.effect - our.work.effect) / our.work.effect_error)

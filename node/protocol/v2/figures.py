@@ -31,6 +31,9 @@ class Probe(Model):
     gain: _Figure
     """How far a small step along the update lowers the loss of decoys, in millionths of a nat."""
     gain_error: _Error
+    curvature: _Figure
+    """By how much the whole step lowers their loss less than the slope promises, in those units."""
+    curvature_error: _Error
 
 
 class Account(Model):

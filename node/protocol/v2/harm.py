@@ -1,6 +1,7 @@
 """What a step along an update does to the loss of data that it was not assigned."""
 
 from collections.abc import Sequence
+from math import sqrt
 
 from node.protocol.spec import ScoringSpec
 from node.protocol.units import MICRO
@@ -36,3 +37,16 @@ def helpfulness(probe: Probe, usual: int) -> float:
         return 1.0
     share = min(max((probe.gain + 2 * probe.gain_error) / (0.8 * usual), 0.25), 1.0)
     return share * share
+
+
+def most_curvature(scoring: ScoringSpec, probes: Sequence[tuple[Probe, int]]) -> float:
+    """Clipping by norm treats all weights alike. This ceiling goes by their effect on the loss."""
+    highs = [(probe.curvature + probe.curvature_error, tokens) for probe, tokens in probes]
+    usual = max(0, weighted_quantile(highs, 1, 2) or 0)
+    return scoring.clip_ratio * scoring.clip_ratio * usual + scoring.harm_margin * MICRO
+
+
+def restraint(probe: Probe, most: float) -> float:
+    """What an update is scaled by, so that it overshoots little more than the usual one does."""
+    curvature = probe.curvature - CLEARLY * probe.curvature_error
+    return sqrt(most / curvature) if curvature > most else 1.0

@@ -50,6 +50,7 @@ class _Ruling:
     standing: Standing
     weight: int = 0
     """In the aggregate, in tokens."""
+    restraint: float = 1.0
     estimate: int = 0
     confidence: int = 0
     credit: int = 0
@@ -77,9 +78,14 @@ def give_verdicts(
     }
     proven = {key: case for key, case in cases.items() if case.proven and not case.harmful}
     full = credit.full_work([case.claim for case in proven.values() if case.claim])
-    usual_gain = harm.usual_gain([(c.probe, c.tokens) for c in (proven or cases).values()])
+    peers = [(case.probe, case.tokens) for case in (proven or cases).values()]
+    usual_gain, most_curvature = harm.usual_gain(peers), harm.most_curvature(spec.scoring, peers)
     rulings = {
-        key: replace(_rule(case, full, usual_gain), claimed=case.tokens)
+        key: replace(
+            _rule(case, full, usual_gain),
+            restraint=harm.restraint(case.probe, most_curvature),
+            claimed=case.tokens,
+        )
         for key, case in cases.items()
     }
 
@@ -140,15 +146,15 @@ def _rule(case: _Case, full: FullWork | None, usual_gain: int) -> _Ruling:
     if case.harmful or refuted:
         forfeited = case.standing.model_copy(update={"account": Account(), "refuted": True})
         reason = Reason.HARMFUL if case.harmful else Reason.UNPROVEN
-        return _Ruling(reason, forfeited, 0, estimate, confidence)
+        return _Ruling(reason, forfeited, estimate=estimate, confidence=confidence)
     left_out = case.standing.refuted and not case.proven
     standing = case.standing.model_copy(update={"account": account, "refuted": left_out})
     if left_out:
-        return _Ruling(Reason.PROBATION, standing, 0, estimate, confidence)
+        return _Ruling(Reason.PROBATION, standing, estimate=estimate, confidence=confidence)
     helpfulness = 1.0 if case.trusted else harm.helpfulness(case.probe, usual_gain)
     weight = max(1, ceil(case.tokens * doubted * helpfulness))
     reason = Reason.ACCEPTED if case.proven else Reason.GRACE
-    return _Ruling(reason, standing, weight, estimate, confidence)
+    return _Ruling(reason, standing, weight, estimate=estimate, confidence=confidence)
 
 
 def _pay(case: _Case, ruling: _Ruling, odds: float) -> _Ruling:
@@ -162,10 +168,10 @@ def _pay(case: _Case, ruling: _Ruling, odds: float) -> _Ruling:
 
 
 def _verdict(finding: Finding, ruling: _Ruling, total_weight: int, ceiling: int) -> Verdict:
-    """An update longer than `ceiling` is scaled down to it."""
+    """An update longer than `ceiling` is scaled down to it, and then by its restraint."""
     reason, factor = ruling.reason, 0
     if ruling.weight:
-        kept = min(ceiling, finding.norm)
+        kept = ceil(min(ceiling, finding.norm) * ruling.restraint)
         factor = FACTOR_UNIT * ruling.weight * kept // (total_weight * finding.norm)
         if kept < finding.norm and reason is Reason.ACCEPTED:
             reason = Reason.CLIPPED

@@ -1,0 +1,51 @@
+"""The test of harm: what steps along an update do to the loss of data that it was not assigned."""
+
+from math import sqrt
+
+import numpy as np
+
+from node.data.corpus import Batch
+from node.proof.losses import MAX_LOSS
+from node.proof.v2.meter import WorkMeter
+from node.proof.v2.statistics import Values, figure
+from node.protocol.v2.figures import Probe, WorkTest
+from node.reduce.vectors import Ranged
+
+SMALL_STEP = 0.25
+"""As a share of the clipped update. An honest update's noise may undo the whole step's gain."""
+TOKENS, LEAST_ROWS = 4096, 4
+"""The sample is small, since losses are subtracted here and so must be taken in fp32."""
+LEAST_STRETCHES = 16
+"""A few long rows are cut into this many stretches, whose scatter gives the standard errors."""
+LEAST_ERROR = 1e-4
+
+
+class HarmTest:
+    """One round's sample, and its loss before any step. The meter holds the round's weights."""
+
+    def __init__(self, meter: WorkMeter, decoys: Batch) -> None:
+        self._meter = meter
+        self._rows = decoys[: max(LEAST_ROWS, TOKENS // (decoys.shape[1] - 1))]
+        self._before = self._losses(None, 0)
+
+    def probe(self, update: Ranged, kept: float, work: WorkTest | None) -> Probe:
+        """`kept` is the share of the update that clipping leaves."""
+        small, whole = (self._before - self._losses(update, kept * s) for s in (SMALL_STEP, 1))
+        # A step s gains about slope * s - curvature * s * s.
+        curvatures = (small / SMALL_STEP - whole) / (1 - SMALL_STEP)
+        return Probe(
+            work=work,
+            gain=figure(float(small.mean())),
+            gain_error=_error(small),
+            curvature=figure(float(curvatures.mean())),
+            curvature_error=_error(curvatures),
+        )
+
+    def _losses(self, step: Ranged | None, scale: float) -> Values:
+        losses = self._meter.losses_after(step, scale, self._rows).astype(np.float64)
+        stretches = np.array_split(np.fmin(losses, MAX_LOSS), -(-LEAST_STRETCHES // len(losses)), 1)
+        return np.concatenate([stretch.mean(axis=1) for stretch in stretches])
+
+
+def _error(values: Values) -> int:
+    return figure(max(float(values.std()) / sqrt(len(values)), LEAST_ERROR))
