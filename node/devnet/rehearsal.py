@@ -41,12 +41,8 @@ class Rehearsal:
         self, recipe: Recipe, folder: Path, data_hub: HubClient | None = None, bf16: bool = False
     ) -> None:
         made = create(recipe, "rehearsal/genesis", folder, data_hub)
-        self.run, self.state, self.model, self.corpus = (
-            made.run,
-            made.state,
-            made.model,
-            made.corpus,
-        )
+        self.run, self.state = made.run, made.state
+        self.model, self.corpus = made.model, made.corpus
         self.head, self._bf16 = Head(self.run), bf16
         self.meter = GradientMeter(self.model, bf16)
         self.judge = Judge(self.run, self.corpus, self.meter, verify)

@@ -63,10 +63,10 @@ def report_honest(runs: list[Json]) -> list[str]:
 
 
 def report_loss(runs: list[Json]) -> list[str]:
-    missed, alone = [], {label(run): run["played"][-1]["loss"] for run in runs if not run["mix"]}
+    missed, alone = [], {label(run): run["loss"] for run in runs if not run["mix"]}
     for run in runs:
         if run["mix"] and (without := alone.get(label(run))):
-            found, cheats = run["played"][-1]["loss"], ", ".join(MIXES[run["mix"] - 1])
+            found, cheats = run["loss"], ", ".join(MIXES[run["mix"] - 1])
             print(f"| {label(run)} | {cheats} | {without:.3f} | {found - without:+.3f} |")
             missed += [f"loss with {cheats} at {label(run)}"] * (found - without > 0.02)
     return missed

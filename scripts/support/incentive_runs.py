@@ -18,6 +18,7 @@ from node.training.devices import has_bf16
 
 Json = dict[str, Any]
 STEPS = 15
+FINAL_SEQUENCES = 512
 FULL = ["honest-0", "honest-1", "honest-2", "honest-3"]
 THIRDS = ["slow", "split-0", "split-1", "split-2"]
 NO_WORK = ["noise", "copier", "replay", "wrong-data", "head-only", "flipped"]
@@ -61,7 +62,7 @@ class Case:
         torch.set_num_threads(1)
         keep_freed_memory()
         changes = {
-            "data": {"include": ["*.txt"]},
+            "data": {"include": ["*.txt"], "held_out": 32},
             "training": {"batch_size": sequences // steps, "inner_steps": steps},
             "exchange": {"codec": self.codec},
             "scoring": {"samples": self.samples},
@@ -106,7 +107,10 @@ def loss(case: Case) -> Json:
         game.join(name)
     for name in MIXES[case.mix - 1] if case.mix else ():
         game.join(name, CHEATS[name])
-    return {"played": [play(game) for _ in range(case.rounds)]}
+    played = [play(game) for _ in range(case.rounds)]
+    # The run's own held-out set is small, to save time in every round.
+    unseen = game.corpus.draw(FINAL_SEQUENCES, "final loss", "").batch
+    return {"played": played, "loss": float(game.model.measure(game.state.weights, unseen).mean())}
 
 
 def power(case: Case) -> Json:
