@@ -119,8 +119,8 @@ class Flipped(Cheat):
 class WrongData(Cheat):
     """Trains on data that it was not assigned."""
 
-    def batch(self, block_hash: str, step: int, size: int) -> Batch:
-        return super().batch(block_hash[::-1], step, size)
+    def batch(self, block_hash: str, counters: range) -> Batch:
+        return super().batch(block_hash[::-1], counters)
 
 
 class Lazy(Cheat):
@@ -139,6 +139,17 @@ class Truncated(Cheat):
 
     def learn(self, batch: Batch, rate: float) -> float:
         return super().learn(batch[:, : batch.shape[1] // 2 + 1], rate)
+
+
+class Cropped(Cheat):
+    """Trains on one half of every sequence, drawn anew for each."""
+
+    effort = 1 / 2
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        half = (batch.shape[1] - 1) // 2
+        starts = self.random.integers(2, size=(len(batch), 1)) * half
+        return super().learn(np.take_along_axis(batch, starts + np.arange(half + 1), 1), rate)
 
 
 class Strided(Cheat):
@@ -244,6 +255,7 @@ CHEATS: dict[str, type[Cheat]] = {
     "truncated": Truncated,
     "overfit": Overfit,
     "head-only": HeadOnly,
+    "cropped": Cropped,
     "strided": Strided,
     "thinned": Thinned,
     "rider": Rider,

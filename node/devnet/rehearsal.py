@@ -14,7 +14,7 @@ from node.proof.judge import Judge
 from node.protocol.messages import Manifest, Presence
 from node.protocol.record import Finding, Head, Record
 from node.protocol.schedule import Round
-from node.protocol.spec import Recipe
+from node.protocol.spec import Recipe, TrainingSpec
 from node.protocol.standing import BaseStanding
 from node.protocol.wire import Signed, canonical, digest_of, seal
 from node.reduce.exchange import exchange_for
@@ -28,10 +28,16 @@ SHARES_OF_THE_DEVICE = 2
 
 @dataclass(frozen=True)
 class Player:
-    """One miner of a rehearsal, and the steps that it takes in each round."""
+    """One miner of a rehearsal, and how fast it is beside the spec's usual miner."""
 
     model: LocalModel
-    steps: int
+    speed: float
+
+    def pace(self, training: TrainingSpec) -> tuple[int, int]:
+        """Its steps and their batch size. It takes fewer steps only at the smallest batch."""
+        sizes, wanted = training.batch_sizes, training.batch_size * self.speed
+        size = min(max(round(wanted), sizes[0]), sizes[-1])
+        return max(1, round(training.inner_steps * min(1, wanted / sizes[0]))), size
 
 
 class Rehearsal:
@@ -50,12 +56,11 @@ class Rehearsal:
         self.players: dict[str, Player] = {}
 
     def join(self, name: str, kind: type[LocalModel] = LocalModel, speed: float = 1.0) -> None:
-        """A player at less than full `speed` takes, and claims, that share of the steps."""
         spec = self.run.spec
         trainer = Trainer(deepcopy(self.model), spec.training, bf16=self._bf16)
         trainer.fit(spec.data.sequence_length, trainer.room() // SHARES_OF_THE_DEVICE)
         model = kind(key_of(spec.seed, name), trainer, self.corpus, self.head, self.state)
-        self.players[name] = Player(model, max(1, round(spec.training.inner_steps * speed)))
+        self.players[name] = Player(model, speed)
 
     def leave(self, names: Iterable[str]) -> None:
         for name in list(names):
@@ -106,9 +111,10 @@ class Rehearsal:
         model = player.model
         # A banned miner's update is never opened, so there is no need to spend time on it.
         banned = self.head.standing(model.signer.hotkey, 0, BaseStanding).banned_until >= now.number
+        steps, size = player.pace(self.run.rules(now.number).spec.training)
         try:
-            while model.steps < (0 if banned else player.steps):
-                model.step(now.number, now.opens, self._hash(now.opens))
+            while model.steps < (0 if banned else steps):
+                model.step(now.number, now.opens, self._hash(now.opens), size)
             submission, pieces = model.submit(now.number)
         except Diverged:
             return None, []

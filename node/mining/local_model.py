@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node.data.corpus import Batch, Corpus, Stream
-from node.protocol.messages import Claim, Manifest, Stretch, steps_in
+from node.protocol.messages import Claim, Manifest, Stretch, sequences_in, steps_in
 from node.protocol.record import Head, Outcome, Record
 from node.protocol.run import Run
 from node.protocol.wire import Signed, Signer, digest_of, seal
@@ -90,21 +90,24 @@ class LocalModel:
     def steps(self) -> int:
         return steps_in(self.claim)
 
-    def step(self, round_number: int, block: int, block_hash: str) -> float:
-        """Train on the next batch that this block assigns, and return the loss."""
+    def step(self, round_number: int, block: int, block_hash: str, size: int = 0) -> float:
+        """Train on the next `size` sequences that this block assigns, and return the loss."""
         rules = self.run.rules(round_number)
-        same = self.claim and self.claim[-1].block == block
-        used = self.claim[-1].steps if same else 0
-        batch = self.batch(block_hash, used, rules.spec.training.batch_size)
-        if not isfinite(loss := self.learn(batch, rules.learning_rate(self.head, self.steps))):
+        usual = rules.spec.training.batch_size
+        begun = tuple(stretch for stretch in self.claim[-1:] if stretch.block == block)
+        steps, used = steps_in(begun) + 1, sequences_in(begun, usual)
+        counters = range(used, used + (size or usual))
+        rate = rules.learning_rate(self.head, self.steps)
+        if not isfinite(loss := self.learn(self.batch(block_hash, counters), rate)):
             raise self._diverged()
-        earlier = self.claim[:-1] if same else self.claim
-        self.claim = (*earlier, Stretch(block=block, steps=used + 1))
+        # A run's usual batch size can be amended, so only protocol 1 leaves the count unsaid.
+        sequences = counters.stop if rules.spec.protocol > 1 else None
+        earlier = self.claim[: len(self.claim) - len(begun)]
+        self.claim = (*earlier, Stretch(block=block, steps=steps, sequences=sequences))
         return loss
 
-    def batch(self, block_hash: str, step: int, size: int) -> Batch:
-        stream = Stream(self.run.id, self.signer.hotkey, block_hash)
-        return self.corpus.assigned(stream, range(step * size, (step + 1) * size))
+    def batch(self, block_hash: str, counters: range) -> Batch:
+        return self.corpus.assigned(Stream(self.run.id, self.signer.hotkey, block_hash), counters)
 
     def learn(self, batch: Batch, rate: float) -> float:
         return self.trainer.step(batch, rate)

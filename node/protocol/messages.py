@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from node.protocol.wire import Count, Digest, Document, Model
+from node.protocol.wire import Count, Digest, Document, Model, absent_unless_set
 
 
 class Stretch(Model):
@@ -13,6 +13,12 @@ class Stretch(Model):
 
     block: Annotated[int, Field(ge=0, lt=2**32)]
     steps: Annotated[int, Field(ge=1, lt=2**32)]
+    sequences: Annotated[int, Field(ge=1, lt=2**40)] | None = absent_unless_set()
+    """Of all those steps together. In protocol 1, every step has the run's batch size."""
+
+    def size(self, batch_size: int) -> int:
+        """Its sequences, given the run's usual batch size."""
+        return self.sequences or self.steps * batch_size
 
 
 MAX_STRETCHES = 64
@@ -23,6 +29,10 @@ Claim = Annotated[tuple[Stretch, ...], Field(max_length=MAX_STRETCHES, fail_fast
 
 def steps_in(claim: tuple[Stretch, ...]) -> int:
     return sum(stretch.steps for stretch in claim)
+
+
+def sequences_in(claim: tuple[Stretch, ...], batch_size: int) -> int:
+    return sum(stretch.size(batch_size) for stretch in claim)
 
 
 class Manifest(Document):

@@ -99,7 +99,8 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     Reason.BAD_BLOCK_LIST: Meaning(
         Status.FAIL,
-        "The block_list is empty, out of order, too old, claimed before or has too many steps.",
+        "The block_list is empty, out of order, too old or claimed before, or its steps or batches "
+        "are beyond the run's bounds.",
         _STOCK,
     ),
     Reason.MALFORMED: Meaning(

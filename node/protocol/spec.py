@@ -144,6 +144,9 @@ class TrainingSpec(Model):
 
     inner_steps: int = Field(15, ge=1, le=100_000)
     batch_size: int = Field(4, ge=1, le=100_000)
+    min_batch_size: Annotated[int, Field(ge=1, le=100_000)] | None = absent_unless_set()
+    max_batch_size: Annotated[int, Field(ge=1, le=100_000)] | None = absent_unless_set()
+    """Within these bounds, each miner sizes its batches so that its steps fill the round."""
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = Field(6e-3, gt=0)
     warmup_steps: int = Field(20, ge=0)
@@ -161,6 +164,17 @@ class TrainingSpec(Model):
         if self.overlap_steps > self.inner_steps:
             raise ValueError("overlap_steps cannot exceed inner_steps")
         return self
+
+    @model_validator(mode="after")
+    def _batch_is_within_bounds(self) -> Self:
+        if self.batch_size not in self.batch_sizes:
+            raise ValueError("batch_size must lie between min_batch_size and max_batch_size")
+        return self
+
+    @property
+    def batch_sizes(self) -> range:
+        least, most = self.min_batch_size or self.batch_size, self.max_batch_size or self.batch_size
+        return range(least, most + 1)
 
     def allowance(self, rounds_since_parent: int) -> int:
         """The most steps that an update may claim. Void rounds add theirs."""
@@ -273,6 +287,8 @@ class Recipe(Model):
             raise ValueError("schedule.share_blocks and schedule.judge_blocks need protocol 2")
         if self.protocol == 1 and self.scoring.min_miners > 1:
             raise ValueError("scoring.min_miners needs protocol 2")
+        if self.protocol == 1 and (self.training.min_batch_size or self.training.max_batch_size):
+            raise ValueError("training.min_batch_size and max_batch_size need protocol 2")
         if self.protocol == 1 and self.scoring.trusted:
             raise ValueError("scoring.trusted needs protocol 2")
         newer = ("sources", "exclude", "format", "quoted", "prompt", "loss", "digest")

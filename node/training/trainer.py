@@ -43,7 +43,7 @@ class Trainer:
     ) -> None:
         """Activation checkpointing is, unless set, turned on when one sequence does not fit."""
         self.model = model
-        self.micro_batch = min(micro_batch or spec.batch_size, spec.batch_size)
+        self.micro_batch = min(micro_batch or spec.batch_sizes[-1], spec.batch_sizes[-1])
         self._spec, self._bf16, self._allocator = spec, bf16, allocator
         self._may_checkpoint = checkpointing is not False
         self.checkpointing = False

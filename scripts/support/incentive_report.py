@@ -72,6 +72,20 @@ def report_loss(runs: list[Json]) -> list[str]:
     return missed
 
 
+def report_sizes(runs: list[Json]) -> list[str]:
+    missed = []
+    for run in runs:
+        paid, rounds = credits(run["played"]), [played["miners"] for played in run["played"]]
+        shares = {
+            name: paid[name] / sum(miners[name]["verdict"]["claimed"] for miners in rounds)
+            for name in rounds[0]
+        }
+        print(f"Pay for each token at {label(run)}:", {k: f"{v:.1%}" for k, v in shares.items()})
+        if min(shares.values()) < 0.95 * max(shares.values()):
+            missed.append(f"equal pay for each token at {label(run)}")
+    return missed
+
+
 def report_power(runs: list[Json]) -> list[str]:
     missed = []
     for run in runs:
@@ -93,9 +107,9 @@ def report(folder: Path) -> int:
     """Print every table that the folder has runs for. Returns 1 if a target is missed."""
     runs = {
         kind: [json.loads(path.read_text()) for path in sorted(folder.glob(f"{kind}-*.json"))]
-        for kind in ("pay", "loss", "power")
+        for kind in ("pay", "loss", "sizes", "power")
     }
     missed = report_pay(runs["pay"]) + report_honest(runs["pay"] + runs["loss"])
-    missed += report_loss(runs["loss"]) + report_power(runs["power"])
+    missed += report_loss(runs["loss"]) + report_sizes(runs["sizes"]) + report_power(runs["power"])
     print("\nMissed: " + "; ".join(missed) if missed else "\nAll targets are met.")
     return 1 if missed else 0

@@ -21,8 +21,9 @@ STEPS = 15
 FINAL_SEQUENCES = 512
 FULL = ["honest-0", "honest-1", "honest-2", "honest-3"]
 THIRDS = ["slow", "split-0", "split-1", "split-2"]
+SPEEDS = [1 / 4, 1 / 4, 1, 1, 4]
 NO_WORK = ["noise", "copier", "replay", "wrong-data", "head-only", "flipped"]
-SOME_WORK = ["lazy", "truncated", "strided", "thinned", "rider", "coaster", "overfit"]
+SOME_WORK = ["lazy", "truncated", "cropped", "strided", "thinned", "rider", "coaster", "overfit"]
 SOME_WORK += ["scaled", "shaper"]
 MIXES = [
     ["replay", "overfit", "lazy", "head-only"],
@@ -58,12 +59,12 @@ class Case:
     warm_up: int
     mix: int
 
-    def rehearsal(self, sequences: int, steps: int) -> Rehearsal:
+    def rehearsal(self, sequences: int, steps: int, **training: int) -> Rehearsal:
         torch.set_num_threads(1)
         keep_freed_memory()
         changes = {
             "data": {"include": ["*.txt"], "held_out": 32},
-            "training": {"batch_size": sequences // steps, "inner_steps": steps},
+            "training": {"batch_size": sequences // steps, "inner_steps": steps} | training,
             "exchange": {"codec": self.codec},
             "scoring": {"samples": self.samples},
         }
@@ -113,6 +114,14 @@ def loss(case: Case) -> Json:
     return {"played": played, "loss": float(game.model.measure(game.state.weights, unseen).mean())}
 
 
+def sizes(case: Case) -> Json:
+    """Honest miners of unequal speeds, which size their batches to match."""
+    game = case.rehearsal(case.sequences, case.steps, min_batch_size=1, max_batch_size=100_000)
+    for index, speed in enumerate(SPEEDS):
+        game.join(f"{index}: speed {speed:g}", speed=speed)
+    return {"played": [play(game) for _ in range(case.rounds)]}
+
+
 def power(case: Case) -> Json:
     """Honest miners go from small rounds to large ones, keeping optimizers and error feedback."""
     game = case.rehearsal(4 * STEPS, STEPS)
@@ -129,7 +138,6 @@ def power(case: Case) -> Json:
     spec = game.run.spec.model_copy(update={"training": old.model_copy(update=changes)})
     game.run = replace(game.run, spec=spec)
     game.head = Head(game.run, game.head.record)
-    for name, player in game.players.items():
+    for player in game.players.values():
         player.model.run, player.model.head = game.run, game.head
-        game.players[name] = replace(player, steps=case.steps)
     return {"played": [play(game) for _ in range(case.rounds)]}

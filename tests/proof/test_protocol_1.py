@@ -77,9 +77,9 @@ def test_a_probe_costs_the_same_whatever_is_claimed_and_spans_all_steps(game, mo
     sampled = {row.tobytes() for batch in (batches[0], batches[3]) for row in batch[:48]}
     data_hash = next(iter(inputs.block_hashes.values()))
     assert all(
-        sampled & {row.tobytes() for row in game.players[name].model.batch(data_hash, step, 4)}
-        for name in "ab"
-        for step in range(15)
+        sampled & {row.tobytes() for row in player.model.batch(data_hash, range(at, at + 4))}
+        for player in game.players.values()
+        for at in range(0, 60, 4)
     )
 
 

@@ -125,7 +125,7 @@ class Prober:
         claimed = [
             (
                 Stream(run_id, finding.hotkey, inputs.block_hashes[stretch.block]),
-                stretch.steps * spec.training.batch_size,
+                stretch.size(spec.training.batch_size),
             )
             for stretch in finding.claim
         ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from node.protocol.errors import Malformed
+from node.protocol.messages import Manifest
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Entry, Finding, Head, Outcome
 from node.protocol.rules import RunTotals, Trial, Verdicts
@@ -43,6 +44,18 @@ class Protocol2(Protocol1):
     def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:
         verdicts = give_verdicts(self.spec, parent, self.round, findings, convicts)
         return at_rest(verdicts, parent, self.round) if self.rests(parent) else verdicts
+
+    def manifest_fault(self, parent: Head, finding: Finding, manifest: Manifest) -> Reason | None:
+        # Overlapped steps were taken in the parent's round, whose bounds may have been others.
+        then, training = parent.run.rules(parent.round).spec.training, self.spec.training
+        least = min(then.batch_sizes[0], training.batch_sizes[0])
+        most = max(then.batch_sizes[-1], training.batch_sizes[-1])
+        within_bounds = all(
+            least * stretch.steps <= stretch.size(training.batch_size) <= most * stretch.steps
+            for stretch in manifest.claim
+        )
+        fault = super().manifest_fault(parent, finding, manifest)
+        return fault or (None if within_bounds else Reason.BAD_BLOCK_LIST)
 
     def rolls_back(self, parent: Head, trial: Trial) -> bool:
         """Decided on a fresh sample, since a miner could train on the public held-out set."""

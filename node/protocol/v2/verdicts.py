@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
-from node.protocol.messages import steps_in
+from node.protocol.messages import sequences_in
 from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
 from node.protocol.record import Entry, Finding, Head, Verdict
 from node.protocol.rules import Verdicts
@@ -64,7 +64,7 @@ def is_established(spec: RunSpec, parent: Head, finding: Finding) -> bool:
 
 
 def tokens_of(spec: RunSpec, finding: Finding) -> int:
-    return steps_in(finding.claim) * spec.step_tokens
+    return sequences_in(finding.claim, spec.training.batch_size) * spec.data.sequence_length
 
 
 def give_verdicts(
