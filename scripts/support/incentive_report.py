@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import mean
 
 from node.devnet.cheats import CHEATS
-from support.incentive_runs import FULL, MIXES, NO_WORK, SOME_WORK, THIRDS, Json
+from support.incentive_runs import FULL, MIXES, NO_WORK, SHORT_CHEAT, SOME_WORK, THIRDS, Json
 
 POWER_TARGETS = {("2bit", 4020): 5, ("2bit", 18420): 2, ("thin", 4020): 3, ("thin", 18420): 1}
 
@@ -30,13 +30,15 @@ def bounds(name: str) -> tuple[float, float]:
     """Of a miner's pay, as a share of a full honest miner's."""
     if name == "slow":
         return 0.30, 0.36
+    if name == SHORT_CHEAT:
+        return 0, 1.1 * CHEATS["thinned"].effort / 3
     return 0, 0.01 if name in NO_WORK else 1.1 * (1 if name == "split" else CHEATS[name].effort)
 
 
 def report_pay(runs: list[Json]) -> list[str]:
     missed, paid = [], [credits(run["played"]) for run in runs]
     print("| Pay | Target | " + " | ".join(map(label, runs)) + " |")
-    for name in ["slow", "split", *SOME_WORK, *NO_WORK]:
+    for name in ["slow", "split", *SOME_WORK, SHORT_CHEAT, *NO_WORK]:
         low, high = bounds(name)
         shares = [each[name] / max(1, mean(each[key] for key in FULL)) for each in paid]
         print(f"| {name} | {low:.0%} to {high:.1%} | " + " | ".join(f"{s:.1%}" for s in shares))

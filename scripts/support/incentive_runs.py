@@ -25,6 +25,7 @@ SPEEDS = [1 / 4, 1 / 4, 1, 1, 4]
 NO_WORK = ["noise", "copier", "replay", "wrong-data", "head-only", "flipped"]
 SOME_WORK = ["lazy", "truncated", "cropped", "strided", "thinned", "rider", "coaster", "overfit"]
 SOME_WORK += ["scaled", "shaper"]
+SHORT_CHEAT = "thinned, at a third of the speed"
 MIXES = [
     ["replay", "overfit", "lazy", "head-only"],
     ["noise", "flipped", "rider", "shaper"],
@@ -98,6 +99,7 @@ def pay(case: Case) -> Json:
         game.join(name, speed=1 / 3)
     for name in NO_WORK + SOME_WORK:
         game.join(name, CHEATS[name])
+    game.join(SHORT_CHEAT, CHEATS["thinned"], speed=1 / 3)
     return {"before": warm_up, "played": [play(game) for _ in range(case.rounds)]}
 
 

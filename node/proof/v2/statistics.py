@@ -1,6 +1,6 @@
 """From the scores of assigned sequences and decoys to a test of work."""
 
-from math import sqrt
+from math import erf, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ Values = NDArray[np.float64]
 REMOVED = 0.9
 """The share of the common drift that is taken out of a score. Of an update that is nothing but
 drift, taking out all would leave only rounding errors, on which validators could not agree."""
+UNEVENNESS = 0.35
+"""How much the effect of honest training varies from row to row, as a share of its mean."""
 REPEATABILITY = 0.03
 """The least relative error of an effect, as precisions differ by a part of that."""
 
@@ -41,7 +43,7 @@ def test_work(scores: Scores, assigned: Clusters, decoys: Clusters) -> WorkTest:
     ours, theirs = np.split(weaker, [count])
     if not (spread := float(theirs.std())) or not rank_error:
         return WorkTest(deviations=0, effect=0, effect_error=figure(sqrt(1 / count)))
-    effect = float(ours.mean() - theirs.mean()) / spread
+    effect = _even_part(float(ours.mean() - theirs.mean()) / spread, ours, theirs)
 
     inflation = _cluster_inflation(theirs, assigned, decoys)
     variance = (1 / count + 1 / len(theirs)) * inflation + effect**2 / (2 * len(theirs))
@@ -50,6 +52,14 @@ def test_work(scores: Scores, assigned: Clusters, decoys: Clusters) -> WorkTest:
         effect=figure(effect),
         effect_error=figure(sqrt(variance + (REPEATABILITY * effect) ** 2), least=1),
     )
+
+
+def _even_part(effect: float, assigned: Values, decoys: Values) -> float:
+    """The effect, cut down if the ranks show that only some of the assigned rows carry it."""
+    (rank,), _ = rank_test(assigned[:, None], decoys[:, None])
+    size = max(abs(effect), 1e-6)
+    rank_if_even = erf(size / sqrt(4 + 2 * (UNEVENNESS * size) ** 2))
+    return min(effect, size * rank / rank_if_even)
 
 
 def _own_parts(scores: Scores, centred: Scores) -> Values:

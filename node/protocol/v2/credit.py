@@ -23,17 +23,18 @@ FULL = 0.95
 """The level from which claims are paid in full, after one standard error's benefit of the doubt."""
 REFUTED = 0.6
 """Claims that are not proven, and whose level is clearly below this, are false."""
-MOST_STRAY = 1.5
-"""The most that a token short of full work adds to a claim's noise, in tokens."""
+WEAKEST_SHORT_CLAIM = 0.75
+"""The least strength that is asked of a claim of few steps, as a share of a full one's."""
 MEMORY = 0.95
 """The share of a proven miner's account that lasts from one round to the next."""
 
 
 @dataclass(frozen=True)
 class Claim:
-    """One update's tokens, and the test of them."""
+    """One update's tokens and steps, and the test of them."""
 
     tokens: int
+    steps: int
     test: WorkTest
 
     def strength(self, doubt: float = 0) -> float:
@@ -49,16 +50,21 @@ class FullWork:
     """What a round's leading updates claim and show."""
 
     tokens: int
+    steps: int
     strength: float
 
-    def expected_effect(self, tokens: int) -> float:
-        """That of an honest claim of this size, in millionths.
-
-        An update of fewer steps than its peers' drifts another way than they do, which adds noise
-        to its scores. That matters the more, the weaker the effect of full work is.
-        """
-        stray = min(2 * self.tokens / (self.strength * self.strength), MOST_STRAY)
-        return MICRO * self.strength / sqrt(tokens + stray * max(0, self.tokens - tokens))
+    def expected_effect(self, claim: Claim) -> float:
+        """That of an honest claim of this size, in millionths."""
+        # An update of fewer steps than its peers' drifts another way than they do, which adds
+        # noise to its scores. That matters the more, the weaker the effect of full work is.
+        stray = 2 * self.tokens / (self.strength * self.strength)
+        short = 1 / sqrt(1 + stray * max(0, self.steps / claim.steps - 1))
+        # Strength varies a little with the batch size too. This asks 4% less for each factor of 4.
+        batches = claim.tokens * self.steps, self.tokens * claim.steps
+        alike = min(batches) / max(batches)
+        for _ in range(5):
+            alike = sqrt(alike)
+        return MICRO * self.strength * max(short, WEAKEST_SHORT_CLAIM) * alike / sqrt(claim.tokens)
 
 
 def full_work(proven: Sequence[Claim]) -> FullWork | None:
@@ -71,7 +77,10 @@ def full_work(proven: Sequence[Claim]) -> FullWork | None:
     leaders = [claim for claim in proven if claim.strength(CLEARLY) >= upper]
     strength = weighted_median([(claim.strength(), claim.tokens) for claim in leaders])
     tokens = weighted_quantile([(claim.tokens, claim.tokens) for claim in leaders], 1, 2)
-    return FullWork(tokens, strength) if tokens and strength and min(upper, strength) > 0 else None
+    steps = weighted_quantile([(claim.steps, claim.tokens) for claim in leaders], 1, 2)
+    if not (tokens and steps and min(upper, strength) > 0):
+        return None
+    return FullWork(tokens, steps, strength)
 
 
 def with_evidence(account: Account, claim: Claim) -> Account:
@@ -91,7 +100,7 @@ def with_evidence(account: Account, claim: Claim) -> Account:
 def with_comparison(account: Account, claim: Claim, full: FullWork | None) -> Account:
     if full is None:
         return account
-    per_effect = claim.tokens / full.expected_effect(claim.tokens)
+    per_effect = claim.tokens / full.expected_effect(claim)
     # One freak round must not pay for many idle ones, or wipe out many good ones.
     limit = claim.tokens + CLEARLY * per_effect * claim.test.effect_error
     shown = min(max(per_effect * claim.test.effect, -limit), limit)

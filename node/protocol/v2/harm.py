@@ -1,7 +1,7 @@
 """What a step along an update does to the loss of data that it was not assigned."""
 
 from collections.abc import Sequence
-from math import sqrt
+from dataclasses import dataclass
 
 from node.protocol.spec import ScoringSpec
 from node.protocol.units import MICRO
@@ -23,30 +23,33 @@ def assess(scoring: ScoringSpec, probe: Probe, earlier: int) -> tuple[int, bool]
     return round(total * MICRO), harm >= CLEARLY or (harm > 0 and total >= REPEATED_HARM)
 
 
-def usual_gain(probes: Sequence[tuple[Probe, int]]) -> int:
-    """The median over these (probe, tokens), less its error."""
-    return weighted_quantile([(p.gain - p.gain_error, tokens) for p, tokens in probes], 1, 2) or 0
+@dataclass(frozen=True)
+class UsualStep:
+    """What a round's typical update does. It decides weights in the aggregate, and never pay."""
+
+    gain: int
+    most_curvature: float
+    """Clipping by norm treats all weights alike. This ceiling goes by their effect on the loss."""
 
 
-def helpfulness(probe: Probe, usual: int) -> float:
-    """What an update's weight in the aggregate is multiplied by. It changes no pay.
+def usual_step(scoring: ScoringSpec, probes: Sequence[tuple[Probe, int]]) -> UsualStep:
+    """From medians over these (probe, tokens), each with one error's benefit of the doubt."""
+    gain = weighted_quantile([(p.gain - p.gain_error, tokens) for p, tokens in probes], 1, 2)
+    highs = [(p.curvature + p.curvature_error, tokens) for p, tokens in probes]
+    curvature = max(0, weighted_quantile(highs, 1, 2) or 0)
+    margin = scoring.harm_margin * MICRO
+    return UsualStep(gain or 0, scoring.clip_ratio * scoring.clip_ratio * curvature + margin)
 
-    Without it, updates that neither help nor harm would water the aggregate down.
-    """
-    if usual <= 0:
+
+def helpfulness(probe: Probe, usual: UsualStep) -> float:
+    """Lowers the weight of an update that neither helps nor harms, and would dilute the others."""
+    if usual.gain <= 0:
         return 1.0
-    share = min(max((probe.gain + 2 * probe.gain_error) / (0.8 * usual), 0.25), 1.0)
+    share = min(max((probe.gain + 2 * probe.gain_error) / (0.8 * usual.gain), 0.25), 1.0)
     return share * share
 
 
-def most_curvature(scoring: ScoringSpec, probes: Sequence[tuple[Probe, int]]) -> float:
-    """Clipping by norm treats all weights alike. This ceiling goes by their effect on the loss."""
-    highs = [(probe.curvature + probe.curvature_error, tokens) for probe, tokens in probes]
-    usual = max(0, weighted_quantile(highs, 1, 2) or 0)
-    return scoring.clip_ratio * scoring.clip_ratio * usual + scoring.harm_margin * MICRO
-
-
-def restraint(probe: Probe, most: float) -> float:
-    """What an update is scaled by, so that it overshoots little more than the usual one does."""
+def restraint(probe: Probe, usual: UsualStep) -> float:
+    """Lowers the weight of an update that helps in a small step, and overshoots in a whole one."""
     curvature = probe.curvature - CLEARLY * probe.curvature_error
-    return sqrt(most / curvature) if curvature > most else 1.0
+    return usual.most_curvature / curvature if curvature > usual.most_curvature else 1.0

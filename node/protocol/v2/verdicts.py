@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
-from node.protocol.messages import sequences_in
+from node.protocol.messages import sequences_in, steps_in
 from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
 from node.protocol.record import Entry, Finding, Head, Verdict
 from node.protocol.rules import Verdicts
@@ -31,13 +31,11 @@ class _Case:
 
     probe: Probe
     tokens: int
+    claim: Claim | None
+    """None if its work was not tested."""
     standing: Standing
     trusted: bool
     harmful: bool
-
-    @property
-    def claim(self) -> Claim | None:
-        return Claim(self.tokens, self.probe.work) if self.probe.work else None
 
     @property
     def proven(self) -> bool:
@@ -50,7 +48,6 @@ class _Ruling:
     standing: Standing
     weight: int = 0
     """In the aggregate, in tokens."""
-    restraint: float = 1.0
     estimate: int = 0
     confidence: int = 0
     credit: int = 0
@@ -78,15 +75,9 @@ def give_verdicts(
     }
     proven = {key: case for key, case in cases.items() if case.proven and not case.harmful}
     full = credit.full_work([case.claim for case in proven.values() if case.claim])
-    peers = [(case.probe, case.tokens) for case in (proven or cases).values()]
-    usual_gain, most_curvature = harm.usual_gain(peers), harm.most_curvature(spec.scoring, peers)
+    usual = harm.usual_step(spec.scoring, [(c.probe, c.tokens) for c in (proven or cases).values()])
     rulings = {
-        key: replace(
-            _rule(case, full, usual_gain),
-            restraint=harm.restraint(case.probe, most_curvature),
-            claimed=case.tokens,
-        )
-        for key, case in cases.items()
+        key: replace(_rule(case, full, usual), claimed=case.tokens) for key, case in cases.items()
     }
 
     averaged = {key: cases[key].tokens for key, ruling in rulings.items() if ruling.weight}
@@ -122,15 +113,15 @@ def give_verdicts(
 
 def _open_case(spec: RunSpec, finding: Finding, probe: Probe, before: Standing) -> _Case:
     tokens, account = tokens_of(spec, finding), before.account
-    if probe.work:
-        account = credit.with_evidence(account, Claim(tokens, probe.work))
+    if claim := probe.work and Claim(tokens, steps_in(finding.claim), probe.work):
+        account = credit.with_evidence(account, claim)
     recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
     changes = {"position": finding.claim[-1].block, "account": account, "harm": recent_harm}
     trusted = finding.hotkey in spec.scoring.trusted
-    return _Case(probe, tokens, before.model_copy(update=changes), trusted, harmful)
+    return _Case(probe, tokens, claim, before.model_copy(update=changes), trusted, harmful)
 
 
-def _rule(case: _Case, full: FullWork | None, usual_gain: int) -> _Ruling:
+def _rule(case: _Case, full: FullWork | None, usual: harm.UsualStep) -> _Ruling:
     """Whether an update is averaged, and with what weight."""
     account, refuted, estimate, doubted = case.standing.account, False, case.tokens, 1.0
     if (claim := case.claim) and not case.trusted:
@@ -151,8 +142,8 @@ def _rule(case: _Case, full: FullWork | None, usual_gain: int) -> _Ruling:
     standing = case.standing.model_copy(update={"account": account, "refuted": left_out})
     if left_out:
         return _Ruling(Reason.PROBATION, standing, estimate=estimate, confidence=confidence)
-    helpfulness = 1.0 if case.trusted else harm.helpfulness(case.probe, usual_gain)
-    weight = max(1, ceil(case.tokens * doubted * helpfulness))
+    helpfulness = 1.0 if case.trusted else harm.helpfulness(case.probe, usual)
+    weight = max(1, ceil(case.tokens * doubted * helpfulness * harm.restraint(case.probe, usual)))
     reason = Reason.ACCEPTED if case.proven else Reason.GRACE
     return _Ruling(reason, standing, weight, estimate=estimate, confidence=confidence)
 
@@ -168,10 +159,10 @@ def _pay(case: _Case, ruling: _Ruling, odds: float) -> _Ruling:
 
 
 def _verdict(finding: Finding, ruling: _Ruling, total_weight: int, ceiling: int) -> Verdict:
-    """An update longer than `ceiling` is scaled down to it, and then by its restraint."""
+    """An update longer than `ceiling` is scaled down to it."""
     reason, factor = ruling.reason, 0
     if ruling.weight:
-        kept = ceil(min(ceiling, finding.norm) * ruling.restraint)
+        kept = min(ceiling, finding.norm)
         factor = FACTOR_UNIT * ruling.weight * kept // (total_weight * finding.norm)
         if kept < finding.norm and reason is Reason.ACCEPTED:
             reason = Reason.CLIPPED
