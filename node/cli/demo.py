@@ -10,9 +10,13 @@ from node.protocol.errors import printable
 
 # The kinds of adversary. They are repeated here because importing their module would slow down
 # --help. A test checks that the two lists agree.
-KINDS = (
+UPDATE_CHEATS = (
     *("malformed", "nan", "noise", "scaled", "flipped", "copier", "replay", "wrong-data", "lazy"),
-    *("truncated", "overfit", "head-only", "strided", "thinned", "rider", "shaper", "coaster"),
+    *("truncated", "overfit", "head-only", "cropped", "strided", "thinned", "rider", "shaper"),
+    "coaster",
+)
+KINDS = (
+    *UPDATE_CHEATS,
     *("switcher", "bad-reducer"),
     *("selective", "withholder", "old-record"),
 )

@@ -21,6 +21,7 @@ from node.cli import (
     explain,
     genesis,
     models,
+    rehearse,
 )
 from node.observe.secrecy import admit, masked
 from node.protocol.errors import ConfigError, MusterError, NeedsOperator, printable
@@ -49,6 +50,7 @@ def parser() -> argparse.ArgumentParser:
         config,
         control,
         daemons,
+        rehearse,
         genesis,
         explain,
         audit,

@@ -18,12 +18,15 @@ from node.protocol.spec import Recipe
 M = TypeVar("M", bound=BaseModel)
 MAX_FILE_BYTES = 256 << 10
 MAX_DEPTH = 16
+_NO_SUBNET = {"netuid": 0, "validators": {"first": ["5" * 48]}}
 _DOTS_IN_A_LINE = 1000
 """A key with more parts than this is refused unparsed, as tomllib takes quadratic time over it."""
 
 
-def load_recipe(path: Path) -> Recipe:
-    recipe = validate(Recipe, read_toml(path, "run spec"), str(path))
+def load_recipe(path: Path, for_chain: bool = True) -> Recipe:
+    """A spec that is only tried out need not name its subnet and its validators yet."""
+    values = read_toml(path, "run spec") | ({} if for_chain else _NO_SUBNET)
+    recipe = validate(Recipe, values, str(path))
     check_limits(recipe, str(path))
     fields = recipe.model_dump()
     for origin in (fields["data"], *fields["data"].get("sources", ())):

@@ -17,6 +17,7 @@ from typing import Any
 
 from node.data.reading import characters_in
 from node.devnet.ledger import MAX_UIDS
+from node.devnet.summary import round_summary
 from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
 from node.protocol.errors import ConfigError, MusterError
 from node.protocol.reasons import Status
@@ -204,15 +205,7 @@ class Watcher:
         subnet = await swarm.chain.subnet(await swarm.chain.head(fresh=True))
         setter = max(swarm.uids(VALIDATOR), key=lambda uid: subnet.neurons[uid].weights_block)
         self._summary["rounds"] = [
-            {
-                "round": record.round,
-                "loss": record.loss / MICRO,
-                "statuses": {str(e.finding.uid): e.verdict.status for e in record.entries},
-                "reasons": {str(e.finding.uid): e.verdict.reason for e in record.entries},
-                "credit": {str(e.finding.uid): e.verdict.credit for e in record.entries},
-                "state": {str(uid): s for uid, s in states.get(record.round, {}).items()},
-            }
-            for record in self.records
+            round_summary(record, states.get(record.round, {})) for record in self.records
         ]
         self._summary["weights"] = {
             str(u): w for u, w in (await swarm.chain.weights(setter)).items()

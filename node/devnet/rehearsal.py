@@ -1,8 +1,9 @@
 """Rounds in one process: real training and the real judge, without a chain or a network."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from node.chain.keys import Key, verify
@@ -24,6 +25,8 @@ from node.training.trainer import Trainer
 
 SHARES_OF_THE_DEVICE = 2
 """A micro-batch may take only a part of the free memory, as more players may join."""
+OnStep = Callable[[str, int], None]
+"""Is told a player's name and its steps so far."""
 
 
 @dataclass(frozen=True)
@@ -44,22 +47,31 @@ class Rehearsal:
     """A run that players join and leave. Each `play` is one round."""
 
     def __init__(
-        self, recipe: Recipe, folder: Path, data_hub: HubClient | None = None, bf16: bool = False
+        self,
+        recipe: Recipe,
+        folder: Path,
+        data_hub: HubClient | None = None,
+        bf16: bool = False,
+        seed: int | None = None,
     ) -> None:
+        """`seed` decides the keys and the blocks. It is the recipe's, unless given."""
         made = create(recipe, "rehearsal/genesis", folder, data_hub)
         self.run, self.state = made.run, made.state
         self.model, self.corpus = made.model, made.corpus
         self.head, self._bf16 = Head(self.run), bf16
+        self._seed = recipe.seed if seed is None else seed
         self.meter = GradientMeter(self.model, bf16)
         self.judge = Judge(self.run, self.corpus, self.meter, verify)
-        self.validator = Key.from_phrase(f"{recipe.seed}/validator")
+        self.validator = key_of(self._seed, "validator")
         self.players: dict[str, Player] = {}
 
     def join(self, name: str, kind: type[LocalModel] = LocalModel, speed: float = 1.0) -> None:
         spec = self.run.spec
-        trainer = Trainer(deepcopy(self.model), spec.training, bf16=self._bf16)
+        # All players share one copy of a LoRA run's base model.
+        frozen = {id(p): p for p in self.model.module.parameters() if not p.requires_grad}
+        trainer = Trainer(deepcopy(self.model, frozen), spec.training, bf16=self._bf16)
         trainer.fit(spec.data.sequence_length, trainer.room() // SHARES_OF_THE_DEVICE)
-        model = kind(key_of(spec.seed, name), trainer, self.corpus, self.head, self.state)
+        model = kind(key_of(self._seed, name), trainer, self.corpus, self.head, self.state)
         self.players[name] = Player(model, speed)
 
     def leave(self, names: Iterable[str]) -> None:
@@ -69,17 +81,17 @@ class Rehearsal:
     def play(self) -> Record:
         return self.decide(self.inputs())
 
-    def inputs(self) -> RoundInputs:
+    def inputs(self, on_step: OnStep = lambda name, steps: None) -> RoundInputs:
         """Let every player train and submit. UIDs follow the order of joining."""
         now = self.run.round(self.head.round + 1)
         arrivals, manifests = [], {}
         pieces: dict[str, bytes] = {}
         first: list[bytes] = []
-        for uid, player in enumerate(self.players.values()):
+        for uid, (name, player) in enumerate(self.players.items()):
             if isinstance(player.model, Copier) and first:
                 # An accomplice shows it this round's update, which a stranger could not get.
                 player.model.loot = exchange_for(self.run, now.number).decode_all(first)
-            manifest, own = self._train(player, now)
+            manifest, own = self._train(player, now, partial(on_step, name))
             if manifest:
                 first = first or own
                 manifests[manifest.digest] = manifest.body
@@ -93,6 +105,7 @@ class Rehearsal:
                     manifest=manifest.digest if manifest else None,
                 )
             )
+        claimed = {stretch.block for manifest in manifests.values() for stretch in manifest.claim}
         return RoundInputs(
             parent=self.head,
             state=self.state,
@@ -101,21 +114,30 @@ class Rehearsal:
             arrivals=arrivals,
             manifests=manifests,
             read=pieces.__getitem__,
-            block_hashes={now.opens: self._hash(now.opens)},
+            block_hashes={block: self._hash(block) for block in claimed},
         )
 
     def _hash(self, block: int) -> str:
-        return digest_of(canonical([self.run.spec.seed, block]))
+        return digest_of(canonical([self._seed, block]))
 
-    def _train(self, player: Player, now: Round) -> tuple[Signed[Manifest] | None, list[bytes]]:
-        model = player.model
+    def _train(
+        self, player: Player, now: Round, on_step: Callable[[int], None]
+    ) -> tuple[Signed[Manifest] | None, list[bytes]]:
+        model, training = player.model, self.run.rules(now.number).spec.training
+        steps, size = player.pace(training)
         # A banned miner's update is never opened, so there is no need to spend time on it.
-        banned = self.head.standing(model.signer.hotkey, 0, BaseStanding).banned_until >= now.number
-        steps, size = player.pace(self.run.rules(now.number).spec.training)
+        if self.head.standing(model.signer.hotkey, 0, BaseStanding).banned_until >= now.number:
+            steps = 0
+
+        def train(until: int, block: int) -> None:
+            while model.steps < until:
+                model.step(now.number, block, self._hash(block), size)
+                on_step(model.steps)
+
         try:
-            while model.steps < (0 if banned else steps):
-                model.step(now.number, now.opens, self._hash(now.opens), size)
+            train(steps, now.opens)
             submission, pieces = model.submit(now.number)
+            train(steps + steps * training.overlap_steps // training.inner_steps, now.commit)
         except Diverged:
             return None, []
         return submission.manifest, pieces

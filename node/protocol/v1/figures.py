@@ -31,6 +31,10 @@ class Probe(Model):
     def rank(self) -> int:
         return sum(self.ranks) // WINDOWS
 
+    @property
+    def deviations(self) -> float:
+        return self.rank / self.rank_error
+
 
 class Track(Model):
     """Sums over a hotkey's probes, in millionths. Older probes count for less."""

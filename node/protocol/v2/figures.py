@@ -35,6 +35,10 @@ class Probe(Model):
     """By how much the whole step lowers their loss less than the slope promises, in those units."""
     curvature_error: _Error
 
+    @property
+    def deviations(self) -> float | None:
+        return self.work.deviations / MICRO if self.work else None
+
 
 class Account(Model):
     """Sums over a hotkey's recent rounds. Once its work is proven, older rounds fade."""

@@ -1,0 +1,89 @@
+"""`muster rehearse`: its options and its report. `node.devnet.rehearse` plays the run."""
+
+from typing import Any
+
+from node.cli.common import (
+    Commands,
+    Options,
+    add,
+    add_json,
+    at_least,
+    path,
+    print_json,
+    progress,
+    token_in_environment,
+)
+from node.cli.demo import UPDATE_CHEATS
+from node.protocol.errors import ConfigError
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add(commands, "rehearse", rehearse, "try a run spec in one process, with no chain")
+    option, positive = parser.add_argument, at_least(1, int)
+    option("spec", type=path, metavar="SPEC", help="the run spec, in TOML")
+    option("--miners", type=positive, default=4, help="honest miners (default: %(default)s)")
+    option("--rounds", type=positive, default=8, help="(default: %(default)s)")
+    option("--seed", type=at_least(0, int), default=0, help="for keys and blocks (default: 0)")
+    option(
+        "--adversary",
+        action="append",
+        default=[],
+        choices=UPDATE_CHEATS,
+        metavar="KIND",
+        help=f"add a cheat; repeatable: {', '.join(UPDATE_CHEATS)}",
+    )
+    option("--data-hub", metavar="URL", help="where data.repo is (default: huggingface.co)")
+    add_json(parser)
+
+
+def rehearse(options: Options) -> None:
+    from node.config.files import load_recipe
+    from node.devnet.ledger import MAX_UIDS
+
+    if (uids := options.miners + len(options.adversary)) > MAX_UIDS:
+        raise ConfigError(f"that makes {uids} UIDs, and a subnet has {MAX_UIDS}")
+    recipe = load_recipe(options.spec, for_chain=False)
+
+    from node.config.schema import hub_endpoint
+    from node.daemon.startup import keep_freed_memory
+    from node.devnet.rehearse import Cast, rehearse
+    from node.hub.client import HubClient
+
+    keep_freed_memory()
+    cast = Cast(options.miners, options.adversary, options.rounds, options.seed)
+    data_hub = HubClient(hub_endpoint("finney", options.data_hub), token_in_environment())
+    summary = rehearse(recipe, cast, data_hub, progress)
+    if options.json:
+        print_json(summary)
+    else:
+        _report(summary)
+
+
+def _report(summary: dict[str, Any]) -> None:
+    last, judging = summary["rounds"][-1], summary["judging"]
+    print(f"\n{'UID':>3}  {'node':<12}{'last status':<19}{'reason':<18}tokens paid")
+    for uid, kind in summary["nodes"].items():
+        status, reason = last["statuses"][uid], last["reasons"][uid]
+        print(f"{uid:>3}  {kind:<12}{status:<19}{reason:<18}{summary['pay'][uid]:.0%}")
+    print(f"\nLoss:    {summary['initial_loss']:.4f} to {last['loss']:.4f} on held-out data.")
+    print(f"Proof:   {_proof(summary['proof'])}")
+    print(
+        f"Judging: {judging['seconds_per_update']:.2g} s an update on this {judging['device']}. "
+        f"The schedule's {judging['seconds_allowed']:g} s fit {judging['updates_in_time']:,}."
+    )
+    print("\nWhat to change:" if summary["problems"] else "\nNo problems found.")
+    for problem in summary["problems"]:
+        print(f"- {problem}")
+
+
+def _proof(proof: dict[str, Any]) -> str:
+    if proof["trusted"]:
+        return "not needed, as the run trusts its miners."
+    if proof["deviations"] is None:
+        return "no update was tested."
+    evidence = f"{proof['deviations']:.1f} standard deviations a round"
+    if proof["round"]:
+        return f"every honest miner is proven and paid by round {proof['round']} ({evidence})."
+    if proof["rounds_needed"]:
+        return f"not yet. At {evidence}, it would take about {proof['rounds_needed']:,} rounds."
+    return f"no sign of honest work ({evidence})."
