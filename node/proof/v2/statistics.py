@@ -97,7 +97,9 @@ def _cluster_inflation(decoy_scores: Values, assigned: Clusters, decoys: Cluster
         return 1.0
     standard = (decoy_scores - decoy_scores.mean()) / decoy_scores.std()
     sums = np.bincount(members, standard)
-    alike = min(max(float(sums @ sums - len(standard)) / pairs, 0.0), 1.0)
+    # A few downloads give only a rough estimate, so it is raised to stay on the safe side.
+    estimate = float(sums @ sums - len(standard)) / pairs * (1 + 4 / len(sizes))
+    alike = min(max(estimate, 0.0), 1.0)
 
     def variance(clusters: Clusters, resemblance: float) -> float:
         counts = np.unique(clusters, return_counts=True)[1]
