@@ -25,7 +25,6 @@ from node.protocol.run import Run
 from node.protocol.spec import Genesis, RunSpec
 from node.protocol.units import MICRO, NORM_UNIT
 from node.protocol.v1.figures import Probe
-from node.protocol.v1.verdicts import give_verdicts
 from node.protocol.wire import seal
 
 ZEROS = "0" * 64
@@ -71,8 +70,10 @@ def arrival(uid, hotkey=None, registered=0, **fields):
 
 def decide(head, findings, convicts=(), **fields):
     """The next head, with the real judge's verdicts on these findings."""
-    judged = give_verdicts(head, head.round + 1, findings, set(convicts))
+    rules = head.run.rules(head.round + 1)
+    judged = rules.verdicts(head, findings, set(convicts))
     values = {
+        "format": rules.record_format,
         "run": head.run.id,
         "round": head.round + 1,
         "signer": key("v").hotkey,

@@ -113,7 +113,8 @@ def give_verdicts(
 
 def _open_case(spec: RunSpec, finding: Finding, probe: Probe, before: Standing) -> _Case:
     tokens, account = tokens_of(spec, finding), before.account
-    if claim := probe.work and Claim(tokens, steps_in(finding.claim), probe.work):
+    claim = Claim(tokens, steps_in(finding.claim), probe.work) if probe.work else None
+    if claim:
         account = credit.with_evidence(account, claim)
     recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
     changes = {"position": finding.claim[-1].block, "account": account, "harm": recent_harm}

@@ -1,0 +1,191 @@
+from math import sqrt
+from random import Random
+
+import pytest
+
+from node.protocol.errors import Malformed
+from node.protocol.explanation import explain
+from node.protocol.messages import Manifest, Stretch
+from node.protocol.record import Head
+from node.protocol.rewards import weights
+from node.protocol.rules import Trial
+from node.protocol.units import FACTOR_UNIT, MICRO, NORM_UNIT
+from node.protocol.v2.figures import Probe, WorkTest
+from tests.support import ROUND_TOKENS, ZEROS, arrival, decide, key, make_run, verdict
+
+START = Head(make_run(protocol=2))
+ERROR = 0.18
+
+
+def probed(uid, effect=3.0, *, steps=15, batch=4, gain=0.01, curvature=0.02, norm=1.0):
+    """With effect=None, the work was not tested."""
+    work = effect is not None and WorkTest(
+        deviations=round(min(effect / ERROR, 9) * MICRO),
+        effect=round(effect * MICRO),
+        effect_error=round(ERROR * MICRO),
+    )
+    probe = Probe(
+        work=work or None,
+        gain=round(gain * MICRO),
+        gain_error=1000,
+        curvature=round(curvature * MICRO),
+        curvature_error=1000,
+    )
+    claim = (Stretch(block=1, steps=steps, sequences=steps * batch),)
+    fields = {"claim": claim, "norm": round(norm * NORM_UNIT), "probe": probe}
+    return arrival(uid, manifest=ZEROS).model_copy(update=fields)
+
+
+PEERS = [probed(1), probed(2), probed(3)]
+
+
+def rounds(head, count, *findings):
+    for _ in range(count):
+        head = decide(head, findings)
+    return head
+
+
+def total(head, uid):
+    standing = head.standings.get(key(uid).hotkey)
+    return standing.credit if standing else 0
+
+
+def words(head, uid):
+    record = head.record.body
+    return explain(record, next(e for e in record.entries if e.finding.uid == uid)).lines()[0]
+
+
+def test_clear_work_is_averaged_and_paid_in_its_first_round():
+    head = decide(START, PEERS)
+    assert (verdict(head, 1).credit, verdict(head, 1).factor) == (ROUND_TOKENS, FACTOR_UNIT // 3)
+    assert words(head, 1) == (
+        "round 1: SUCCESS (accepted). Credited with all 7,680 tokens claimed. "
+        "Your recent rounds prove the work. Your share of the pay is 33.3%."
+    )
+
+
+def test_weak_evidence_is_averaged_at_once_and_paid_in_arrears():
+    weak = [probed(uid, 0.35) for uid in range(3)]
+    head = rounds(START, 4, *weak)
+    assert (verdict(head, 0).reason, verdict(head, 0).factor) == ("grace", FACTOR_UNIT // 3)
+    assert weights(head.record.body) == {}
+    assert "Your claims of 30,720 tokens are paid once the work is proven" in words(head, 0)
+    assert verdict(decide(head, weak), 0).credit == 5 * ROUND_TOKENS
+
+
+def test_an_update_without_work_is_left_out_until_its_miner_is_proven():
+    head = decide(START, [probed(0, 0.0), *PEERS])
+    assert (verdict(head, 0).status, verdict(head, 0).reason) == ("FAIL", "unproven")
+    assert verdict(decide(head, [probed(0, 0.3)]), 0).reason == "probation"
+    head = decide(head, [probed(0), *PEERS])
+    assert (verdict(head, 0).reason, total(head, 0)) == ("accepted", ROUND_TOKENS)
+
+
+def test_good_rounds_do_not_pay_for_an_idle_one():
+    head = decide(rounds(START, 10, probed(0), *PEERS), [probed(0, 0.0), *PEERS])
+    assert (verdict(head, 0).reason, total(head, 0)) == ("unproven", 10 * ROUND_TOKENS)
+
+
+@pytest.mark.parametrize("compute", [0.1, 0.25, 0.5, 0.75, 0.85, 0.95])
+def test_an_overstated_claim_earns_no_more_than_its_compute(compute):
+    head = rounds(START, 20, probed(0, 3 * sqrt(compute)), *PEERS)
+    assert total(head, 0) <= 1.1 * compute * total(head, 1)
+
+
+def test_a_miner_is_told_why_it_is_paid_less():
+    head = decide(START, [probed(0, 2.2), *PEERS])
+    assert "fit their assigned data 79% as well as your peers' do" in words(head, 0)
+
+
+def test_a_crowd_of_imitators_does_not_lower_the_standard():
+    head = rounds(START, 10, *PEERS, *(probed(uid, 1.5) for uid in range(4, 10)))
+    assert total(head, 1) == 10 * ROUND_TOKENS and total(head, 4) < 0.05 * total(head, 1)
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(5, 4), (15, 1), (15, 64)])
+def test_honest_claims_of_other_sizes_are_paid_by_their_tokens(steps, batch):
+    size = steps * batch / 60
+    head = rounds(START, 10, probed(0, 3 / sqrt(size), steps=steps, batch=batch), *PEERS)
+    assert total(head, 0) == pytest.approx(size * total(head, 1))
+    assert verdict(head, 0).factor / verdict(head, 1).factor == pytest.approx(size)
+
+
+def test_claiming_few_steps_does_not_excuse_a_weak_effect():
+    weak_peers = [probed(uid, 0.8) for uid in (1, 2, 3)]
+    head = rounds(START, 20, probed(0, 0.8, steps=1), *weak_peers)
+    assert total(head, 0) < 0.01 * 20 * ROUND_TOKENS / 15
+
+
+@pytest.mark.parametrize("effect", [1.0, 3.0])
+def test_noise_leaves_equal_miners_equal_and_none_out(effect):
+    random, head, left_out = Random(0), START, 0
+    for _ in range(30):
+        head = decide(head, [probed(uid, random.gauss(effect, ERROR)) for uid in range(8)])
+        left_out += 8 - len(head.record.body.accepted)
+    totals = [total(head, uid) for uid in range(8)]
+    assert left_out == 0 and min(totals) > 0.95 * max(totals)
+
+
+def test_a_few_proven_tokens_never_shut_out_the_rest():
+    large = [probed(uid, 0.1, batch=1228) for uid in (1, 2, 3)]
+    head = rounds(START, 8, probed(0, 6.0, steps=1), *large)
+    assert [verdict(head, uid).status for uid in range(4)] == ["SUCCESS"] * 4
+    assert verdict(head, 0).factor < FACTOR_UNIT / 1000
+    assert weights(head.record.body) == {}
+
+
+def test_an_oversized_update_is_clipped_against_the_median():
+    head = decide(START, [probed(0, norm=300), *PEERS])
+    assert verdict(head, 0).reason == "clipped"
+    assert verdict(head, 0).factor / FACTOR_UNIT == pytest.approx(1.5 / 300 / 4)
+
+
+@pytest.mark.parametrize("figures", [{"curvature": 0.6}, {"gain": -0.003}])
+def test_an_update_that_overshoots_or_does_not_help_counts_for_little(figures):
+    head = decide(START, [probed(0, **figures), *PEERS])
+    assert verdict(head, 0).factor < 0.1 * verdict(head, 1).factor
+    assert verdict(head, 0).credit == ROUND_TOKENS
+
+
+def test_three_harmful_updates_earn_a_ban():
+    head = rounds(START, 3, probed(0, gain=-0.1), *PEERS)
+    assert (verdict(head, 0).reason, total(head, 0)) == ("harmful", 0)
+    assert head.standings[key(0).hotkey].banned_until == 23
+
+
+def test_a_trusted_hotkey_is_paid_its_claim_and_still_checked_for_harm():
+    start = Head(make_run(protocol=2, scoring={"trusted": [key(0).hotkey, key(1).hotkey]}))
+    head = decide(start, [probed(0, None), probed(1, None, gain=-0.1)])
+    assert (verdict(head, 0).credit, verdict(head, 1).reason) == (ROUND_TOKENS, "harmful")
+    assert "The run trusts your hotkey." in words(head, 0)
+    beside_strangers = decide(start, [probed(0, 0.0), probed(2), probed(3), probed(4, 0.0)])
+    assert [total(beside_strangers, uid) for uid in (0, 2, 4)] == [ROUND_TOKENS, ROUND_TOKENS, 0]
+
+
+def test_the_held_out_loss_has_no_say_in_a_rollback():
+    rules, trained_on = START.run.rules(2), decide(START, PEERS, loss=MICRO // 100)
+    assert not rules.rolls_back(trained_on, Trial(3 * MICRO, rise=0))
+    assert rules.rolls_back(trained_on, Trial(0, rise=MICRO // 5))
+
+
+@pytest.mark.parametrize(
+    ("sequences", "fault"),
+    [(29, "bad_block_list"), (30, None), (120, None), (121, "bad_block_list")],
+)
+def test_a_claims_batches_must_lie_within_the_runs_bounds(sequences, fault):
+    run = make_run(protocol=2, training={"min_batch_size": 2, "max_batch_size": 8})
+    claim = (Stretch(block=1, steps=15, sequences=sequences),)
+    manifest = Manifest(
+        run=run.id, round=1, signer=key(0).hotkey, parent=run.id, claim=claim, pieces=()
+    )
+    assert run.rules(1).manifest_fault(Head(run), arrival(0), manifest) == fault
+
+
+def test_figures_may_differ_a_little_but_not_by_a_slant():
+    check, ours = START.run.rules(1).check_findings, [probed(uid, 1.0) for uid in range(8)]
+    check([probed(uid, 1.0 + 0.05 * (-1) ** uid) for uid in range(8)], ours)
+    for slant in ({"effect": 1.2}, {"gain": 0.0}, {"curvature": 0.03}, {"effect": None}):
+        with pytest.raises(Malformed, match="UID 0"):
+            check([probed(0, **{"effect": 1.0} | slant), *ours[1:]], ours)
+    with pytest.raises(Malformed, match="lean one way"):
+        check([probed(uid, 1.06) for uid in range(8)], ours)
