@@ -5,6 +5,7 @@ from math import sqrt
 import numpy as np
 
 from node.data.corpus import Batch
+from node.data.masks import is_target
 from node.proof.losses import MAX_LOSS
 from node.proof.v2.meter import WorkMeter
 from node.proof.v2.statistics import Values, figure
@@ -43,8 +44,10 @@ class HarmTest:
 
     def _losses(self, step: Ranged | None, scale: float) -> Values:
         losses = self._meter.losses_after(step, scale, self._rows).astype(np.float64)
-        stretches = np.array_split(np.fmin(losses, MAX_LOSS), -(-LEAST_STRETCHES // len(losses)), 1)
-        return np.concatenate([stretch.mean(axis=1) for stretch in stretches])
+        learned = np.fmin(losses, MAX_LOSS)[is_target(self._rows[:, 1:])]
+        count = min(max(LEAST_STRETCHES, len(losses)), len(learned))
+        stretches = np.array_split(learned, count) if count else [np.zeros(1)]
+        return np.array([stretch.mean() for stretch in stretches])
 
 
 def _error(values: Values) -> int:
