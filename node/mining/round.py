@@ -83,7 +83,7 @@ class Miner:
         subnet = await self.chain.subnet(now.commit)
         await self.peers.refresh()
         manifest = await self.submitter.release(now, subnet)
-        with phase(self.emit, now.number, Phase.DELIVERING):
+        with phase(self.emit, now.number, Phase.DELIVERING), self.submitter.delivery_first():
             upload = [self.delivery.deliver(now, subnet, manifest)] if manifest else []
             await together(self._report(now, subnet), *upload)
         if manifest:

@@ -1,6 +1,8 @@
 """Making an update, and committing to it on chain before anyone may see it."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from node.following.follower import Follower
@@ -10,12 +12,14 @@ from node.mining.training_loop import DIVERGED
 from node.observe.events import Committed, Emit, Trouble
 from node.peers.announcer import Announcer
 from node.protocol.commitment import Pointer
-from node.protocol.messages import Manifest, steps_in
+from node.protocol.messages import Claim, Manifest, steps_in
+from node.protocol.record import Head
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.wire import Signed, Verify
 from node.publishing.publisher import Publisher
+from node.reduce.state import State
 from node.runtime.ports import Chain
 from node.runtime.reports import tolerating
 from node.runtime.retries import before_deadline
@@ -43,6 +47,7 @@ class Submitter:
     def __post_init__(self) -> None:
         # Kept apart from the local model's, which is dropped if an overlapped step diverges.
         self._manifest: Signed[Manifest] | None = None
+        self._checkpoint: tuple[Head, State, Claim] | None = None
         self._added_lead = 0
 
     def restore(self, model: LocalModel, verify: Verify) -> None:
@@ -84,8 +89,17 @@ class Submitter:
         rules = self.run.rules(now.number)
         if self.publisher and rules.spec.is_checkpoint(rules.progress(model.head)):
             own = replace(model.state, weights=submission.weights)
-            self.publisher.publish_checkpoint(model.head, own, submission.manifest.body.claim)
+            self._checkpoint = model.head, own, submission.manifest.body.claim
         return self._manifest
+
+    @contextmanager
+    def delivery_first(self) -> Iterator[None]:
+        """Keep the link free for the update. The miner's checkpoint is uploaded afterwards."""
+        with self.publisher.held() if self.publisher else nullcontext():
+            yield
+        if self.publisher and self._checkpoint:
+            self.publisher.publish_checkpoint(*self._checkpoint)
+            self._checkpoint = None
 
     async def commit(self, now: Round, manifest: Signed[Manifest]) -> None:
         pointer = Pointer(now.number, manifest.digest)

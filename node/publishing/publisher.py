@@ -1,8 +1,8 @@
 """Pushes to the Hub beside the rounds, so that the Hub can never hold one up."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,6 +69,8 @@ class Publisher:
         self._waiting: _Checkpoint | None = None
         self._wake, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
+        self._link_free = asyncio.Event()
+        self._link_free.set()
 
     def publish_round(self, head: Head, state: State) -> None:
         """Queue a decided round, and its state too if the run spec wants a checkpoint of it."""
@@ -86,6 +88,15 @@ class Publisher:
     def _nudge(self) -> None:
         self._idle.clear()
         self._wake.set()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """While this is open, no upload begins. One that has begun goes on."""
+        self._link_free.clear()
+        try:
+            yield
+        finally:
+            self._link_free.set()
 
     async def drained(self) -> None:
         """Returns when all that was queued is on the Hub."""
@@ -113,6 +124,7 @@ class Publisher:
                 holes = await asyncio.to_thread(self._write, scratch, records, due)
                 message = f"Checkpoint {due.tag}" if due else f"Round {records[-1].body.round}"
                 files = checkpoint.files_in(scratch)
+                await self._link_free.wait()
                 await self.hub.push(self._repo, files, message, due.tag if due else None)
             if holes:
                 self.emit(Trouble("publishing history", _HOLE.format(", ".join(map(str, holes)))))
