@@ -1,7 +1,9 @@
 import asyncio
 import os
 import pwd
+import socket
 import subprocess
+import sys
 from contextlib import asynccontextmanager, contextmanager
 
 import pytest
@@ -20,6 +22,30 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+_DEAD_END = socket.socket()
+_DEAD_END.bind(("127.0.0.1", 0))  # It never listens, so every connection to it is refused.
+_OWN_PROXIES = {name: os.environ.get(name) for name in ("https_proxy", "no_proxy")}
+_NO_WAY_OUT = {
+    "https_proxy": f"http://127.0.0.1:{_DEAD_END.getsockname()[1]}",
+    "no_proxy": "localhost,127.0.0.1,::1",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Only a test that is marked `downloads` can reach the public Hub, chain or package index.
+
+    The libraries call those by default, all over TLS. So the other tests, and the processes that
+    they start, get a proxy for TLS that leads nowhere.
+    """
+    wanted = _OWN_PROXIES if item.get_closest_marker("downloads") else _NO_WAY_OUT
+    if os.environ.get("https_proxy") != wanted["https_proxy"] and "huggingface_hub" in sys.modules:
+        sys.modules["huggingface_hub"].close_session()  # It keeps the proxy that it was made with.
+    for name, value in wanted.items():
+        os.environ.pop(name, None)
+        os.environ.update({name: value} if value is not None else {})
 
 
 @pytest.fixture

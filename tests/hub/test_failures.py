@@ -190,3 +190,10 @@ async def test_a_proxy_is_passed_by_on_loopback_and_named_elsewhere(devnet, monk
         await hub.tags(REPO)
     monkeypatch.undo()
     HubClient("http://127.0.0.1:1", None)  # The shared session must not keep the proxy.
+
+
+def test_the_default_hub_is_out_of_a_tests_reach():
+    """Only the route is looked up, and nothing is sent."""
+    hub = HubClient(None, "key")
+    route = get_session()._transport_for_url(httpx2.URL(hub.api.endpoint))
+    assert route._pool._proxy_url.host == b"127.0.0.1"

@@ -72,6 +72,7 @@ def test_plan_says_which_hardware_keeps_up_and_on_what_link(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("file", sorted(RUNS.glob("*.toml")), ids=lambda file: file.stem)
+@pytest.mark.downloads
 def test_each_run_spec_loads_and_its_model_builds(file):
     from node.training import fresh
 

@@ -54,6 +54,7 @@ def test_other_architectures_round_trip_through_a_checkpoint(tmp_path, config):
     assert np.array_equal(loaded.weights(), moved.weights)
 
 
+@pytest.mark.downloads
 def test_a_pretrained_model_and_its_hub_tokenizer_start_a_run(tmp_path):
     made = make(tmp_path / "genesis", {"pretrained": "distilbert/distilgpt2"}, length=64)
     assert made.run.spec.genesis.parameters == 81_912_576
