@@ -177,6 +177,7 @@ class NodeConfig(Section):
     network: Network
     folder: Path = Path()
     data: Path | None = None
+    stop_timeout: float = Field(240, ge=0, le=3600)
     run: RunConfig
     wallet: WalletConfig = WalletConfig()
     chain: ChainConfig = ChainConfig()

@@ -30,7 +30,9 @@ def broker_of(config: NodeConfig) -> Broker | None:
 
 
 @asynccontextmanager
-async def monitoring(config: NodeConfig, role: str, hotkey: str) -> AsyncIterator[Watchdog]:
+async def monitoring(
+    config: NodeConfig, role: str, hotkey: str, *listeners: Emit
+) -> AsyncIterator[Watchdog]:
     """Yields the function to emit events with. It needs no network, so outages show in it."""
     folder = Folder(config.folder)
     sinks: list[Emit] = [log := Log(folder.log)]
@@ -44,7 +46,7 @@ async def monitoring(config: NodeConfig, role: str, hotkey: str) -> AsyncIterato
     watchdog = Watchdog(emit)
     board = Board(role, hotkey, watchdog.healthy, folder.paused.exists)
     notifier = Notifier(board)
-    sinks += [board, notifier]
+    sinks += [board, notifier, *listeners]
     async with AsyncExitStack() as stack:
         if not sys.stderr.isatty():
             stack.enter_context(stray_output.captured(log))

@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import os
-import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -16,6 +15,7 @@ from node.config.schema import NodeConfig, secret
 from node.daemon import dial_back, startup
 from node.daemon.equipment import equip, folder_of
 from node.daemon.monitor import monitoring
+from node.daemon.stopping import Stopping
 from node.daemon.watchdog import Watchdog
 from node.following import idleness
 from node.hub.client import HubClient
@@ -55,17 +55,11 @@ async def serve(
         os.environ.setdefault("BITTENSOR_RUNTIME_CACHE_DIR", str(folder.path / "runtime-cache"))
         startup.raise_descriptor_limit()
         startup.keep_freed_memory()
-        async with monitoring(config, "validator" if validator else "miner", key.hotkey) as emit:
-            cause = await beside(_signalled(), _live(config, validator, conduct, equip, key, emit))
-            emit(Stopped(cause))
-
-
-async def _signalled() -> str:
-    loop = asyncio.get_running_loop()
-    received: asyncio.Queue[str] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, received.put_nowait, number.name)
-    return await received.get()
+        role, stopping = "validator" if validator else "miner", Stopping(config.stop_timeout)
+        stopping.listen()
+        async with monitoring(config, role, key.hotkey, stopping) as emit:
+            living = _live(config, validator, conduct, equip, key, emit)
+            emit(Stopped(await beside(stopping.signalled(emit), living)))
 
 
 async def _live(

@@ -112,6 +112,7 @@ def _spawn(
     """Start a command in a session of its own, so that Ctrl-C reaches only this process."""
     # The user's own MUSTER_* settings would point these nodes at other wallets and networks.
     inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("MUSTER_")}
+    inherited["MUSTER_STOP_TIMEOUT"] = "0"  # A swarm stops as a whole, so no vote is worth a wait.
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("ab") as log:
         return subprocess.Popen(

@@ -252,6 +252,16 @@ class WeightsSet(Event):
 
 
 @dataclass(frozen=True)
+class Finishing(Event):
+    template = (
+        "round {round}: stopping once the vote is cast, or in {seconds:g} s; "
+        "a second signal stops at once"
+    )
+    round: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Stopped(Event):
     template = "stopped: {cause}"
     cause: str

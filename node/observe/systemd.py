@@ -6,7 +6,10 @@ import socket
 from contextlib import suppress
 
 from node.observe.board import Board
-from node.observe.events import Entered, Event, Serving, Stopped, Trouble
+from node.observe.events import Entered, Event, Finishing, Serving, Stopped, Trouble
+
+_EXIT_SECONDS = 30
+"""What systemd is asked to allow for closing down, after a validator's last vote."""
 
 
 class Notifier:
@@ -25,6 +28,9 @@ class Notifier:
                 self._send(f"STATUS=round {event.round}: {event.phase}")
             case Trouble() if not self._board.in_sync:
                 self._send(f"STATUS={event.text()}")
+            case Finishing():
+                micros = round((event.seconds + _EXIT_SECONDS) * 1e6)
+                self._send(f"EXTEND_TIMEOUT_USEC={micros}\nSTATUS={event.text()}")
             case Stopped():
                 self._send("STOPPING=1")
 

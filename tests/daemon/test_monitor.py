@@ -69,6 +69,8 @@ async def test_a_stalled_loop_fails_health_and_stops_feeding_systemds_watchdog(
 
             emit(events.Entered(9, events.Phase.TRAINING))
             assert {b"WATCHDOG=1", b"STATUS=round 9: training"} <= set(await messages())
+            emit(events.Finishing(9, 240))
+            assert any(m.startswith(b"EXTEND_TIMEOUT_USEC=270000000\n") for m in await messages())
             watching.cancel()
 
 

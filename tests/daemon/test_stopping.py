@@ -1,0 +1,62 @@
+"""SIGTERM lets a validator cast a vote that it is working on, within a bound."""
+
+import asyncio
+import signal
+
+import pytest
+
+from node.daemon.stopping import Stopping
+from node.observe.events import Entered, Finishing, Phase, Trouble, Voted
+from tests.support import when
+
+
+def stopped(world, kind, phase, signals, timeout=240):
+    """Signal a simulated node as it enters a phase. Returns what it did until it could go."""
+    w = world("validator", "validator", "validator", "miner", rounds=3)
+
+    async def script():
+        # The validator that ranks last has to wait for a better-ranked one's record.
+        stoppings = {actor: Stopping(timeout) for actor in w.actors}
+        w.watchers.append(lambda actor, event: stoppings[actor](event))
+        w.start()
+        await when(w, w.actors[0], Entered, round=2, phase=Phase.DELIVERING)
+        subnet = await w.actors[0].adapters.chain.subnet(w.round(2).commit)
+        last = w.actors[0].participant.peers.validators(subnet)[-1].hotkey
+        actor = next(
+            a for a in w.actors if (a.key.hotkey == last if kind == "validator" else a.kind == kind)
+        )
+        waiting = asyncio.ensure_future(stoppings[actor].signalled(actor.events.append))
+        await when(w, actor, Entered, round=2 + (phase is Phase.SYNCING), phase=phase)
+        before = len(actor.events)
+        for number in signals:
+            stoppings[actor].receive(number)
+        assert await waiting == signals[0].name
+        return [type(event) for event in actor.events[before:]]
+
+    return w.play(script())
+
+
+@pytest.mark.parametrize("phase", [Phase.JUDGING, Phase.VOTING])
+def test_a_validator_casts_its_vote_and_then_goes(world, phase):
+    did = stopped(world, "validator", phase, [signal.SIGTERM])
+    assert Finishing in did and did[-1] is Voted
+
+
+def test_the_wait_is_bounded(world):
+    assert stopped(world, "validator", Phase.VOTING, [signal.SIGTERM], 3) == [Finishing, Trouble]
+
+
+def test_a_second_signal_ends_the_wait(world):
+    assert stopped(world, "validator", Phase.VOTING, [signal.SIGTERM] * 2) == [Finishing]
+
+
+@pytest.mark.parametrize(
+    ("kind", "phase", "number"),
+    [
+        ("validator", Phase.VOTING, signal.SIGINT),
+        ("validator", Phase.SYNCING, signal.SIGTERM),
+        ("miner", Phase.SYNCING, signal.SIGTERM),
+    ],
+)
+def test_otherwise_a_node_goes_at_once(world, kind, phase, number):
+    assert not {Finishing, Voted} & set(stopped(world, kind, phase, [number]))
