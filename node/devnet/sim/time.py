@@ -33,12 +33,23 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self._clock.now
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
-        async def work() -> Any:
-            # Time passes on both sides, so that a crash can fall before the work or after it.
-            await asyncio.sleep(WORK_SECONDS)
-            self.spent = 0
-            result = func(*args)
-            await asyncio.sleep(WORK_SECONDS + self.spent)
-            return result
+        """Time passes on both sides, so that a crash can fall before the work or after it."""
+        done: asyncio.Future[Any] = self.create_future()
 
-        return work()
+        def finish(setter: Callable[[Any], None], outcome: object) -> None:
+            if not done.cancelled():
+                setter(outcome)
+
+        def work() -> None:
+            if done.cancelled():
+                return
+            self.spent = 0
+            try:
+                result = func(*args)
+            except Exception as error:  # noqa: BLE001 - it is raised in whoever awaits the work
+                self.call_later(WORK_SECONDS + self.spent, finish, done.set_exception, error)
+            else:
+                self.call_later(WORK_SECONDS + self.spent, finish, done.set_result, result)
+
+        self.call_later(WORK_SECONDS, work)
+        return done
