@@ -18,7 +18,7 @@ UPDATE_CHEATS = (
 KINDS = (
     *UPDATE_CHEATS,
     *("switcher", "bad-reducer"),
-    *("selective", "withholder", "old-record"),
+    *("selective", "crowder", "withholder", "old-record"),
 )
 
 

@@ -93,6 +93,23 @@ class LastMoment(Delivery):
                 await self.upload(manifest, favourite)
 
 
+class Crowding(Delivery):
+    """Uploads to the best-ranked validator, and holds its last piece back until near the end.
+
+    If all miners do so, that validator has every update to pass on, and the least time for it.
+    """
+
+    async def deliver(self, now: Round, subnet: Subnet, manifest: Signed[Manifest]) -> None:
+        with suppress(Unavailable, Malformed):
+            for target in self.peers.other_validators(subnet)[:1]:
+                await self.peers.call(target, Method.OFFER, payload=manifest.raw)
+                for index, digest in enumerate(manifest.body.pieces[:-1]):
+                    piece = await asyncio.to_thread(self.piece, digest)
+                    await self.peers.call(target, Method.PUT, manifest.digest, index, piece)
+                await self.chain.wait(now.deliver - max(1, (now.deliver - now.commit) // 10))
+                await self.upload(manifest, target)
+
+
 class Partial(Service):
     """Serves its update to one validator only, and late, once the others have asked that one."""
 
@@ -119,6 +136,7 @@ ADVERSARIES: dict[str, Conduct] = {
     "rider": Conduct(model=Rider, miner=Thief),
     "switcher": Conduct(submitter=Concealer, delivery=Switcher),
     "selective": Conduct(delivery=LastMoment, service=Partial),
+    "crowder": Conduct(delivery=Crowding),
     "withholder": Conduct(submitter=Concealer, delivery=Withholder),
     "old-record": Conduct(submitter=OldRecord),
     "bad-reducer": Conduct(all_reduce=BadReducer),

@@ -18,7 +18,7 @@ from node.protocol.reasons import Status
 FAULTY_ROUNDS = 4
 CALM_ROUNDS = 3
 _CHEATS = ("malformed", "noise", "switcher", "bad-reducer", "copier", "withholder", "old-record")
-_GANGS = (["selective"], ["selective"] * 2, ["selective"] * 3)
+_GANGS = (["selective"], ["selective"] * 2, ["selective"] * 3, ["crowder"] * 2)
 """Miners that treat the validators differently."""
 _FAULTS = (
     "crash",
