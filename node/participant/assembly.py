@@ -46,6 +46,7 @@ from node.runtime.tasks import beside, together
 from node.store.database import Database
 from node.store.deny import DenyList
 from node.store.folder import Folder
+from node.validating.agreeing import Agreeing
 from node.validating.deadline import Deadline
 from node.validating.gathering import Gathering
 from node.validating.inbox import Inbox
@@ -98,6 +99,7 @@ class Conduct:
     miner: type[Miner] = Miner
     service: type[Service] = Service
     sharing: type[Sharing] = Sharing
+    agreeing: type[Agreeing] = Agreeing
     deadline: type[Deadline] = Deadline
 
 
@@ -300,13 +302,30 @@ class Participant:
             signer=io.signer,
             verify=io.verify,
         )
+        agreeing = conduct.agreeing(
+            run=run,
+            chain=io.chain,
+            background_chain=io.background_chain,
+            peers=self.peers,
+            signer=io.signer,
+            verify=io.verify,
+        )
         sharing = conduct.sharing(
-            chain=io.chain, peers=self.peers, inbox=inbox, new_fetcher=new_fetcher
+            chain=io.chain,
+            background_chain=io.background_chain,
+            peers=self.peers,
+            inbox=inbox,
+            agreeing=agreeing,
+            new_fetcher=new_fetcher,
         )
         gathering = Gathering(run=run, chain=io.chain, new_fetcher=new_fetcher)
         deadline = conduct.deadline(run=run, chain=io.chain, peers=self.peers, judge=judge)
         self.service.handlers |= inbox.handlers
-        self.service.handlers |= {Method.HOLDINGS: sharing.serve, Method.REACH: deadline.serve}
+        self.service.handlers |= {
+            Method.HOLDINGS: sharing.serve,
+            Method.INVENTORIES: agreeing.serve,
+            Method.REACH: deadline.serve,
+        }
         weights = WeightSetter(
             run=run,
             chain=io.background_chain,

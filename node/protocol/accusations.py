@@ -1,7 +1,10 @@
 """Proof that a miner served a wrong piece in the all-reduce: its own signature on that piece."""
 
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
 from node.protocol.errors import Malformed
-from node.protocol.messages import Attestation
+from node.protocol.messages import MAX_ACCUSATIONS, Attestation
 from node.protocol.record import Head
 from node.protocol.wire import Verify, unseal
 
@@ -15,3 +18,19 @@ def convict(parent: Head, accusation: str, verify: Verify | None) -> str:
     if claim.piece == pieces[claim.index]:
         raise Malformed("the accused piece is right")
     return claim.signer
+
+
+def sift(
+    parent: Head, known: Mapping[str, str], accusations: Iterable[str], verify: Verify
+) -> dict[str, str]:
+    """`known` with those accusations that hold, by the accused's hotkey.
+
+    Of too many, those against the first hotkeys are kept, so that all validators keep the same.
+    """
+    found = dict(known)
+    for accusation in sorted(set(accusations).difference(known.values())):
+        with suppress(Malformed):
+            # Only a hotkey that is in the run counts, or throwaway keys could fill the list.
+            if (convicted := convict(parent, accusation, verify)) in parent.standings:
+                found.setdefault(convicted, accusation)
+    return dict(sorted(found.items())[:MAX_ACCUSATIONS])

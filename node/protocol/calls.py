@@ -34,6 +34,8 @@ class Method(StrEnum):
     """Ask for a piece of a record's aggregate, and wait a while if it is being made."""
     HOLDINGS = "holdings"
     """Ask a validator which updates of round `index` it holds in full."""
+    INVENTORIES = "inventories"
+    """Ask a validator for the inventories of round `index`. The payload is the step, as a byte."""
     REACH = "reach"
     """Ask a validator how far its judging of round `index` got by the deadline."""
     DIAL_BACK = "dial-back"

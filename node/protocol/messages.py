@@ -96,10 +96,28 @@ class Heartbeat(Document):
     accusations: Accusations = ()
 
 
-class Holdings(Model):
-    """What one validator tells another about a round's arrivals. It is checked by fetching them."""
+Uids = Annotated[tuple[Count, ...], Field(fail_fast=True)]
 
-    max_bytes: ClassVar[int] = 64 << 10
-    uids: Annotated[tuple[Count, ...], Field(fail_fast=True)]
-    """Those whose update it holds in full."""
+
+class Holdings(Model):
+    """The UIDs whose update a validator holds in full so far. It is checked by fetching them."""
+
+    max_bytes: ClassVar[int] = 32 << 10
+    uids: Uids
+
+
+class Inventory(Document):
+    """A validator's statement of what it held at `Round.offered`."""
+
+    kind = "inventory"
+    max_bytes = 32 << 10
+    uids: Uids
     accusations: Accusations = ()
+
+
+class Endorsement(Document):
+    """A validator's statement that an inventory reached it in time."""
+
+    kind = "endorsement"
+    max_bytes = 1 << 10
+    inventory: Digest

@@ -45,7 +45,7 @@ class Round:
 
     @property
     def offered(self) -> int:
-        """A validator insists only on what it held at this block, half-way through sharing."""
+        """Half-way through sharing, each validator signs an inventory of what it holds."""
         return (self.deliver + self.shared) // 2
 
     @property

@@ -40,7 +40,7 @@ class Ballot:
             if self.proposals and not self._own_vote:
                 # Only proposals whose slot is over count, so that nobody can jump the queue.
                 subnet = await newest_subnet(self.chain)
-                choice = await self._first_approved(subnet, self.ranking[:slot])
+                choice = await self._first_approved(subnet, self.ranking[:slot], last_chance=False)
                 if not choice and (rank <= slot or ends == slots[-1]):
                     choice = await self.proposals.propose()
                 if choice:
@@ -60,10 +60,13 @@ class Ballot:
             return
         stakes = support(self.run, subnet, number)
         by_stake = sorted(self.ranking, key=lambda key: -stakes[self._vote_of(subnet, key) or NIL])
-        if (choice := await self._first_approved(subnet, by_stake) or own or NIL) != own:
+        choice = await self._first_approved(subnet, by_stake, last_chance=True) or own or NIL
+        if choice != own:
             await self._cast(choice)
 
-    async def _first_approved(self, subnet: Subnet, hotkeys: list[str]) -> str | None:
+    async def _first_approved(
+        self, subnet: Subnet, hotkeys: list[str], last_chance: bool
+    ) -> str | None:
         """Of the record that has a majority already, and then of these validators' records."""
         votes = {hotkey: self._vote_of(subnet, hotkey) for hotkey in self.ranking}
         leading = tally(self.run, subnet, self.now.number)
@@ -71,7 +74,8 @@ class Ballot:
             [leading.digest if leading else None, *map(votes.get, hotkeys)]
         ):
             voters = [hotkey for hotkey, vote in votes.items() if vote == digest]
-            if digest and self.proposals and await self.proposals.approves(digest, voters):
+            anyway = last_chance or bool(leading and leading.digest == digest)
+            if digest and self.proposals and await self.proposals.approves(digest, voters, anyway):
                 return digest
         return None
 

@@ -2,17 +2,17 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from node.following.follower import Follower
 from node.peers.fetcher import read_document
 from node.peers.service import Answer, Handler
-from node.protocol.accusations import convict
+from node.protocol.accusations import sift
 from node.protocol.calls import Method, Reply, Request
-from node.protocol.errors import Malformed, Refused
-from node.protocol.messages import MAX_ACCUSATIONS, Heartbeat, Manifest, Presence, Receipt
+from node.protocol.errors import Refused
+from node.protocol.inventories import Inventories
+from node.protocol.messages import Heartbeat, Manifest, Presence, Receipt
 from node.protocol.reasons import Reason
 from node.protocol.run import Run
 from node.protocol.schedule import Round
@@ -33,7 +33,18 @@ class Arrivals:
     """Why an update that was committed is not here."""
     accusations: tuple[str, ...]
     held: frozenset[str] = frozenset()
-    """Those whose update is here in full."""
+    """Those whose update is here in full, and is not absent."""
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What the validators have settled before they judge, as one of them knows it."""
+
+    insisted: frozenset[str]
+    """The hotkeys whose updates no record may call missing."""
+    absent: frozenset[str]
+    """Those whose updates reached too little of the stake in time. Some may be here."""
+    accusations: tuple[str, ...]
 
 
 @dataclass
@@ -92,27 +103,30 @@ class Inbox:
             self._expected = key, frozenset(committed.keys() - left_out)
         return self._expected[1]
 
-    async def arrivals(self, now: Round, subnet: Subnet) -> Arrivals:
+    async def arrivals(self, now: Round, subnet: Subnet, agreed: Agreement) -> Arrivals:
         received, expected = self._received(now), self.expected(now, subnet)
-        held = expected & (await self.stock(now)).held
+        held = expected & (await self.stock(now)).held - agreed.absent
         missing = {key: received.faults.get(key, Reason.UNDELIVERED) for key in expected - held}
-        return Arrivals(dict(received.presences), missing, self.accusations(now), held)
+        return Arrivals(dict(received.presences), missing, agreed.accusations, held)
+
+    async def agreement(
+        self, now: Round, subnet: Subnet, inventories: Inventories, in_time: bool
+    ) -> Agreement:
+        """A validator insists only on what it has told the others of `in_time`."""
+        by_uid = {subnet.by_hotkey[key].uid: key for key in self.expected(now, subnet)}
+        absent = frozenset(by_uid[uid] for uid in inventories.absent(by_uid))
+        offered = {by_uid[uid] for uid in inventories.own.uids if in_time and uid in by_uid}
+        head, accusations = self.follower.head, inventories.accusations()
+        proven = await asyncio.to_thread(sift, head, {}, accusations, self.verify)
+        return Agreement(frozenset(offered - absent), absent, tuple(sorted(proven.values())))
 
     def accusations(self, now: Round) -> tuple[str, ...]:
         known = self._received(now).accusations.get(self.follower.head.digest, {})
         return tuple(sorted(known.values()))
 
-    def note_accusations(self, now: Round, accusations: Iterable[str]) -> None:
-        """Of too many, those against the first hotkeys are kept, as on every other validator."""
-        head = self.follower.head
-        known = self._received(now).accusations.setdefault(head.digest, {})
-        for accusation in sorted(set(accusations).difference(known.values())):
-            with suppress(Malformed):
-                # Only a hotkey that is in the run counts, or throwaway keys could fill the list.
-                if (convicted := convict(head, accusation, self.verify)) in head.standings:
-                    known.setdefault(convicted, accusation)
-        for hotkey in sorted(known)[MAX_ACCUSATIONS:]:
-            del known[hotkey]
+    def _note_accusations(self, now: Round, accusations: Iterable[str]) -> None:
+        head, known = self.follower.head, self._received(now).accusations
+        known[head.digest] = sift(head, known.get(head.digest, {}), accusations, self.verify)
 
     def note_presence(self, now: Round, hotkey: str, presence: Presence) -> None:
         self._received(now).presences[hotkey] = presence
@@ -130,14 +144,12 @@ class Inbox:
         return self.run.round_at(block), block
 
     async def _heartbeat(self, request: Request, payload: bytes) -> Answer:
-        now, block = await self.round_and_block()
+        now, _ = await self.round_and_block()
         beat = (await asyncio.to_thread(unseal, Heartbeat, payload, self.verify)).body
         if (beat.run, beat.round, beat.signer) != (self.run.id, now.number, request.sender):
             raise Refused(f"that is not your heartbeat for round {now.number}")
         self.note_presence(now, beat.signer, beat.presence)
-        # A later accusation could not be shared, and would set this validator's record apart.
-        if block < now.deliver or not self.run.rules(now.number).shares:
-            self.note_accusations(now, beat.accusations)
+        self._note_accusations(now, beat.accusations)
         return Reply(), b""
 
     async def _delivering_round(self) -> Round:

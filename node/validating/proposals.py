@@ -22,7 +22,7 @@ from node.runtime.reports import tolerating
 from node.store.database import Database
 from node.validating.deadline import Deadline
 from node.validating.gathering import Gathering
-from node.validating.inbox import Arrivals
+from node.validating.inbox import Agreement, Arrivals
 from node.validating.stock import Stock
 
 _FASTER = "Judge on a faster device, or make a run with a longer schedule.judge_blocks."
@@ -49,7 +49,7 @@ class Proposals:
 
     def __post_init__(self) -> None:
         self._rules = self.parent.run.rules(self.now.number)
-        self._insisted: frozenset[str] = frozenset()
+        self._agreed = Agreement(frozenset(), frozenset(), ())
         self._arrivals: Arrivals | None = None
         self._amendments: tuple[str, ...] = ()
         self._agreed_reach: int | None = None
@@ -58,10 +58,10 @@ class Proposals:
         self._approved: dict[str, bool] = {}
 
     async def draft(
-        self, arrivals: Arrivals, insisted: frozenset[str], amendments: tuple[str, ...] = ()
+        self, arrivals: Arrivals, agreed: Agreement, amendments: tuple[str, ...] = ()
     ) -> None:
-        """Judge what has arrived here. A record that lacks an `insisted` update will be refused."""
-        self._insisted, me = insisted, {self.signer.hotkey}
+        """Judge what has arrived here. Others' records will be held to what was `agreed`."""
+        self._agreed, me = agreed, {self.signer.hotkey}
         if arrivals.missing.keys() - me and not {*arrivals.held, *arrivals.presences} - me:
             raise Unavailable("nothing arrived from anyone, which is more likely this node's fault")
         self._arrivals, self._amendments = arrivals, amendments
@@ -101,11 +101,15 @@ class Proposals:
         await self._approve(record, self._own)
         return record.digest
 
-    async def approves(self, digest: str, voters: Sequence[str]) -> bool:
-        """Whether a record holds in full. One that could not be fetched is tried again later."""
+    async def approves(self, digest: str, voters: Sequence[str], last_resort: bool) -> bool:
+        """Whether a record holds in full. One that could not be fetched is tried again later.
+
+        One that judges other updates than were agreed on is checked only as a `last_resort`. That
+        takes all probes again, so a liar could use it to keep the others from their votes.
+        """
         if digest not in self._approved:
             try:
-                await self._check(digest, voters)
+                await self._check(digest, voters, last_resort)
             except Unavailable as error:
                 self.emit(Trouble("checking record", f"{digest[:12]}: {error}"))
             except Malformed as error:
@@ -118,7 +122,7 @@ class Proposals:
         state = self._newest_state
         return state if state and state.digest == record.state else None
 
-    async def _check(self, digest: str, voters: Sequence[str]) -> None:
+    async def _check(self, digest: str, voters: Sequence[str], last_resort: bool) -> None:
         deadline = await self.gathering.deadline(self.now)
         fetching = self.new_fetcher().document(Record, digest, voters)
         record = await self.chain.before(deadline, fetching)
@@ -131,7 +135,7 @@ class Proposals:
 
         findings = [entry.finding for entry in body.entries]
         missing = {f.hotkey: f.obstacle for f in findings if f.obstacle and f.obstacle in MISSING}
-        if wronged := sorted(missing.keys() & self._insisted):
+        if wronged := sorted(missing.keys() & self._agreed.insisted):
             raise Malformed(
                 f"it calls the update of {wronged[0]} missing, which arrived here in time"
             )
@@ -139,6 +143,8 @@ class Proposals:
         if reach < (EVERY_TURN if self._agreed_reach is None else self._agreed_reach):
             raise Malformed("it leaves updates unjudged that most of the stake had time for")
         needed = {f.hotkey for f in findings if f.examined} & self.stock.committed.keys()
+        if not last_resort and self._departs(needed, set(missing), body.accusations):
+            raise Unavailable("it judges other updates than were agreed on, so it is checked last")
         await self.gathering.gather(self.now, self.stock, needed, voters)
         if not needed <= self.stock.held:
             raise Unavailable("not all of the updates that it judges can be had")
@@ -150,6 +156,12 @@ class Proposals:
             if await self.deadline.probe(inputs, await self._one_more_slot()) < EVERY_TURN:
                 raise Unavailable("there was no time to probe all that it judges")
         await self._approve(record, await asyncio.to_thread(self.judge.check, inputs, body))
+
+    def _departs(self, judged: set[str], missing: set[str], accusations: Sequence[str]) -> bool:
+        if not (self._rules.shares and self._arrivals):
+            return False
+        other_updates = judged & self._agreed.absent or missing & self._arrivals.held
+        return bool(other_updates) or accusations != self._agreed.accusations
 
     async def _approve(self, record: Signed[Record], draft: Draft) -> None:
         """Store a record and its aggregate, as a voter must be able to serve both to peers."""

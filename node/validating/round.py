@@ -31,7 +31,7 @@ from node.runtime.retries import before_deadline
 from node.runtime.tasks import alongside
 from node.validating.ballot import Ballot
 from node.validating.gathering import Gathering
-from node.validating.inbox import Inbox
+from node.validating.inbox import Agreement, Inbox
 from node.validating.letter_box import LetterBox
 from node.validating.proposals import Proposals
 from node.validating.sharing import Sharing
@@ -72,11 +72,11 @@ class Validator:
         subnet = await self.chain.subnet(now.commit)
 
         # 2. The miners deliver their updates and heartbeats, which the inbox takes as they come.
-        # Meanwhile, and for a while after, the validators share them until all hold the same.
+        # Meanwhile, and for a while after, the validators share them and agree on which count.
         # The validator also looks for amendments that the run's owner has posted.
         with phase(self.emit, now.number, Phase.DELIVERING):
             posted = asyncio.ensure_future(self.letter_box.collect(self.follower.head, now.number))
-            insisted = await alongside(posted, self._receive(now, subnet))
+            agreed = await alongside(posted, self._receive(now, subnet))
 
         proposals = None
         me = subnet.by_hotkey.get(self.peers.hotkey)
@@ -84,7 +84,7 @@ class Validator:
             # 3. Judge the updates, as many as there is time for, and draft a record.
             with phase(self.emit, now.number, Phase.JUDGING):
                 if self.follower.in_sync:
-                    proposals = await self._judge(now, subnet, insisted, posted.result())
+                    proposals = await self._judge(now, subnet, agreed, posted.result())
 
             # 4. Vote on chain, for a better-ranked validator's record if it holds, or for our own.
             with phase(self.emit, now.number, Phase.VOTING):
@@ -110,8 +110,7 @@ class Validator:
             if manifest := await self.submitter.prepare(now, training.model):
                 await self.submitter.commit(now, manifest)
 
-    async def _receive(self, now: Round, subnet: Subnet) -> frozenset[str]:
-        """Returns the hotkeys whose updates are here in time for this validator to insist on."""
+    async def _receive(self, now: Round, subnet: Subnet) -> Agreement:
         stock, shares = await self.inbox.stock(now), self.run.rules(now.number).shares
         if own := await self.submitter.release(now, subnet):
             await stock.add_manifest(own)
@@ -126,7 +125,7 @@ class Validator:
         expected, others = self.inbox.expected(now, subnet), self.peers.other_validators(subnet)
         with tolerating(self.emit, "judging"):
             await self.gathering.gather(now, stock, expected, others)
-        return expected & stock.held
+        return Agreement(expected & stock.held, frozenset(), self.inbox.accusations(now))
 
     async def _report(self, now: Round, subnet: Subnet) -> None:
         """Send the other validators a heartbeat."""
@@ -142,13 +141,15 @@ class Validator:
         return Presence.TRAINING if trains else Presence.VALIDATING
 
     async def _judge(
-        self, now: Round, subnet: Subnet, insisted: frozenset[str], amendments: tuple[str, ...]
+        self, now: Round, subnet: Subnet, agreed: Agreement, amendments: tuple[str, ...]
     ) -> Proposals:
         began_in_time = await self.chain.head() < now.slots[0]
         await self.peers.refresh()
         proposals = self.new_proposals(now, subnet, await self.inbox.stock(now))
         with tolerating(self.emit, "judging"):
-            await proposals.draft(await self.inbox.arrivals(now, subnet), insisted, amendments)
+            await proposals.draft(
+                await self.inbox.arrivals(now, subnet, agreed), agreed, amendments
+            )
         if began_in_time:
             await self._warn_if_late(now)
         return proposals

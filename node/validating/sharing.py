@@ -2,9 +2,8 @@
 
 From the commit block on, each asks the others what they hold, and fetches what it lacks. Miners
 can add nothing after `Round.deliver`. Half of the sharing phase later, at `Round.offered`, an
-update that reached one honest validator has reached all, and they insist on it. Whatever an honest
-validator holds by then, from whatever source, the others have by `Round.shared`, when they start
-to judge. So no honest record lacks an update that an honest validator insists on.
+update that reached one honest validator has reached all. They then agree on which updates count
+(`agreeing.py`), and have until `Round.shared` to fetch any of those that they still lack.
 """
 
 import asyncio
@@ -24,9 +23,10 @@ from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.wire import canonical, parse
 from node.runtime.ports import Chain
-from node.runtime.tasks import end
+from node.runtime.tasks import alongside, end
+from node.validating.agreeing import Agreeing
 from node.validating.gathering import fetch_update
-from node.validating.inbox import Inbox
+from node.validating.inbox import Agreement, Inbox
 from node.validating.stock import Stock
 
 PATIENCE = 1 / 6
@@ -38,40 +38,39 @@ class Sharing:
     """A validator's side of sharing: `share` gets what it lacks, and `serve` says what it has."""
 
     chain: Chain
+    background_chain: Chain
     peers: Peers
     inbox: Inbox
+    agreeing: Agreeing
     new_fetcher: Callable[[], Fetcher]
 
-    async def share(self, now: Round, subnet: Subnet) -> frozenset[str]:
-        """Returns the hotkeys whose updates this validator held, and so offered, in time."""
+    async def share(self, now: Round, subnet: Subnet) -> Agreement:
+        """Fetch updates until `Round.shared`, and in the second half agree on which ones count."""
         stock, expected = await self.inbox.stock(now), self.inbox.expected(now, subnet)
         lanes = _Lanes(self, now, subnet, stock, expected)
-        in_time: frozenset[str] = frozenset()
+        in_time = await self.chain.head() <= now.offered
         try:
-            while (block := await self.chain.head()) < now.shared:
-                if block <= now.offered:
-                    in_time = frozenset(stock.held)
-                # With every update here, one last look is left, for the others' accusations.
-                if block >= now.offered or not expected <= stock.held:
-                    await lanes.work_during(block)
-                if not expected <= stock.held:
-                    await self.chain.wait(block + 1)
-                elif block < now.offered:
-                    await self.chain.wait(now.offered)
-                    in_time = frozenset(stock.held)
-                else:
-                    break
+            await lanes.fetch_until(now.offered, self.chain)
+            await self.chain.wait(now.offered)
+            held, accusations = _uids(stock, subnet), self.inbox.accusations(now)
+            inventories = await alongside(
+                lanes.fetch_until(now.shared, self.background_chain),
+                self.agreeing.agree(now, subnet, held, accusations),
+            )
         finally:
             await lanes.close()
-        return in_time
+        return await self.inbox.agreement(now, subnet, inventories, in_time)
 
     async def serve(self, request: Request, payload: bytes) -> Answer:
         now, block = await self.inbox.round_and_block()
         if request.index != now.number or block < now.commit:
             raise Refused(f"round {request.index} is not being shared here")
         subnet, stock = await self.chain.subnet(now.commit), await self.inbox.stock(now)
-        uids = tuple(sorted(subnet.by_hotkey[hotkey].uid for hotkey in stock.held))
-        return Reply(), canonical(Holdings(uids=uids, accusations=self.inbox.accusations(now)))
+        return Reply(), canonical(Holdings(uids=_uids(stock, subnet)))
+
+
+def _uids(stock: Stock, subnet: Subnet) -> tuple[int, ...]:
+    return tuple(sorted(subnet.by_hotkey[hotkey].uid for hotkey in stock.held))
 
 
 class _Lanes:
@@ -84,7 +83,7 @@ class _Lanes:
     def __init__(
         self, sharing: Sharing, now: Round, subnet: Subnet, stock: Stock, expected: frozenset[str]
     ) -> None:
-        self._sharing, self._now, self._stock = sharing, now, stock
+        self._sharing, self._now, self._stock, self._expected = sharing, now, stock, expected
         self._holders = sharing.peers.other_validators(subnet)
         self._by_uid = {subnet.by_hotkey[hotkey].uid: hotkey for hotkey in expected}
         self._order = shuffled(expected, "share", subnet.hash, sharing.peers.hotkey)
@@ -96,7 +95,13 @@ class _Lanes:
         self._first_tried: dict[str, int] = {}
         self._silent: set[str] = set()
 
-    async def work_during(self, block: int) -> None:
+    async def fetch_until(self, ends: int, chain: Chain) -> None:
+        """Returns at that block, or once every update is here."""
+        while not self._expected <= self._stock.held and (block := await chain.head()) < ends:
+            await self._work_during(block)
+            await chain.wait(block + 1)
+
+    async def _work_during(self, block: int) -> None:
         """Start the idle lanes. Returns at the next block, or sooner if they have nothing to do."""
         for holder in self._holders:
             if not (task := self._tasks.get(holder)) or task.done():
@@ -140,7 +145,6 @@ class _Lanes:
         self._copies.subtract(self._offers.get(holder, ()))
         self._offers[holder] = {self._by_uid[uid] for uid in holdings.uids if uid in self._by_uid}
         self._copies.update(self._offers[holder])
-        self._sharing.inbox.note_accusations(self._now, holdings.accusations)
 
     def _next(self, holder: str, block: int, tried: set[str]) -> str | None:
         """The rarest update that no lane is fetching, or else one that is taking too long."""
@@ -149,5 +153,10 @@ class _Lanes:
         def is_open(hotkey: str) -> bool:
             return not self._fetching[hotkey] or block >= self._first_tried[hotkey] + self._patience
 
+        def place(hotkey: str) -> tuple[int, int]:
+            # Once the inventories are signed, an update that few hold is likely not to count.
+            copies = self._copies[hotkey]
+            return self._fetching[hotkey], copies if block < self._now.offered else -copies
+
         choices = (hotkey for hotkey in self._order if hotkey in wanted and is_open(hotkey))
-        return min(choices, key=lambda key: (self._fetching[key], self._copies[key]), default=None)
+        return min(choices, key=place, default=None)

@@ -35,7 +35,7 @@ def test_a_seed_replays_exactly(tmp_path):
 
 
 def vote_without_checking(patch):
-    async def approves(self, name, voters):
+    async def approves(self, digest, voters, last_resort):
         return True
 
     patch.setattr(Proposals, "approves", approves)

@@ -61,12 +61,27 @@ def test_committing_an_old_records_digest_costs_honest_miners_nothing(world, pro
     assert not any("record" in troubles(actor) for actor in w.actors[:3])
 
 
-@pytest.mark.parametrize("liar", ["hoarder", "dripper", "dawdler", "hurrier"])
+@pytest.mark.parametrize(
+    "liar", ["hoarder", "dripper", "dawdler", "hurrier", "equivocator", "teaser"]
+)
 def test_a_validator_with_nearly_half_of_the_stake_keeps_no_miner_out(world, liar):
     actors = cast("validator", "validator", liar, *["miner"] * 3, *["selective"] * 3)
     actors[2].stake = 1999
-    play_through(world(*actors, rounds=3, seed=1))
+    w = world(*actors, rounds=3, seed=1)
+    w.promises.forbids_voids = True
+    play_through(w)
     assert [succeeded(miner) for miner in actors[3:6]] == [[1, 2, 3]] * 3
+
+
+@pytest.mark.parametrize("liar", ["dripper", "equivocator"])
+def test_an_update_that_a_liar_slips_to_one_validator_makes_nobody_probe_all_again(world, liar):
+    actors = cast("validator", "validator", liar, *["miner"] * 16, *["selective"] * 3)
+    for validator in actors[:3]:
+        validator.sequence_seconds = 0.04  # Probing all updates takes over three voting slots.
+    w = world(*actors, rounds=2, schedule={"judge_blocks": 50})
+    w.promises.forbids_voids = True
+    play_through(w)
+    assert [succeeded(miner) for miner in actors[3:19]] == [[1, 2]] * 16
 
 
 def test_without_the_second_upload_a_hoarder_would_keep_a_miner_out(world, monkeypatch):
@@ -82,6 +97,7 @@ def test_without_the_second_upload_a_hoarder_would_keep_a_miner_out(world, monke
 def test_an_accusation_that_one_validator_is_told_reaches_the_others(world):
     w = world(*THREE, "miner", "miner", rounds=2)
     rogue = w.actors[4]
+    w.promises.disturb(rogue.key.hotkey, w.round(2).commit, w.round(2).commit)
 
     async def script():
         w.start()
@@ -93,9 +109,9 @@ def test_an_accusation_that_one_validator_is_told_reaches_the_others(world):
         await w.chain.reached(w.round(2).deliver - 1)
         told, raw = w.actors[0].key.hotkey, seal(beat, rogue.key).raw
         await rogue.participant.peers.call(told, Method.HEARTBEAT, payload=raw)
-        await w.chain.reached(w.round(2).shared)
-        inboxes = [actor.participant.role.inbox for actor in w.actors[:3]]
-        assert [inbox.accusations(w.round(2)) for inbox in inboxes] == [accusations] * 3
+        await w.finished(3)
+        assert w.actors[1].participant.follower.head.record.body.accusations == accusations
+        assert not any("record" in troubles(actor) for actor in w.actors[:3])
 
     w.play(script())
 

@@ -1,6 +1,7 @@
 """Dishonest validators. Each approves of anything, and proposes something false."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,13 +9,17 @@ from node.participant.assembly import Conduct
 from node.peers.service import Answer, Service
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Draft, Judge
-from node.protocol.calls import Method, Reply, Request, unpack
+from node.protocol.calls import Method, Reply, Request, pack, unpack
 from node.protocol.errors import Malformed
-from node.protocol.messages import Holdings
+from node.protocol.inventories import Inventories
+from node.protocol.messages import Holdings, Inventory
 from node.protocol.reasons import Reason
 from node.protocol.record import Record
+from node.protocol.schedule import Round
+from node.protocol.subnet import Subnet
 from node.protocol.units import MICRO
-from node.protocol.wire import canonical
+from node.protocol.wire import canonical, seal
+from node.validating.agreeing import Agreeing
 from node.validating.deadline import Deadline
 from node.validating.sharing import Sharing
 
@@ -79,7 +84,7 @@ class Hoarding(Sharing):
 
 
 class Dripping(Sharing):
-    """Tells only one validator of its updates, just before they start to insist or to judge."""
+    """Tells only one validator of its updates, just before they take stock or start to judge."""
 
     async def serve(self, request: Request, payload: bytes) -> Answer:
         now, block = await self.inbox.round_and_block()
@@ -87,6 +92,37 @@ class Dripping(Sharing):
         if block >= moment - 1 and request.sender == min(self.peers.other_validators(), default=""):
             return await super().serve(request, payload)
         return Reply(), canonical(Holdings(uids=()))
+
+
+class Denying(Agreeing):
+    """Signs an inventory in which every update is lacking."""
+
+    async def agree(
+        self, now: Round, subnet: Subnet, uids: Sequence[int], accusations: Sequence[str]
+    ) -> Inventories:
+        return await super().agree(now, subnet, (), accusations)
+
+
+class Equivocating(Agreeing):
+    """Shows one validator an empty inventory, and the others its true one."""
+
+    async def serve(self, request: Request, payload: bytes) -> Answer:
+        if request.sender != min(self.peers.other_validators(), default=""):
+            return await super().serve(request, payload)
+        empty = Inventory(run=self.run.id, round=request.index, signer=self.signer.hotkey, uids=())
+        return Reply(), seal(empty, self.signer).raw
+
+
+class Teasing(Service):
+    """Gives its documents, and so its proposals, to one validator only."""
+
+    async def handle(self, peer: str, message: bytes) -> bytes:
+        with suppress(Malformed):
+            request, _ = unpack(Request, message)
+            shunned = sorted(self._peers.other_validators())[1:]
+            if request.method is Method.DOCUMENT and request.sender in shunned:
+                return pack(Reply(error="not held here"))
+        return await super().handle(peer, message)
 
 
 class Dawdling(Service):
@@ -107,11 +143,15 @@ LIARS: dict[str, type[Judge]] = {
     "hoarder": Censor,
     "dripper": Censor,
     "dawdler": Censor,
+    "equivocator": Censor,
+    "teaser": Liar,
 }
 SCHEMERS = {
     "hurrier": Conduct(deadline=Slowpoke),
-    "hoarder": Conduct(sharing=Hoarding),
+    "hoarder": Conduct(sharing=Hoarding, agreeing=Denying),
     "dripper": Conduct(sharing=Dripping),
+    "equivocator": Conduct(sharing=Dripping, agreeing=Equivocating),
+    "teaser": Conduct(service=Teasing),
     "dawdler": Conduct(service=Dawdling),
 }
 """The liars that also misbehave towards their peers, and how."""
