@@ -1,0 +1,39 @@
+"""What judging costs as the miners grow in number, counted in function calls and not in time."""
+
+import cProfile
+
+import pytest
+
+from node.chain.keys import verify
+from node.devnet.sim import toy
+from node.mining.local_model import LocalModel
+from node.proof.inputs import RoundInputs
+from node.proof.judge import Judge
+from node.protocol.record import Head
+from node.protocol.wire import digest_of
+from tests.support import ZEROS, arrival, key
+
+
+def calls_for_each_update(folder, protocol, count):
+    corpus, validator = toy.corpus(), key("v").hotkey
+    settings = {"protocol": protocol, "scoring": {"max_updates": count}}
+    run, state = toy.create(folder / str(count), corpus, [validator], **settings)
+    arrivals, manifests, stored = [], {}, {}
+    for uid in range(count):
+        model = LocalModel(key(uid), toy.Bigram(), corpus, Head(run), state)
+        model.step(1, 4, ZEROS)
+        submission, pieces = model.submit(1)
+        stored |= {digest_of(piece): piece for piece in pieces}
+        manifests[submission.manifest.digest] = submission.manifest.body
+        arrivals.append(arrival(uid, manifest=submission.manifest.digest))
+    inputs = RoundInputs(Head(run), state, 1, ZEROS, arrivals, manifests, stored.get, {4: ZEROS})
+    with cProfile.Profile() as profile:
+        record = Judge(run, corpus, toy.Bigram(), verify).draft(inputs, validator).record
+    assert all(entry.finding.probe for entry in record.entries)
+    return sum(entry.callcount for entry in profile.getstats()) / count
+
+
+@pytest.mark.parametrize(("protocol", "linear"), [(1, False), (2, True)])
+def test_an_update_costs_no_more_to_judge_in_a_crowd(tmp_path, protocol, linear):
+    few, many = (calls_for_each_update(tmp_path, protocol, count) for count in (32, 256))
+    assert (many <= 1.05 * few) == linear
