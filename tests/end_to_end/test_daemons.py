@@ -75,7 +75,7 @@ async def test_unlike_machines_agree_and_survive_kills(tmp_path):
 
 
 async def test_a_node_waits_out_an_outage_and_names_each_mistake_in_one_line(tmp_path):
-    swarm = Swarm(tmp_path, [Seat("validator"), Seat("idle")], 0, fork=True)
+    swarm = Swarm(tmp_path, [Seat("validator"), Seat("miner")], 0, fork=True)
     async with swarm.running(swarm.recipe(STDLIB / "argparse.py", 1, **SMALL)):
         key("stranger").save(swarm.home(0) / "wallets", "demo", "stranger")
         (tmp_path / "empty.txt").touch()

@@ -17,7 +17,7 @@ from node.protocol.wire import seal, unseal
 from node.store import history
 from tests.support import muster, processes_mentioning
 
-ROUNDS = 7
+ROUNDS, ROUND_BLOCKS = 7, 115
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +103,11 @@ def test_both_checkpoints_carry_the_metadata_and_pass_the_audit(demo):
     for name, played in (("checkpoint", -1), ("miner_checkpoint", -2)):
         config = json.loads(Path(summary[name], "config.json").read_text())
         assert config["all_reduce_scores"] == summary["rounds"][played]["statuses"]
-        assert config["last_allreduce_block"] == 1 + 100 * summary["rounds"][played]["round"]
-        assert (config["inner_step"], config["block_list"]) == (15, [601])
+        assert config["last_allreduce_block"] == 1 + ROUND_BLOCKS * (ROUNDS + 1 + played)
+        assert (config["inner_step"], config["block_list"]) == (
+            15,
+            [1 + ROUND_BLOCKS * (ROUNDS - 1)],
+        )
         done = muster("audit", summary[name])
         assert done.returncode == 0 and "not checked: the chain's votes" in done.stdout
 
