@@ -22,6 +22,11 @@ def is_target(tokens: NDArray[Any]) -> NDArray[np.bool_]:
     return tokens.astype(np.int32) >= 0
 
 
+def count_targets(batch: NDArray[np.int64]) -> int:
+    """At least 1, so that it can be divided by."""
+    return max(1, int(np.count_nonzero(batch[:, 1:] >= 0)))
+
+
 def target_share(batch: NDArray[np.int64]) -> float:
     """Dividing by this turns a mean over all of a batch's positions into one over its targets."""
-    return max(1, int(np.count_nonzero(batch[:, 1:] >= 0))) / batch[:, 1:].size
+    return count_targets(batch) / batch[:, 1:].size

@@ -1,12 +1,18 @@
-"""The loss at every position, without ever holding all the logits."""
+"""A model's loss, without ever holding all the logits and without waiting for the device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
+from torch.nn import LinearCrossEntropyOptions
+from torch.nn.functional import cross_entropy, linear, linear_cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from node.training.attention import skip_masks
+
 CHUNK_LOGITS = 1 << 25
+_CHUNKS_PER_SUM = 4
+"""torch's fused loss adds up its chunks in the input's precision, so each call gets only a few."""
 _MASKED = -1
 
 
@@ -16,40 +22,100 @@ def _losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _total(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor
+) -> torch.Tensor:
+    return _losses(linear(hidden, weight, bias), targets).sum()
+
+
+def _fused_total(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor
+) -> torch.Tensor:
+    """Takes each chunk's gradients as it goes, so that no logit is kept or computed twice."""
+    kind, rows = hidden.device.type, max(1, CHUNK_LOGITS // len(weight))
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    hidden, weight, bias = (
+        hidden.to(dtype),
+        weight.to(dtype),
+        bias if bias is None else bias.to(dtype),
+    )
+    options, stretch = LinearCrossEntropyOptions(batch_chunk_size=rows), rows * _CHUNKS_PER_SUM
+    with torch.autocast(kind, enabled=False):
+        sums = [
+            linear_cross_entropy(
+                some_hidden,
+                weight,
+                some_targets,
+                linear_bias=bias,
+                reduction="sum",
+                ignore_index=_MASKED,
+                options=options,
+            )
+            for some_hidden, some_targets in zip(
+                hidden.split(stretch), targets.split(stretch), strict=True
+            )
+        ]
+    return torch.stack(sums).float().sum()
+
+
 class Scorer(torch.nn.Module):
-    """Wraps a model, so that a forward pass gives each token's loss in bounded memory."""
+    """Wraps a model, so that a forward pass gives its loss in bounded memory."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
         self._chunked = isinstance(model.get_output_embeddings(), torch.nn.Linear)
+        self._compiled_total: Callable[..., torch.Tensor] | None = None
+        skip_masks(model)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """A masked token is given as its bitwise complement. It is read, and its loss is 0."""
+    def compile_loss(self) -> None:
+        """The compiler's kernels pass over the logits less often, but keep a micro-batch's."""
+        self._compiled_total = torch.compile(_total)
+
+    def forward(self, tokens: torch.Tensor, summed: bool = False) -> torch.Tensor:
+        """Each token's loss, or their sum, which is cheaper to train on.
+
+        A masked token is given as its bitwise complement. It is read, and its loss is 0.
+        """
         inputs = torch.maximum(tokens, ~tokens)[:, :-1]
         targets = tokens[:, 1:].flatten().clamp(min=_MASKED)
         head = self.model.get_output_embeddings()
         large = self._chunked and len(targets) * head.out_features > CHUNK_LOGITS
         if not large or (hidden := self._hidden(inputs, head)) is None:
             logits = self.model(input_ids=inputs, use_cache=False).logits
-            return _losses(logits.flatten(0, 1), targets).view(len(tokens), -1)
+            losses = _losses(logits.flatten(0, 1), targets)
+            return losses.sum() if summed else losses.view(len(tokens), -1)
+        if summed and (total := self._best_total(hidden.device)):
+            return total(hidden, head.weight, head.bias, targets)
         rows = max(1, CHUNK_LOGITS // head.out_features)
         parts = [
             checkpoint(lambda h, t: _losses(head(h), t), *pair, use_reentrant=False)
-            for pair in zip(hidden.flatten(0, 1).split(rows), targets.split(rows), strict=True)
+            for pair in zip(hidden.split(rows), targets.split(rows), strict=True)
         ]
-        return torch.cat(parts).view(len(tokens), -1)
+        return torch.cat(parts).sum() if summed else torch.cat(parts).view(len(tokens), -1)
+
+    def _best_total(self, device: torch.device) -> Callable[..., torch.Tensor] | None:
+        """None for a CPU in bf16, where torch's fused loss would multiply in fp32."""
+        if self._compiled_total and not self.model.is_activation_checkpointing:
+            return self._compiled_total
+        return None if device.type == "cpu" and torch.is_autocast_enabled("cpu") else _fused_total
 
     def _hidden(self, inputs: torch.Tensor, head: torch.nn.Module) -> torch.Tensor | None:
-        """The output layer's input. None if the model goes on to cap or scale the logits."""
+        """The output layer's input, a row for each token. None if the model changes that layer's
+        output, as some cap or scale their logits."""
         seen: list[torch.Tensor] = []
+        outputs: list[tuple[torch.Tensor, int]] = []
 
         def shorten(_: torch.nn.Module, arguments: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
             seen.append(arguments[0])
             return (arguments[0][:, :1],)
 
-        with head.register_forward_pre_hook(shorten):
+        def note(_: torch.nn.Module, arguments: object, output: torch.Tensor) -> None:
+            outputs.append((output, output._version))  # A change in place raises the version.
+
+        with head.register_forward_pre_hook(shorten), head.register_forward_hook(note):
             logits = self.model(input_ids=inputs, use_cache=False).logits
-        plain = head(seen[0][:, :1]).to(logits) if len(seen) == 1 else None
-        self._chunked = plain is not None and torch.allclose(logits, plain, 0, 0, equal_nan=True)
-        return seen[0] if self._chunked else None
+        self._chunked = [(id(t), version) for t, version in outputs] == [
+            (id(logits), logits._version)
+        ]
+        return seen[0].flatten(0, 1) if self._chunked else None

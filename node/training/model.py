@@ -86,6 +86,7 @@ class LanguageModel:
         """Compile layer by layer, so that one layer's code is reused for all the others."""
         for layer in layers_of(self.module):
             layer.compile()
+        self.scorer.compile_loss()
 
     def set_weights(self, weights: Ranged | None) -> None:
         for name, where in self.layout.ranges.items():
@@ -97,12 +98,19 @@ class LanguageModel:
             shards.store(self.parameters[name], weights if self.leads else None, where)
         return weights
 
-    def token_losses(self, batch: Batch) -> torch.Tensor:
+    def _upload(self, batch: Batch) -> torch.Tensor:
         tokens = torch.from_numpy(batch)
         if self.device.type == "cuda":  # Pinned, the copy waits for no kernel that is queued.
             tokens = tokens.pin_memory().to(self.device, non_blocking=True)
-        losses: torch.Tensor = self.scorer(tokens)
+        return tokens
+
+    def token_losses(self, batch: Batch) -> torch.Tensor:
+        losses: torch.Tensor = self.scorer(self._upload(batch))
         return losses
+
+    def total_loss(self, batch: Batch) -> torch.Tensor:
+        total: torch.Tensor = self.scorer(self._upload(batch), summed=True)
+        return total
 
     def measure(self, weights: Ranged, batch: Batch) -> Vector:
         self.set_weights(weights)

@@ -26,6 +26,8 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
         self._dtype = dtype
+        self.found_inf = torch.zeros(())
+        """If this is 1, a step changes nothing. torch's fused optimizers have the same switch."""
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -41,19 +43,23 @@ class Muon(torch.optim.Optimizer):
 
     def _step(self, parameters: list[torch.Tensor], rate: float, weight_decay: float) -> None:
         """Matrices of one shape are orthogonalized as a stack, which takes far fewer calls."""
+        live = self.found_inf.to(parameters[0].device) == 0
+        kept = torch.where(live, self.MOMENTUM, 1.0)
+        shrunk = torch.where(live, 1 - rate * weight_decay, 1.0)
         wide = []
         for parameter in parameters:
             if not (state := self.state[parameter]):
                 state["momentum"] = torch.zeros_like(parameter)
             gradient: Any = parameter.grad
-            momentum = state["momentum"].mul_(self.MOMENTUM).add_(gradient)
-            ahead = whole(torch.add(gradient, momentum, alpha=self.MOMENTUM)).to(self._dtype)
+            gradient.nan_to_num_(0, 0, 0)
+            momentum = state["momentum"].mul_(kept).add_(gradient)
+            ahead = whole(gradient.add_(momentum, alpha=self.MOMENTUM).to(self._dtype))
             wide.append(ahead.T if ahead.shape[0] > ahead.shape[1] else ahead)
-        for parameter, direction in zip(parameters, orthogonalize(torch.stack(wide)), strict=True):
+        directions = orthogonalize(torch.stack(wide)).mul_(live)
+        for parameter, direction in zip(parameters, directions, strict=True):
             direction = direction if direction.shape == parameter.shape else direction.T
-            parameter.mul_(1 - rate * weight_decay)
             scale = -rate * 0.2 * max(parameter.shape) ** 0.5
-            parameter.add_(like(direction, parameter), alpha=scale)
+            parameter.mul_(shrunk).add_(like(direction, parameter), alpha=scale)
 
 
 def orthogonalize(wide: torch.Tensor) -> torch.Tensor:
@@ -64,6 +70,17 @@ def orthogonalize(wide: torch.Tensor) -> torch.Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
+
+
+def take_step(optimizer: Any, rate: float, finite: torch.Tensor) -> None:
+    """Unless the gradients' norm is `finite`, nothing changes. The device decides that by itself.
+
+    The gradients must have been clipped by that norm, which leaves only zeros and NaN if it is not.
+    """
+    optimizer.found_inf = (~finite).float()
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    optimizer.step()
 
 
 def make_optimizers(

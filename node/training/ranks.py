@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from node.data.corpus import Batch
-from node.data.masks import target_share
+from node.data.masks import count_targets, masked
 from node.protocol.spec import LoraSpec
 from node.reduce.layout import Vector
 from node.reduce.vectors import Ranged
@@ -65,12 +65,35 @@ class ShardedTrainer(Trainer):
     """A `Trainer` over several devices.
 
     Each method is collective. On rank 0, it first orders the other ranks to call it too.
+
+    If there is room, each rank keeps the whole model and its gradients through a step. The ranks
+    then gather the weights and reduce the gradients once a step, and not in every micro-batch.
     """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        model = self.model
+        parameters = sum(parameter.numel() for parameter in model.module.parameters())
+        whole = (2 if self._bf16 else 4) * parameters + 4 * model.layout.size
+        self._kept_bytes = 0
+        if whole < self.room() // 2:
+            self._kept_bytes = whole
+            self._root.set_reshard_after_forward(False)
+
+    @property
+    def _root(self) -> FSDPModule:
+        assert isinstance(self.model.scorer, FSDPModule)
+        return self.model.scorer
 
     def room(self, ranks: int = 1) -> int:
         room = torch.tensor(super().room(dist.get_world_size()))
         dist.all_reduce(room, dist.ReduceOp.MIN)
-        return int(room)
+        return int(room) - self._kept_bytes
+
+    def _before_pass(self, last: bool) -> None:
+        if self._kept_bytes:
+            self._root.set_requires_gradient_sync(last)
+            self._root.set_reshard_after_backward(last)
 
     def _order(self, order: _Order, *values: float) -> None:
         if self.model.device.type == "cuda":  # Calls come from a pool of threads.
@@ -108,18 +131,19 @@ class ShardedTrainer(Trainer):
         dist.broadcast(torch.from_numpy(batch), 0)
         return super().step(batch, rate)
 
-    def _gradients(self, batch: Batch) -> float:
-        """All ranks must make as many passes, so a short share is padded with weightless rows."""
+    def _gradients(self, batch: Batch) -> torch.Tensor:
+        """All ranks must make as many passes, so a short share is padded with masked rows."""
         ranks = dist.get_world_size()
         rows = np.arange(-(-len(batch) // ranks)) * ranks + dist.get_rank()
-        shares = ((rows < len(batch)) * ranks / len(batch) / target_share(batch)).astype(np.float32)
+        share, padding = batch[rows % len(batch)], rows >= len(batch)
+        share[padding] = masked(share[padding])
         self.model.module.train()
-        try:
-            loss = torch.tensor(self._accumulate(batch[rows % len(batch)], shares))
+        try:  # FSDP takes the mean of the ranks' gradients.
+            loss = self._accumulate(share, ranks / count_targets(batch))
         except torch.OutOfMemoryError:  # The other ranks are mid-step, and cannot start again.
             raise OutOfMemory("out of memory: set a lower training.micro_batch") from None
         dist.all_reduce(loss)
-        return float(loss) / ranks
+        return loss / ranks
 
     def weights(self) -> Vector:
         self._order(_Order.WEIGHTS)

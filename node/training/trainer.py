@@ -1,16 +1,15 @@
 """One optimizer step at a time."""
 
-from collections.abc import Iterator, Mapping
-from math import isfinite, nan
+from collections.abc import Callable, Iterator, Mapping
+from math import nan
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from node.data.corpus import Batch
-from node.data.masks import target_share
+from node.data.masks import count_targets
 from node.protocol.errors import MusterError
 from node.protocol.spec import TrainingSpec
 from node.reduce.layout import Vector
@@ -19,11 +18,28 @@ from node.training import shards
 from node.training.devices import free_memory
 from node.training.model import LanguageModel
 from node.training.needs import activation_bytes
-from node.training.optimizers import Muon, make_optimizers
+from node.training.optimizers import Muon, make_optimizers, take_step
 
 
 class OutOfMemory(MusterError):
     """The device cannot hold a step, and no smaller micro-batch can be tried."""
+
+
+def _read_later(value: torch.Tensor) -> Callable[[], float]:
+    """Reading the value does not wait for the kernels that are queued after this call.
+
+    So a GPU works through the optimizer's step while the host makes the next batch.
+    """
+    if not value.is_cuda:
+        return value.item
+    copy, copied = value.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(value.device))
+
+    def read() -> float:
+        copied.synchronize()
+        return copy.item()
+
+    return read
 
 
 class Trainer:
@@ -82,31 +98,31 @@ class Trainer:
         self.model.set_weights(weights)
 
     def step(self, batch: Batch, rate: float) -> float:
-        """Returns the loss, or NaN without a change to the weights if a gradient is not finite."""
+        """Returns the loss, or NaN without a change to the weights if a gradient is not finite.
+
+        The host waits for the device only once, when all of the step's kernels are queued.
+        """
         loss = self._gradients(batch)
-        parameters, limit = self.model.parameters.values(), self._spec.gradient_clip
+        parameters = self.model.parameters.values()
         norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
-        if finite := isfinite(size := float(shards.whole(norm))):
-            if size > limit:
-                clip_grads_with_norm_(parameters, limit, norm)
-            for optimizer in self._optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = rate
-                optimizer.step()
+        finite = shards.whole(norm).isfinite().to(loss.device)
+        read_loss = _read_later(torch.where(finite, loss, nan))
+        clip_grads_with_norm_(parameters, self._spec.gradient_clip, norm)
+        for optimizer in self._optimizers:
+            take_step(optimizer, rate, finite)
         self._forget_gradients()
-        return loss if finite else nan
+        return read_loss()
 
     def _forget_gradients(self) -> None:
         for parameter in self.model.parameters.values():
             parameter.grad = None
 
-    def _gradients(self, batch: Batch) -> float:
+    def _gradients(self, batch: Batch) -> torch.Tensor:
         if not self.model.module.training:
             self.model.module.train()
         while True:
             try:
-                share = 1 / (len(batch) * target_share(batch))
-                return self._accumulate(batch, np.full(len(batch), share, np.float32))
+                return self._accumulate(batch, 1 / count_targets(batch))
             except torch.OutOfMemoryError:
                 self._forget_gradients()
                 if not self._make_room():
@@ -118,18 +134,20 @@ class Trainer:
         self.micro_batch //= 2
         return True
 
-    def _accumulate(self, batch: Batch, shares: Vector) -> float:
-        """`shares` gives each row's weight in the loss."""
+    def _accumulate(self, batch: Batch, weight: float) -> torch.Tensor:
+        """The sum of the tokens' losses times `weight`, whose gradients the parameters get."""
         device = self.model.device
-        total, weights = torch.zeros((), device=device), torch.from_numpy(shares).to(device)
+        total = torch.zeros((), device=device)
         for start in range(0, len(batch), self.micro_batch):
-            rows = slice(start, start + self.micro_batch)
+            self._before_pass(last=start + self.micro_batch >= len(batch))
             with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
-                losses = self.model.token_losses(batch[rows])
-            loss = (losses.mean(dim=1).to(device) * weights[rows]).sum()
+                loss = self.model.total_loss(batch[start : start + self.micro_batch]) * weight
             loss.backward()
-            total += loss.detach()
-        return float(total)
+            total += loss.detach().to(device)
+        return total
+
+    def _before_pass(self, last: bool) -> None:
+        """For a sharded trainer, whose ranks exchange gradients only in a step's last pass."""
 
     def _buffers(self) -> Iterator[tuple[torch.Tensor, slice]]:
         """Every tensor of optimizer state, made if need be, with its place in one vector."""

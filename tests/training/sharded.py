@@ -7,9 +7,11 @@ import numpy as np
 
 from node.protocol.spec import LoraSpec, TrainingSpec
 from node.training import losses
+from scripts.support.counting import Counting
 
 BATCHES = np.random.default_rng(0).integers(0, 256, (3, 5, 17))
 CASES = {"muon": None, "adamw": None, "lora": LoraSpec(rank=3)}
+"""With adamw, the ranks have no room to keep the whole model through a step."""
 
 
 def settings(case):
@@ -28,17 +30,27 @@ def exercise(trainer):
     return {"losses": seen, "weights": trainer.weights(), **trainer.optimizer_state()}
 
 
+def count_collectives(trainer):
+    """Of a step in which each rank makes one pass, and of one in which it makes three."""
+    counts = []
+    for rows in (4, 12):
+        with Counting() as counting:
+            trainer.step(BATCHES.reshape(15, -1)[:rows], 1e-3)
+        counts.append(counting.counts["collectives"])
+    return counts
+
+
 if __name__ == "__main__":
     from node.training import ranks
+    from node.training import trainer as trainers
 
     folder, device, losses.CHUNK_LOGITS = Path(sys.argv[1]), ranks.join(False), 7 * 256
-    trainers = {
-        case: ranks.ShardedTrainer(ranks.load_sharded(folder, device, lora, False), *settings(case))
-        for case, lora in CASES.items()
-    }
-    for case, trainer in trainers.items():
-        if trainer.model.leads:
-            np.savez(folder / case, **exercise(trainer))
+    for case, lora in CASES.items():
+        trainers.free_memory = lambda *_, case=case: 0 if case == "adamw" else 10**9
+        model = ranks.load_sharded(folder, device, lora, False)
+        trainer = ranks.ShardedTrainer(model, *settings(case))
+        if model.leads:
+            np.savez(folder / case, **exercise(trainer), collectives=count_collectives(trainer))
             trainer.dismiss()
         else:
             trainer.obey()

@@ -12,6 +12,7 @@ from node.training.trainer import Trainer
 from tests.support import torchrun
 from tests.training import sharded
 
+ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
 
 
@@ -23,11 +24,16 @@ def save_model(folder):
 
 def test_two_ranks_take_the_same_steps_as_one_process(tmp_path):
     save_model(tmp_path)
-    subprocess.run([*torchrun(2), Path(sharded.__file__), tmp_path], check=True)
+    subprocess.run([*torchrun(2), "-m", "tests.training.sharded", tmp_path], cwd=ROOT, check=True)
     for case, lora in sharded.CASES.items():
         model = LanguageModel.load(tmp_path, CPU, lora)
         alone = sharded.exercise(Trainer(model, *sharded.settings(case)))
-        for name, values in np.load(tmp_path / f"{case}.npz").items():
+        found = dict(np.load(tmp_path / f"{case}.npz"))
+        one_pass, three_passes = found.pop("collectives")
+        assert one_pass and (
+            three_passes > one_pass if case == "adamw" else three_passes == one_pass
+        )
+        for name, values in found.items():
             np.testing.assert_allclose(values, alone[name], 1e-4, 2e-5, err_msg=f"{case} {name}")
 
 

@@ -9,10 +9,13 @@ from node.devnet.reference import MODEL
 from node.protocol.errors import ConfigError, MusterError
 from node.protocol.spec import ModelSpec, TrainingSpec
 from node.training import fresh, losses
+from node.training.attention import PLAINLY_CAUSAL
 from node.training.devices import pick_device
+from node.training.model import LanguageModel
 from node.training.needs import activation_bytes
 from node.training.optimizers import Muon
 from node.training.trainer import Trainer
+from scripts.support.counting import Counting
 
 BATCH = np.random.default_rng(0).integers(0, 256, (5, 17))
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
@@ -55,7 +58,8 @@ def test_steps_lower_the_loss(trainer, optimizer, bf16, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_a_compiled_model_gives_the_same_gradient(trainer, device):
+def test_a_compiled_model_gives_the_same_gradient(trainer, monkeypatch, device):
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", 7 * 256)
     compiled = trainer(device=device)
     compiled.model.compile()
     torch.testing.assert_close(
@@ -81,12 +85,49 @@ def test_uneven_micro_batches_give_the_whole_batchs_gradient(trainer):
     torch.testing.assert_close(parts, whole, atol=1e-6, rtol=1e-4)
 
 
-def test_chunked_logits_and_checkpointing_give_the_same_gradient(trainer, monkeypatch):
-    plain, widths, learner = gradient(trainer()), [], trainer(checkpointing=True)
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_fused_loss_and_checkpointing_give_the_same_gradient(
+    trainer, monkeypatch, bf16, device
+):
+    loss, plain = gradient(trainer(device=device, bf16=bf16))
+    learner, widths = trainer(device=device, bf16=bf16, checkpointing=True), []
     monkeypatch.setattr(losses, "CHUNK_LOGITS", 7 * 256)
     learner.model.module.lm_head.register_forward_hook(lambda m, a, out: widths.append(out.numel()))
-    torch.testing.assert_close(gradient(learner), plain, atol=1e-6, rtol=1e-4)
-    assert max(widths) == 7 * 256 and learner.model.module.is_gradient_checkpointing
+    fused_loss, fused = gradient(learner)
+    assert fused_loss == pytest.approx(loss, rel=0.01 if bf16 else 1e-6)
+    assert (fused - plain).norm() < (0.02 if bf16 else 1e-5) * plain.norm()
+    assert max(widths) <= 7 * 256 and learner.model.module.is_activation_checkpointing
+
+
+def test_the_fused_loss_follows_autocast(monkeypatch):
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", 7 * 256)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((80, 8), (256, 8), (256,))]
+    targets = torch.randint(-1, 256, (80,))
+    with torch.autocast("cpu", torch.bfloat16):
+        totals = [total(*inputs, targets) for total in (losses._fused_total, losses._total)]
+    fused, plain = ([total, *torch.autograd.grad(total, inputs)] for total in totals)
+    for ours, theirs in zip(fused, plain, strict=True):
+        assert ours.dtype == torch.float32 and (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_each_tokens_loss_is_the_same_in_chunks(original, monkeypatch):
+    plain, widths = original.losses(BATCH), []
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", 7 * 256)
+    head = original.module.lm_head
+    with head.register_forward_hook(lambda m, a, out: widths.append(out.numel())):
+        np.testing.assert_allclose(original.losses(BATCH), plain, 1e-5)
+    assert max(widths) == 7 * 256
+
+
+@pytest.mark.parametrize("chunk", [losses.CHUNK_LOGITS, 7 * 256])
+def test_a_masked_token_is_read_and_has_no_loss(trainer, monkeypatch, chunk):
+    learner, masked = trainer(micro_batch=2), BATCH.copy()
+    masked[:, :9], masked[4] = ~BATCH[:, :9], ~BATCH[4]
+    expected = learner.model.losses(BATCH)[:4, 8:].mean()
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", chunk)
+    assert learner.step(masked, 0) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_model_that_caps_its_logits_is_not_chunked_wrongly(monkeypatch):
@@ -95,6 +136,42 @@ def test_a_model_that_caps_its_logits_is_not_chunked_wrongly(monkeypatch):
     expected = model.measure(model.weights(), BATCH)
     monkeypatch.setattr(losses, "CHUNK_LOGITS", 256)
     assert np.array_equal(model.measure(model.weights(), BATCH), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "window"), [*((kind, None) for kind in PLAINLY_CAUSAL), ("mistral", 4)]
+)
+def test_attention_without_a_mask_gives_the_stock_models_losses(kind, window):
+    config = MODEL | {"model_type": kind, "vocab_size": 256, "sliding_window": window}
+    module, tokens = fresh.skeleton(config, "cpu").eval(), torch.from_numpy(BATCH)
+    logits = module(input_ids=tokens[:, :-1], use_cache=False).logits
+    stock = torch.nn.functional.cross_entropy(logits.mT, tokens[:, 1:], reduction="none")
+    np.testing.assert_allclose(LanguageModel(module).losses(BATCH), stock.detach(), 1e-5)
+    assert (module.config._attn_implementation == "sdpa") == bool(window)
+
+
+@pytest.mark.parametrize("chunk", [losses.CHUNK_LOGITS, 7 * 256])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_step_reads_one_value_from_the_device(trainer, monkeypatch, optimizer, chunk):
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", chunk)
+    learner = trainer(optimizer, micro_batch=2)
+    with Counting() as counting:
+        learner.step(BATCH, 1e-3)
+    assert counting.counts["host_syncs"] == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("bf16", [False, True])
+def test_no_kernel_of_a_step_makes_the_host_wait_for_a_gpu(trainer, monkeypatch, bf16):
+    """The one wait at the end is for an event, which this mode of torch's lets pass."""
+    monkeypatch.setattr(losses, "CHUNK_LOGITS", 7 * 256)
+    learner = trainer(device="cuda", micro_batch=2, bf16=bf16)
+    first = learner.step(BATCH, 3e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert learner.step(BATCH, 3e-3) < first
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_the_micro_batch_is_fitted_to_the_room(trainer):
@@ -130,12 +207,16 @@ def test_a_restored_optimizer_takes_the_same_next_step(trainer):
     assert np.array_equal(first.weights(), second.weights())
 
 
-def test_a_gradient_that_is_not_finite_changes_nothing(trainer):
-    learner = trainer()
-    before = learner.weights()
-    next(iter(learner.model.parameters.values())).register_hook(lambda grad: grad * torch.inf)
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("factor", [torch.inf, torch.nan, 1e30])
+def test_a_gradient_that_is_not_finite_changes_nothing(trainer, factor, device):
+    learner = trainer(device=device)
+    learner.step(BATCH, 1e-2)
+    weights, buffers = learner.weights(), learner.optimizer_state()["buffers"]
+    next(iter(learner.model.parameters.values())).register_hook(lambda grad: grad * factor)
     assert isnan(learner.step(BATCH, 1e-2))
-    assert np.array_equal(learner.weights(), before)
+    assert np.array_equal(learner.weights(), weights)
+    assert np.array_equal(learner.optimizer_state()["buffers"], buffers)
 
 
 def test_running_out_of_memory_lowers_the_micro_batch(trainer):

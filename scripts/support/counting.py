@@ -1,0 +1,36 @@
+"""Counts what one training step asks of a device, on real tensors or on fake ones."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_READS = {"_local_scalar_dense", "allclose", "equal", "is_nonzero", "nonzero"}
+_COLLECTIVES = ("all_gather", "allgather", "reduce_scatter", "all_reduce", "allreduce")
+
+
+class Counting(TorchDispatchMode):
+    """`counts` has the reads of a tensor's value, for each of which a host would wait for its GPU,
+    and the collectives with their bytes. A fake tensor has no value, and reads as 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # It comes back as operations on this rank's plain tensors.
+        name = func.overloadpacket.__name__
+        if name in _READS:
+            self.counts["host_syncs"] += 1
+            if is_fake(args[0]):
+                return 1.0 if args[0].is_floating_point() and len(args) == 1 else True
+        result = func(*args, **(kwargs or {}))
+        if "c10d" in func.namespace and any(kind in name for kind in _COLLECTIVES):
+            tensors = torch.utils._pytree.tree_leaves([args, result])
+            self.counts["collectives"] += 1
+            self.counts["collective_bytes"] += max(t.nbytes for t in tensors if torch.is_tensor(t))
+        return result
