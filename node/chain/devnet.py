@@ -1,15 +1,21 @@
-"""The devnet's chain, plugged in beneath the SDK's `Client` in place of a subtensor node."""
+"""The link to a devnet, which speaks JSON over a WebSocket in place of a subtensor node."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
 import aiohttp
-from bittensor import Balance, ChainError, ExtrinsicResult
 
+from node.chain.link import Call, Header, Item
+from node.chain.pacing import Pacer, Throttled
+from node.chain.refusals import refusal
+from node.protocol.errors import NeedsOperator, printable
 from node.protocol.wire import canonical
+
+_CLOSED = "the devnet closed the connection"
 
 
 def call_message(chain: str, call: list[Any], nonce: int) -> bytes:
@@ -17,101 +23,114 @@ def call_message(chain: str, call: list[Any], nonce: int) -> bytes:
     return b"muster/devnet-call/" + canonical([chain, call, nonce])
 
 
-class DevnetSubstrate:
-    """The part of `bittensor.Substrate` that muster's reads and writes reach."""
+def open_timelock(**given: Any) -> tuple[bytes, int]:
+    """A devnet has no drand beacon to open a real timelock. It keeps the weights secret itself."""
+    return canonical([given["uids"], given["weights"], given["version_key"]]), 0
 
-    def __init__(self, endpoint: str) -> None:
-        self.token_symbols: dict[int, str] = {}
-        self._url = endpoint.rstrip("/") + "/chain"
+
+class DevnetSocket:
+    """Matches replies to requests. What the devnet sends unasked goes to `news`."""
+
+    def __init__(self, endpoint: str, pacer: Pacer) -> None:
+        self._url, self._pacer = endpoint.rstrip("/") + "/chain", pacer
         self._ids = count()
         self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
-        self._writing = asyncio.Lock()
-        self._session: aiohttp.ClientSession | None = None
+        self._session = aiohttp.ClientSession()
+        self.news: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue(maxsize=256)
+        """None comes last, when the connection has closed."""
 
     async def connect(self) -> None:
-        self._session = aiohttp.ClientSession()
         try:
-            self._socket = await self._session.ws_connect(self._url)
-        except aiohttp.ClientError as error:
-            raise ConnectionError(str(error)) from None
+            self._socket = await self._pacer.send(lambda: self._session.ws_connect(self._url))
+        except aiohttp.WSServerHandshakeError as error:
+            if error.status >= 500 or error.status == 429:
+                raise
+            cause = f"no devnet answers there (HTTP {error.status})"
+            raise NeedsOperator(cause, "Check network: a subtensor node's is ws://.") from None
         self._reader = asyncio.create_task(self._read())
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        await self._session.close()
 
     async def _read(self) -> None:
         with suppress(ValueError, TypeError, KeyError):  # Garbage ends the connection.
             async for message in self._socket:
-                reply = message.json()
-                if (waiting := self._replies.get(reply["id"])) and not waiting.done():
+                if (reply := message.json())["id"] is None:
+                    self._tell(reply)
+                elif (waiting := self._replies.get(reply["id"])) and not waiting.done():
                     waiting.set_result(reply)
+        self._tell(None)
         for waiting in self._replies.values():
             if not waiting.done():
-                waiting.set_exception(ConnectionError("the devnet closed the connection"))
+                waiting.set_exception(ConnectionError(_CLOSED))
+
+    def _tell(self, news: dict[str, Any] | None) -> None:
+        if self.news.full():
+            self.news.get_nowait()
+        self.news.put_nowait(news)
+
+    async def send(self, method: str, *params: Any, number: int | None = None) -> None:
+        if self._reader.done():
+            raise ConnectionError(_CLOSED)
+        await self._socket.send_json({"id": number, "method": method, "params": params})
 
     async def ask(self, method: str, *params: Any) -> Any:
-        if self._reader.done():
-            raise ConnectionError("the devnet closed the connection")
+        return await self._pacer.send(partial(self._ask, method, *params))
+
+    async def _ask(self, method: str, *params: Any) -> Any:
         number = next(self._ids)
         self._replies[number] = asyncio.get_running_loop().create_future()
         try:
-            await self._socket.send_json({"id": number, "method": method, "params": params})
+            await self.send(method, *params, number=number)
             reply = await self._replies[number]
         finally:
             del self._replies[number]
+        if "retry_after" in reply:
+            raise Throttled(printable(reply["error"]), float(reply["retry_after"]))
         if "error" in reply:
-            raise ChainError(reply["error"])
+            raise refusal(str(reply["error"]), str(reply["error"]))
         return reply["result"]
 
-    def balance(self, rao: int, netuid: int = 0) -> Balance:
-        return Balance.from_rao(rao, netuid)
 
-    async def block_number(self) -> int:
-        return int(await self.ask("head"))
+class DevnetLink:
+    """A `Link` to a devnet."""
 
-    async def finalized_block_number(self) -> int:
-        return await self.block_number()
+    timelock = staticmethod(open_timelock)
+    _WRITE, _WANT = "write", "want"
 
-    async def block_time(self) -> float:
-        return float(await self.ask("block_time"))
+    def __init__(self, socket: DevnetSocket, name: str, block_time: float, on_demand: bool) -> None:
+        """`name` is the hash of the chain's first block."""
+        self.socket, self._name, self._wanted = socket, name, -1
+        self.block_time, self.on_demand = float(block_time), on_demand
 
-    async def block_hash(self, block: int | None = None) -> str:
-        return str(await self.ask("block_hash", block))
+    async def close(self) -> None:
+        await self.socket.close()
 
-    async def blocks(self, *, finalized: bool = False) -> AsyncIterator[dict[str, Any]]:
-        """Asks for each block only when the caller wants it: that is how the devnet sees demand."""
-        number = await self.block_number()
-        while True:
-            yield {"header": {"number": number}}
-            number = await self.ask("next_block", number)
+    async def finalized(self) -> Header:
+        return Header(int(await self.socket.ask("head")))
 
-    async def query(
-        self, module: str, item: str, params: Any = None, block_hash: str | None = None
-    ) -> Any:
-        return await self.ask("query", f"{module}.{item}", params or [], block_hash)
+    async def headers(self) -> AsyncIterator[Header]:
+        while news := await self.socket.news.get():
+            yield Header(int(news["result"]), news.get("hash"))
+        raise ConnectionError(_CLOSED)
 
-    query_map = query
+    async def want(self, after: int) -> None:
+        if self.on_demand and after > self._wanted:
+            self._wanted = after
+            await self.socket.send(self._WANT, after)
 
-    async def runtime_call(
-        self, api: str, method: str, params: Any, block_hash: str | None = None
-    ) -> Any:
-        return await self.query(api, method, params, block_hash)
+    async def block_hash(self, block: int) -> str | None:
+        return str(await self.socket.ask("block_hash", block))
 
-    async def compose(self, call: Any) -> Any:
-        return call
+    async def metagraph(self, netuid: int, block_hash: str) -> dict[str, Any] | None:
+        name = "SubnetInfoRuntimeApi.get_metagraph"
+        graph: dict[str, Any] | None = await self.socket.ask("query", name, [netuid], block_hash)
+        return graph
 
-    async def estimate_fee(self, call: Any, keypair: Any) -> Balance:
-        return Balance.from_rao(0)
+    async def storage(self, items: Sequence[Item], block_hash: str | None = None) -> list[Any]:
+        return list(await self.socket.ask("storage", items, block_hash))
 
-    async def submit(self, call: Any, keypair: Any, **options: Any) -> ExtrinsicResult:
-        """Returns once the write is certain to be in the next block."""
-        async with self._writing:
-            nonce = await self.ask("nonce", keypair.ss58_address)
-            message = call_message(await self.block_hash(0), list(call), nonce)
-            signature = bytes(keypair.sign(message)).hex()
-            try:
-                await self.ask("submit", keypair.ss58_address, list(call), nonce, signature)
-            except ChainError as error:
-                return ExtrinsicResult(False, error.message, error=error)
-        return ExtrinsicResult(True)
+    async def write(self, call: Call, pair: Any, recent: Header) -> None:
+        nonce = await self.socket.ask("nonce", pair.ss58_address)
+        signature = bytes(pair.sign(call_message(self._name, list(call), nonce))).hex()
+        await self.socket.ask(self._WRITE, pair.ss58_address, list(call), nonce, signature)

@@ -1,30 +1,26 @@
-"""A run's subnet: its metagraph, commitments and weights."""
+"""A run's subnet: its metagraph, settings, commitments and weights."""
 
 import asyncio
-import re
 from collections.abc import Coroutine, Mapping
 from copy import copy
 from typing import Any, TypeVar
 
-import bittensor as bt
-from bittensor.intents.weights import SetWeights, clip_to_max_weight
 from cachetools import LRUCache
 
+from node.chain import calls, storage
 from node.chain.connection import Connection
 from node.chain.keys import Key
-from node.protocol.commitment import unreadable_format
-from node.protocol.errors import ConfigError, Pruned, Refused, Unavailable
+from node.chain.link import Call, Link
+from node.protocol.errors import ConfigError, Pruned, Refused
 from node.protocol.schedule import KEPT_BLOCKS
-from node.protocol.subnet import Neuron, Subnet, WeightRules, commitment_for
+from node.protocol.subnet import Neuron, Subnet, SubnetSettings
 from node.runtime.tasks import before_block
 
 T = TypeVar("T")
-_FIELD_BYTES = 128
-_ITEMS = bt.storage.SubtensorModule
 
 
 class SubtensorChain:
-    """The `Chain` port, over the SDK. Without a key, it can only read."""
+    """The `Chain` port, over a connection. Without a key, it can only read."""
 
     def __init__(
         self, connection: Connection, netuid: int, run_id: str, key: Key | None = None
@@ -33,7 +29,6 @@ class SubtensorChain:
         self.head, self.wait = connection.head, connection.wait
         self._netuid, self._run_id, self._key = netuid, run_id, key
         self._subnets: LRUCache[int, Subnet] = LRUCache(maxsize=8)
-        self._hashes: LRUCache[int, str] = LRUCache(maxsize=4096)
         self._reading = asyncio.Lock()
 
     def in_background(self) -> "SubtensorChain":
@@ -46,14 +41,7 @@ class SubtensorChain:
         return await before_block(block, self.connection.reached, work)
 
     async def block_hash(self, block: int) -> str:
-        if block not in self._hashes:
-            found = await self.connection.call(
-                lambda _: self.connection.substrate.block_hash(block)
-            )
-            if not re.fullmatch("0x[0-9a-f]{64}", str(found)):
-                raise Unavailable(f"the chain gave no hash for block {block}")
-            self._hashes[block] = found[2:]
-        return self._hashes[block]
+        return (await self.connection.block_hash(block))[2:]
 
     async def subnet(self, block: int) -> Subnet:
         async with self._reading:  # Many peers' calls ask for the same block at once.
@@ -63,20 +51,18 @@ class SubtensorChain:
             return self._subnets[block]
 
     async def _neurons(self, block: int) -> tuple[Neuron, ...]:
-        async def read(client: Any) -> tuple[Neuron, ...] | None:
-            # The SDK's own reading of commitments raises on some that any stranger can reveal.
-            graph = await client.subnets.metagraph(self._netuid, block=block, commitments=False)
-            if graph is None:
+        at = await self.connection.block_hash(block)
+
+        async def read(link: Link) -> tuple[Neuron, ...] | None:
+            if (graph := await link.metagraph(self._netuid, at)) is None:
                 return None
-            rows = await client.query_map(
-                bt.storage.Commitments.CommitmentOf, [self._netuid], block=block
-            )
-            slots = {str(hotkey): slot for hotkey, slot in rows}
-            return tuple(self._neuron(n, slots.get(n.hotkey) or {}) for n in graph.neurons)
+            slots = await link.storage(storage.commitment_items(self._netuid, graph), at)
+            return storage.neurons_from(self._run_id, graph, slots)
 
         try:
             neurons = await self.connection.call(read)
-        except Refused:
+        except (Refused, Pruned):
+            # Nodes and gateways word this differently, so the block's age decides.
             if await self.head(fresh=True) - block >= KEPT_BLOCKS - 16:
                 raise Pruned(f"the chain has pruned block {block}") from None
             raise
@@ -84,74 +70,37 @@ class SubtensorChain:
             raise ConfigError(f"subnet {self._netuid} does not exist on this network")
         return neurons
 
-    def _neuron(self, neuron: Any, slot: Mapping[str, Any]) -> Neuron:
-        raw = plain_bytes(slot.get("info", {}).get("fields") or [])
-        return Neuron(
-            uid=neuron.uid,
-            hotkey=neuron.hotkey,
-            coldkey=neuron.coldkey,
-            registered=neuron.block_at_registration,
-            stake=neuron.total_stake.rao,
-            permit=neuron.validator_permit,
-            weights_block=neuron.last_update,
-            commitment=commitment_for(self._run_id, raw),
-            unreadable_format=unreadable_format(self._run_id, raw),
-            commitment_block=int(slot.get("block", 0)),
-        )
+    async def _stored_settings(self, link: Link) -> dict[str, Any]:
+        items = storage.settings_items(self._netuid)
+        return storage.by_name(items, await link.storage(items))
 
-    async def commit(self, raw: bytes) -> None:
-        call = commitment_call(self._netuid, raw)
-        await self._write(lambda c, **how: c.submit_call(call, signer="hotkey", **how))
-
-    async def set_weights(self, weights: Mapping[int, float]) -> dict[int, float]:
-        """Returns the shares that the chain will show, after the subnet's cap on any one."""
-        version, cap = await self._items(_ITEMS.WeightsVersionKey, _ITEMS.MaxWeightsLimit)
-        uids, values = list(weights), list(weights.values())
-        intent = SetWeights(self._netuid, uids, values, version_key=version or 0)
-        await self._write(lambda c, **how: c.execute(intent, **how))
-        return dict(zip(uids, clip_to_max_weight(values, (cap or 65535) / 65535), strict=True))
-
-    async def weights(self, uid: int) -> dict[int, float]:
-        rows = await self.connection.call(
-            lambda client: client.read("weights", netuid=self._netuid)
-        )
-        return dict(rows.get(uid, {}))
-
-    async def weight_rules(self) -> WeightRules:
-        limit, hidden = await self._items(
-            _ITEMS.WeightsSetRateLimit, _ITEMS.CommitRevealWeightsEnabled
-        )
-        return WeightRules(int(limit or 0), bool(hidden))
-
-    async def _items(self, *items: Any) -> list[Any]:
-        async def read(client: Any) -> list[Any]:
-            return [await client.query(item, [self._netuid]) for item in items]
+    async def settings(self) -> SubnetSettings:
+        async def read(link: Link) -> SubnetSettings:
+            return storage.settings_from(await self._stored_settings(link), await self.head())
 
         return await self.connection.call(read)
 
-    async def _write(self, send: Any) -> None:
+    async def commit(self, raw: bytes) -> None:
+        await self.connection.write(calls.commitment_call(self._netuid, raw), self._pair)
+
+    async def set_weights(self, weights: Mapping[int, float]) -> dict[int, float]:
+        async def prepare(link: Link) -> tuple[calls.Row, Call]:
+            stored, public_key = await self._stored_settings(link), bytes(self._pair.public_key)
+            row = calls.weights_row(weights, stored)
+            return row, calls.weights_call(self._netuid, row, stored, public_key, link.timelock)
+
+        row, call = await self.connection.call(prepare)
+        await self.connection.write(call, self._pair)
+        return storage.shares_from(row)
+
+    async def weights(self, uid: int) -> dict[int, float]:
+        async def read(link: Link) -> dict[int, float]:
+            (row,) = await link.storage([storage.weights_item(self._netuid, uid)])
+            return storage.shares_from(row)
+
+        return await self.connection.call(read)
+
+    @property
+    def _pair(self) -> Any:
         assert self._key, "this view of the chain has no hotkey"
-        pair = self._key.pair
-
-        async def write(client: Any) -> None:
-            (await send(client, wallet=pair, wait_for_finalization=False)).raise_for_failure()
-
-        await self.connection.call(write)
-
-
-def commitment_call(netuid: int, raw: bytes) -> Any:
-    parts = [raw[start : start + _FIELD_BYTES] for start in range(0, len(raw), _FIELD_BYTES)]
-    fields = [{f"Raw{len(part)}": "0x" + part.hex()} for part in parts]
-    return bt.calls.Commitments.set_commitment(netuid=netuid, info={"fields": [fields]})
-
-
-def plain_bytes(fields: list[Any]) -> bytes:
-    """The bytes of a commitment's plain fields. Strangers may have written any other kind."""
-    return b"".join(
-        bytes.fromhex(value.removeprefix("0x"))
-        for field in fields
-        if isinstance(field, dict)
-        for kind, value in field.items()
-        if kind.startswith("Raw") and re.fullmatch("(0x)?([0-9a-f]{2})*", str(value))
-        if isinstance(value, str)
-    )
+        return self._key.pair

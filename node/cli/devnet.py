@@ -1,7 +1,7 @@
-"""`muster devnet`, which serves a local chain and Hub, and its `register` and `adversary`."""
+"""`muster devnet`, which serves a local chain and Hub, and the commands that act on one."""
 
 import json
-from argparse import SUPPRESS
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from contextlib import suppress
 
 from node.cli import daemons
@@ -14,6 +14,7 @@ from node.cli.common import (
     address,
     at_least,
     path,
+    progress,
     run_async,
 )
 from node.cli.demo import KINDS
@@ -44,13 +45,18 @@ def add_commands(commands: Commands) -> None:
         metavar="SECONDS",
         help="how long one may take (default: 300)",
     )
+    option(
+        "--rate-limit",
+        type=seconds,
+        metavar="N",
+        help="chain requests a second from one address (default: any number)",
+    )
+    _add_settings(parser)
     inner = parser.add_subparsers(title="commands", metavar="[COMMAND]")
 
     registering = add(inner, "register", register, "register a hotkey on a running devnet")
     option = registering.add_argument
-    option(
-        "--dir", type=path, default=SUPPRESS, help=f"the devnet's data (default: {DEFAULT_FOLDER})"
-    )
+    _add_folder(registering)
     option(
         "address",
         nargs="?",
@@ -64,11 +70,53 @@ def add_commands(commands: Commands) -> None:
     option("--replace", type=at_least(0, int), metavar="UID", help="take over this UID")
     option("--namespace", help="the Hub namespace to give a token for (default: uid-UID)")
 
+    swapping = add(inner, "swap", swap, "move a UID to a new hotkey, on a running devnet")
+    _add_folder(swapping)
+    swapping.add_argument("old", metavar="OLD", help="the SS58 address that has the UID")
+    swapping.add_argument("new", metavar="NEW", help="the one to move it to")
+
     cheat = add(
         inner, "adversary", lambda o: daemons.serve(o, False, o.kind), "run a dishonest miner"
     )
     cheat.add_argument("kind", choices=KINDS, metavar="KIND", help=", ".join(KINDS))
     add_config(cheat)
+
+
+def _add_folder(parser: ArgumentParser) -> None:
+    purpose = f"the devnet's data (default: {DEFAULT_FOLDER})"
+    parser.add_argument("--dir", type=path, default=SUPPRESS, help=purpose)
+
+
+def _add_settings(parser: ArgumentParser) -> None:
+    option = parser.add_argument_group("the subnet's settings, which stay once given").add_argument
+    for name, metavar, purpose in (
+        ("tempo", "BLOCKS", "the length of an epoch (default: 360)"),
+        ("finality-lag", "BLOCKS", "(default: 2)"),
+        ("immunity", "BLOCKS", "how long a newcomer is safe from eviction (default: 5000)"),
+        ("activity-cutoff", "BLOCKS", "how long weights count (default: 5000 per 360 of tempo)"),
+        ("max-uids", "N", "(default: 256)"),
+        ("least-weights", "N", "how many UIDs a validator must name (default: 1)"),
+    ):
+        option(f"--{name}", type=at_least(0, int), metavar=metavar, help=purpose)
+    option("--owner", metavar="COLDKEY", help="the SS58 address of the subnet's owner")
+    option("--commit-reveal", action=BooleanOptionalAction, help="of weights (default: on)")
+    option("--burn-commitments", action=BooleanOptionalAction, help="and so refuse free ones")
+
+
+def _changed_settings(options: Options) -> dict[str, object]:
+    from pydantic import ValidationError
+
+    from node.devnet.settings import Settings
+
+    given = {k: v for k, v in vars(options).items() if k in Settings.model_fields and v is not None}
+    if options.owner:
+        given["owner"] = address(options.owner)
+    try:
+        Settings.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ConfigError(f"--{str(fault['loc'][0]).replace('_', '-')}: {fault['msg']}") from None
+    return given
 
 
 def serve(options: Options) -> None:
@@ -83,7 +131,14 @@ def serve(options: Options) -> None:
         raise ConfigError(f"{port} is not a port")
     pace = None if options.on_demand else options.block_time
     settings = server.Options(
-        options.host, port, options.netuid, pace, options.max_hold, options.seed
+        options.host,
+        port,
+        options.netuid,
+        pace,
+        options.max_hold,
+        options.seed,
+        options.rate_limit,
+        _changed_settings(options),
     )
 
     async def run() -> None:
@@ -114,10 +169,28 @@ def register(options: Options) -> None:
             uid = await server.register(
                 chain, tokens, hotkey, options.stake, coldkey, options.replace
             )
-            await chain.wait(await chain.head(fresh=True) + 1)
+            await chain.wait_for_writes()
+            if note := options.stake and await server.awaited_permit(chain, uid):
+                progress(note)
             return uid
 
     uid = run_async(run())
     namespace = options.namespace or f"uid-{uid}"
     result = {"uid": uid, "hotkey": hotkey, "network": where, "hub_namespace": namespace}
     print(json.dumps(result | {"hub_token": tokens.for_namespace(namespace)}, indent=2))
+
+
+def swap(options: Options) -> None:
+    from node.chain.connection import Connection
+    from node.devnet import server
+    from node.devnet.tokens import Tokens
+
+    old, new, where = address(options.old), address(options.new), server.address_of(options.dir)
+
+    async def run() -> int:
+        async with Connection([where]) as chain:
+            uid = await server.swap(chain, Tokens.in_folder(options.dir), old, new)
+            await chain.wait_for_writes()
+            return uid
+
+    print(json.dumps({"uid": run_async(run()), "hotkey": new}, indent=2))

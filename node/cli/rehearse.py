@@ -38,7 +38,7 @@ def add_commands(commands: Commands) -> None:
 
 def rehearse(options: Options) -> None:
     from node.config.files import load_recipe
-    from node.devnet.ledger import MAX_UIDS
+    from node.devnet.settings import MAX_UIDS
 
     if (uids := options.miners + len(options.adversary)) > MAX_UIDS:
         raise ConfigError(f"that makes {uids} UIDs, and a subnet has {MAX_UIDS}")

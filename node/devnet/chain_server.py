@@ -1,7 +1,14 @@
-"""The devnet's chain, served as JSON over a WebSocket."""
+"""The devnet's chain, served as JSON over a WebSocket.
+
+A client begins with `follow`, and is then sent each final block. A daemon of release 1 does not:
+it asks for every block with `next_block`, and is never refused for the rate limit, as it would not
+wait.
+"""
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -10,6 +17,7 @@ from node.chain.keys import is_address
 from node.devnet import bodies
 from node.devnet.clock import Clock
 from node.devnet.ledger import Ledger
+from node.devnet.rate_limit import RateLimit
 from node.devnet.tokens import Tokens
 from node.protocol.errors import Refused, printable
 
@@ -17,76 +25,122 @@ MAX_MESSAGE_BYTES = 1 << 16
 MAX_CALLS_IN_FLIGHT = 256
 
 
-class ChainServer:
-    """Answers a `DevnetSubstrate`'s calls from the ledger, and passes demand to the clock."""
+@dataclass(eq=False)
+class _Client:
+    socket: web.WebSocketResponse
+    address: str | None
+    follows: bool = False
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
-    def __init__(self, ledger: Ledger, clock: Clock, tokens: Tokens) -> None:
+    def start(self, work: Any) -> None:
+        self.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.tasks.discard)
+
+
+class ChainServer:
+    """Answers a `DevnetLink`'s calls from the ledger, and passes demand to the clock."""
+
+    def __init__(
+        self, ledger: Ledger, clock: Clock, tokens: Tokens, rate_limit: float | None = None
+    ) -> None:
         self._ledger, self._clock, self._tokens = ledger, clock, tokens
-        self._sockets: set[web.WebSocketResponse] = set()
+        self._limit = RateLimit(rate_limit) if rate_limit else None
+        self._clients: set[_Client] = set()
 
     async def connect(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, timeout=1, compress=False)
         await socket.prepare(request)
-        calls: set[asyncio.Task[None]] = set()
-        self._sockets.add(socket)
+        self._clients.add(client := _Client(socket, request.remote))
         try:
             with (
-                self._clock.connected(socket),
+                self._clock.connected(client),
                 suppress(ValueError, TypeError, KeyError, RecursionError, TimeoutError),
             ):
                 # A client that has spoken may be silent for long. One that never has is dropped.
                 message = await socket.receive(bodies.PATIENCE_SECONDS)
-                while message.type is web.WSMsgType.TEXT:
-                    if len(calls) >= MAX_CALLS_IN_FLIGHT:
-                        break
-                    call = message.json()
-                    task = asyncio.create_task(
-                        self._reply(socket, call["id"], call["method"], call["params"])
-                    )
-                    calls.add(task)
-                    task.add_done_callback(calls.discard)
+                while (
+                    message.type is web.WSMsgType.TEXT and len(client.tasks) < MAX_CALLS_IN_FLIGHT
+                ):
+                    if (call := message.json())["method"] == "want":
+                        self._clock.want(client, *call["params"])
+                    else:
+                        client.start(
+                            self._reply(client, call["id"], call["method"], call["params"])
+                        )
                     message = await socket.receive()
         finally:
-            self._sockets.discard(socket)
-            for task in calls:
+            self._clients.discard(client)
+            for task in client.tasks:
                 task.cancel()
         return socket
 
     async def close(self, app: web.Application) -> None:
-        await asyncio.gather(*(socket.close() for socket in list(self._sockets)))
+        await asyncio.gather(*(client.socket.close() for client in list(self._clients)))
 
-    async def _reply(
-        self, socket: web.WebSocketResponse, number: Any, method: str, params: Any
-    ) -> None:
-        try:
-            reply = {"result": await self._answer(socket, method, params)}
-        except Refused as error:
-            reply = {"error": str(error)}
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            reply = {"error": f"malformed call: {printable(error)}"}
+    async def _reply(self, client: _Client, number: Any, method: str, params: Any) -> None:
+        reply: dict[str, Any]
+        if client.follows and self._limit and (delay := self._limit.delay(client.address)):
+            reply = {"error": "too many requests from this address", "retry_after": delay}
+        else:
+            try:
+                reply = {"result": await self._answer(client, method, params)}
+            except Refused as error:
+                reply = {"error": str(error)}
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                reply = {"error": f"malformed call: {printable(error)}"}
         with suppress(ConnectionError):
-            await socket.send_json({"id": number, **reply})
+            await client.socket.send_json({"id": number, **reply})
 
-    async def _answer(self, client: object, method: str, params: Any) -> Any:
+    async def _answer(self, client: _Client, method: str, params: Any) -> Any:
         ledger = self._ledger
         if method == "next_block":
-            return await self._clock.next_block(client, *params)
+            self._clock.want(client, *params)
+            return await self._clock.final_after(*params)
         methods: dict[str, Any] = {
-            "head": lambda: ledger.head,
+            "follow": partial(self._follow, client),
+            "head": lambda: ledger.final,
+            "netuid": lambda: ledger.netuid,
             "block_time": lambda: self._clock.block_time,
             "block_hash": ledger.block_hash,
+            "storage": ledger.storage,
             "query": ledger.query,
             "nonce": ledger.nonce,
-            "submit": ledger.submit,
+            "write": partial(ledger.submit, release_1=False),
+            "submit": partial(ledger.submit, release_1=True),
             "register": self._register,
+            "swap": self._swap,
         }
         return methods[method](*params)
+
+    def _follow(self, client: _Client) -> tuple[str, float, bool]:
+        if not client.follows:
+            client.follows = True
+            client.start(self._send_blocks(client.socket))
+        return self._ledger.block_hash(0), self._clock.block_time, self._clock.on_demand
+
+    async def _send_blocks(self, socket: web.WebSocketResponse) -> None:
+        """A client that falls behind is sent only the newest."""
+        block = -1
+        with suppress(ConnectionError):
+            while True:
+                block = await self._clock.final_after(block)
+                news = {"id": None, "result": block, "hash": self._ledger.block_hash(block)}
+                await socket.send_json(news)
+
+    def _require_host(self, token: str, *keys: str) -> None:
+        if not self._tokens.allows(token):
+            raise Refused("that takes the devnet's token")
+        if not all(map(is_address, keys)):
+            raise Refused("that is not an SS58 address")
 
     def _register(
         self, token: str, hotkey: str, coldkey: str, stake: int, replace: int | None
     ) -> int:
-        if not self._tokens.allows(token):
-            raise Refused("registering takes the devnet's token")
-        if not (is_address(hotkey) and is_address(coldkey) and 0 <= int(stake) < 2**63):
-            raise Refused("that is not an SS58 address, or not a stake")
+        self._require_host(token, hotkey, coldkey)
+        if not 0 <= int(stake) < 2**63:
+            raise Refused("that is not a stake")
         return self._ledger.register(hotkey, coldkey, int(stake), replace)
+
+    def _swap(self, token: str, old: str, new: str) -> int:
+        self._require_host(token, old, new)
+        return self._ledger.swap(old, new)

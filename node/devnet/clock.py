@@ -24,6 +24,10 @@ class Clock:
     def block_time(self) -> float:
         return self._block_time or NOMINAL_BLOCK_TIME
 
+    @property
+    def on_demand(self) -> bool:
+        return not self._block_time
+
     @contextmanager
     def connected(self, client: object) -> Iterator[None]:
         self._clients.add(client)
@@ -34,18 +38,25 @@ class Clock:
                 clients.discard(client)
             self._changed.set()
 
-    async def next_block(self, client: object, after: int) -> int:
+    def want(self, client: object, after: int) -> None:
+        """Note that this client waits for a final block beyond `after`."""
         self._overdue.discard(client)
-        if self._ledger.head <= after and client in self._clients:
+        if self._ledger.final <= after and client in self._clients:
             self._waiting.add(client)
             self._changed.set()
+
+    async def final_after(self, block: int) -> int:
+        """The newest final block, once that has moved on from `block`."""
+        if self._ledger.final <= block:
             await self._sealed.wait()
-        return int(self._ledger.head)
+        return self._ledger.final
 
     async def run(self) -> None:
         while True:
+            final = self._ledger.final
             await (asyncio.sleep(self._block_time) if self._block_time else self._demand())
-            self._ledger.seal()
+            while self._ledger.final == final:  # A new chain's first blocks only make up the lag.
+                self._ledger.seal()
             self._waiting.clear()
             self._sealed.set()
             self._sealed = asyncio.Event()

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from node.data.reading import characters_in
-from node.devnet.ledger import MAX_UIDS
+from node.devnet.settings import MAX_UIDS
 from node.devnet.summary import round_summary
 from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
 from node.protocol.errors import ConfigError, MusterError
@@ -199,7 +199,7 @@ class Watcher:
         return f"round {record.round}  loss {loss:.3f}  {statuses}  {sent / 1e3:,.0f} kB sent"
 
     async def _write(self) -> None:
-        """Bring summary.json up to date with the records, and with the weights set last."""
+        """Bring summary.json up to date with the records, and with what the chain shows."""
         swarm = self._swarm
         states = swarm.states()
         subnet = await swarm.chain.subnet(await swarm.chain.head(fresh=True))
@@ -210,9 +210,17 @@ class Watcher:
         self._summary["weights"] = {
             str(u): w for u, w in (await swarm.chain.weights(setter)).items()
         }
+        self._summary["incentives"] = {
+            str(n.uid): n.incentive for n in subnet.neurons if n.incentive
+        }
         write_bytes(
             swarm.folder / "summary.json", json.dumps(self._summary, indent=2).encode() + b"\n"
         )
+
+    async def _await_pay(self) -> None:
+        """Let the chain reveal the last weights, and run the epoch that pays by them."""
+        settings = await self._swarm.chain.settings()
+        await self._swarm.chain.wait(settings.next_epoch + settings.reveal_epochs * settings.tempo)
 
     async def conclude(self) -> dict[str, Any]:
         """Let the nodes publish and exit, then download what they pushed."""
@@ -231,6 +239,7 @@ class Watcher:
                 )
                 self._summary[key] = str(swarm.folder / key)
                 self._summary[f"{key}_source"] = {"repo": repo, "tag": tag(swarm.run.id, *at)}
+        await self._await_pay()
         await self._write()
         if not self._summary["checkpoint"]:
             raise MusterError(f"no validator pushed a checkpoint: see {swarm.home(0)}")

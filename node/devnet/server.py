@@ -3,15 +3,18 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, cast
 
 from aiohttp import web
 
 from node.chain.connection import Connection
+from node.chain.devnet import DevnetLink
 from node.chain.keys import verify
+from node.chain.subtensor import SubtensorChain
 from node.devnet import bodies
 from node.devnet.chain_server import ChainServer
 from node.devnet.clock import Clock
@@ -22,6 +25,7 @@ from node.devnet.tokens import Tokens
 from node.observe.listening import listen
 from node.protocol.errors import ConfigError
 from node.protocol.spec import RAO_PER_TAO
+from node.runtime.registration import newest_subnet
 from node.store.files import write_bytes
 from node.store.folder import Folder
 
@@ -39,6 +43,10 @@ class Options:
     block_time: float | None = None
     max_hold: float = 300
     seed: str | None = None
+    rate_limit: float | None = None
+    """Requests a second from one address, to the chain."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Changes to the chain's `Settings`."""
 
 
 @asynccontextmanager
@@ -47,14 +55,16 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
     seed = options.seed or secrets.token_hex(16)
     with (
         Folder(folder).locked(),
-        closing(Ledger(folder / "chain.sqlite", options.netuid, seed, verify)) as ledger,
+        closing(
+            Ledger(folder / "chain.sqlite", options.netuid, seed, verify, **options.settings)
+        ) as ledger,
         closing(Repos(folder / "hub")) as repos,
     ):
         tokens, clock = (
             Tokens.in_folder(folder),
             Clock(ledger, options.block_time, options.max_hold),
         )
-        chain = ChainServer(ledger, clock, tokens)
+        chain = ChainServer(ledger, clock, tokens, options.rate_limit)
         app = web.Application(middlewares=[_drop_stalled_readers, bad_requests])
         app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, tokens).routes()])
         app.on_shutdown.append(chain.close)
@@ -103,6 +113,23 @@ async def register(
     coldkey: str | None = None,
     replace: int | None = None,
 ) -> int:
-    """Returns the UID, which the next block shows."""
+    """Returns the UID. The chain shows it after `connection.wait_for_writes`."""
     details = tokens.host, hotkey, coldkey or hotkey, round(stake * RAO_PER_TAO), replace
-    return int(await connection.call(lambda _: connection.substrate.ask("register", *details)))
+    return int(await _ask(connection, "register", *details))
+
+
+async def awaited_permit(connection: Connection, uid: int) -> str | None:
+    """What to tell the host, if a UID that was just given stake has no permit yet."""
+    chain = SubtensorChain(connection, int(await _ask(connection, "netuid")), "")
+    if (await newest_subnet(chain)).neurons[uid].permit:
+        return None
+    return f"The permit comes at the next epoch, in block {(await chain.settings()).next_epoch}."
+
+
+async def swap(connection: Connection, tokens: Tokens, old: str, new: str) -> int:
+    """Move a UID to a new hotkey, as its coldkey could on the chain. Returns the UID."""
+    return int(await _ask(connection, "swap", tokens.host, old, new))
+
+
+async def _ask(connection: Connection, method: str, *params: Any) -> Any:
+    return await connection.call(lambda link: cast(DevnetLink, link).socket.ask(method, *params))

@@ -107,7 +107,7 @@ class Swarm:
                     await server.register(
                         self.connection, tokens, key.hotkey, STAKE * (seat.kind == VALIDATOR)
                     )
-                await self.connection.wait(await self.connection.head(fresh=True) + 1)
+                await self.connection.wait_for_writes()
                 self.hub = HubClient(self.address, None)
                 if self._fork:
                     await self.children.start_fork_server(self.folder / "devnet" / "forks.txt")

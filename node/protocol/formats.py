@@ -41,5 +41,5 @@ BUNDLE = Format(1)
 # Kept in a node's or a devnet's own folder.
 DATABASE = Format(1)
 SNAPSHOT = Format(1)
-DEVNET_CHAIN = Format(1)
+DEVNET_CHAIN = Format(2)
 DEVNET_HUB = Format(2)

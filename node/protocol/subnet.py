@@ -3,9 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 
 from node.protocol.commitment import Commitment
 from node.protocol.errors import Malformed
+
+MOST_HIDDEN_WEIGHTS = 10
+"""How often a validator may set weights in one epoch, under commit-reveal."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Neuron:
     commitment_block: int = 0
     unreadable_format: int | None = None
     """The version of a commitment about this run that is too new to be read here."""
+    incentive: float = 0
+    """Its share of the miners' pay at the last epoch."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,36 @@ def commitment_for(run_id: str, raw: bytes) -> Commitment | None:
 
 
 @dataclass(frozen=True)
-class WeightRules:
-    """The subnet's own rules on setting weights."""
+class SubnetSettings:
+    """The subnet's own settings, which its owner may change at any time. Lengths are in blocks."""
 
-    rate_limit: int
-    """The blocks that must pass between two of a validator's settings."""
-    commit_reveal: bool
+    tempo: int
+    """The length of an epoch. Each one pays, gives out permits and renews the commitment budget."""
+    next_epoch: int
+    finality_lag: int
+    """How far the newest final block trailed the newest block when this was read."""
+    commitment_budget: int
+    """The bytes that one hotkey may write in an epoch."""
+    commitments_burn: bool
+    """Whether commitments must be paid for, by the coldkey."""
+    immunity: int
+    """How long a newcomer is safe from eviction."""
+    activity_cutoff: int
+    """A validator's stake is ignored once it has set no weights for this long."""
+    weights_rate_limit: int
+    least_weights: int
+    reveal_epochs: int
+    """For how many epochs commit-reveal hides weights. Without commit-reveal, none."""
+    owner: str
+    """The owner's coldkey. The chain burns the incentive of all its hotkeys."""
+
+    @property
+    def weights_gap(self) -> int:
+        """The least time between a validator's weights that the chain takes, epoch after epoch."""
+        spread = ceil(self.tempo / (MOST_HIDDEN_WEIGHTS - 1)) if self.reveal_epochs else 0
+        return max(self.weights_rate_limit, spread)
+
+    @property
+    def pay_delay(self) -> int:
+        """The longest time from a decided record to the epoch that pays by its weights."""
+        return self.weights_gap + (self.reveal_epochs + 1) * self.tempo

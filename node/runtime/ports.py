@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from node.protocol.commitment import Address
-from node.protocol.subnet import Subnet, WeightRules
+from node.protocol.subnet import Subnet, SubnetSettings
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Chain(Protocol):
 
     async def weights(self, uid: int) -> dict[int, float]: ...
 
-    async def weight_rules(self) -> WeightRules: ...
+    async def settings(self) -> SubnetSettings: ...
 
 
 class Transport(Protocol):

@@ -79,9 +79,9 @@ class WeightSetter:
 
     async def _set(self) -> None:
         chain, netuid = self.chain, self.run.spec.netuid
-        limits = await chain.weight_rules()
+        limits = await chain.settings()
         if last := registered(await newest_subnet(chain), self.hotkey, netuid).weights_block:
-            await chain.wait(last + limits.rate_limit)
+            await chain.wait(last + limits.weights_rate_limit)
         subnet = await newest_subnet(chain)
         if not (record := self._due()):
             return
@@ -92,7 +92,7 @@ class WeightSetter:
             written = await chain.head(fresh=True)
             await chain.wait(written + self.run.rules(record.round).spec.schedule.lead_blocks)
             shown = await chain.weights(me.uid)
-            if limits.commit_reveal:
+            if limits.reveal_epochs:
                 check = self._check_revealed(written, expected, shown)
             elif same_weights(expected, shown):
                 check = "read back"

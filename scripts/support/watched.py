@@ -13,7 +13,7 @@ from node.cli.common import run_async
 from node.cli.main import run
 from node.config.sources import load_config
 from node.daemon import process
-from node.devnet.ledger import MAX_UIDS, Ledger
+from node.devnet.settings import MAX_UIDS
 from node.participant.assembly import Conduct
 from node.runtime.tasks import beside
 
@@ -39,8 +39,7 @@ async def watch_loop(folder: Path) -> None:
 
 if __name__ == "__main__":
     if "devnet" in sys.argv:
-        Ledger.max_uids = MAX_UIDS + 1
-        sys.exit(run(sys.argv[sys.argv.index("devnet") :]))
+        sys.exit(run([*sys.argv[sys.argv.index("devnet") :], "--max-uids", str(MAX_UIDS + 1)]))
     from support.synthetic import equip
 
     config = load_config(Path(sys.argv[-1]))

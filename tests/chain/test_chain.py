@@ -1,4 +1,4 @@
-"""The real bittensor SDK, on the devnet."""
+"""The chain adapter on a devnet, over a real socket."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 import pytest
 from bittensor import Wallet, sp_core
 
+from node.chain.calls import commitment_call
 from node.chain.connection import Connection
 from node.chain.devnet import call_message
 from node.chain.keys import Key, verify
-from node.chain.subtensor import SubtensorChain, commitment_call
+from node.chain.subtensor import SubtensorChain
 from node.devnet.server import register
 from node.devnet.tokens import Tokens
 from node.protocol.commitment import Commitment, Pointer
@@ -33,23 +34,24 @@ def joined(devnet):
         async with devnet(**options) as (address, tokens), Connection([address]) as connection:
             for uid, stake in enumerate([5, 0, 0]):
                 await register(connection, tokens, key(uid).hotkey, stake)
-            await connection.wait(await connection.head() + 1)
+            await connection.wait_for_writes()
             yield SubtensorChain(connection, 1, ZEROS, key(0)), address
 
     return join
 
 
-async def test_a_commitment_shows_from_the_next_block_and_survives_a_restart(joined):
+async def test_a_commitment_shows_once_its_block_is_final_and_survives_a_restart(joined):
     async with joined() as (chain, _):
         await chain.commit(SLOT.encode())
         before = await chain.subnet(1)
     async with joined() as (chain, _):
-        neuron = (await chain.subnet(2)).neurons[0]
+        neuron = (await chain.subnet(4)).neurons[0]
         assert await chain.subnet(1) == before
+        assert (await chain.subnet(3)).neurons[0].commitment is None
     assert before.neurons[0].commitment is None
     assert (neuron.commitment, neuron.commitment_block, neuron.stake, neuron.permit) == (
         SLOT,
-        2,
+        4,
         5 * 10**9,
         True,
     )
@@ -68,15 +70,16 @@ async def test_the_commitment_budget_is_enforced_per_epoch(joined):
 
 
 async def test_weights_need_a_permit_keep_the_rate_limit_and_read_back(joined):
-    async with joined() as (chain, _):
-        with pytest.raises(Refused, match="rate limit"):
+    wanted = pytest.approx({1: 0.25, 2: 0.75}, abs=1e-4)
+    async with joined(settings={"commit_reveal": False}) as (chain, _):
+        with pytest.raises(Refused, match="SettingWeightsTooFast"):
             await chain.set_weights({1: 1})
-        await chain.wait(1 + (await chain.weight_rules()).rate_limit)
+        await chain.wait(1 + (await chain.settings()).weights_rate_limit)
         with pytest.raises(Refused, match="Permit"):
             await SubtensorChain(chain.connection, 1, ZEROS, key(1)).set_weights({2: 1})
-        assert await chain.set_weights({1: 0.25, 2: 0.75}) == {1: 0.25, 2: 0.75}
+        assert await chain.set_weights({1: 0.25, 2: 0.75}) == wanted
         await chain.wait(102)
-        assert await chain.weights(0) == pytest.approx({1: 0.25, 2: 0.75}, abs=1e-4)
+        assert await chain.weights(0) == wanted
 
 
 async def test_old_state_is_pruned_but_old_hashes_are_not(joined):
@@ -92,15 +95,15 @@ async def test_old_state_is_pruned_but_old_hashes_are_not(joined):
 
 async def test_the_devnet_takes_only_signed_fresh_writes_from_registered_hotkeys(joined):
     async with joined() as (chain, _):
-        ask, call = chain.connection.substrate.ask, list(commitment_call(1, b"x"))
+
+        async def ask(*request):
+            return await chain.connection.call(lambda link: link.socket.ask(*request))
+
+        call = list(commitment_call(1, b"x"))
         message = call_message(await ask("block_hash", 0), call, 0)
 
         async def submit(sender, signer):
-            await chain.connection.call(
-                lambda _: ask(
-                    "submit", key(sender).hotkey, call, 0, key(signer).sign(message).hex()
-                )
-            )
+            await ask("write", key(sender).hotkey, call, 0, key(signer).sign(message).hex())
 
         for sender, signer, cause in ((0, 1, "bad signature"), (9, 9, "NotRegistered")):
             with pytest.raises(Refused, match=cause):

@@ -35,8 +35,8 @@ async def test_a_commitment_and_weights_are_written_and_read_back():
             raise AssertionError("the write did not show in 30 blocks")
 
         await chain.commit(slot.encode())
-        me, rules = await me_when(lambda me: me.commitment == slot), await chain.weight_rules()
-        await chain.wait(me.weights_block + rules.rate_limit)
+        me, rules = await me_when(lambda me: me.commitment == slot), await chain.settings()
+        await chain.wait(me.weights_block + rules.weights_rate_limit)
         expected = await chain.set_weights({me.uid: 1.0})
         await me_when(lambda now: now.weights_block > me.weights_block)
-        assert rules.commit_reveal or same_weights(expected, await chain.weights(me.uid))
+        assert rules.reveal_epochs or same_weights(expected, await chain.weights(me.uid))

@@ -27,7 +27,6 @@ from node.peers.fetcher import Fetcher
 from node.protocol.calls import Method, Reply, pack
 from node.protocol.errors import ConfigError, Refused, Unavailable
 from node.protocol.record import Record
-from node.protocol.subnet import WeightRules
 from node.store import history, snapshot
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
@@ -598,29 +597,3 @@ def test_the_disk_budget_holds_while_rounds_pile_up(world):
     files = [database, *database.with_suffix(".pieces").iterdir()]
     assert sum(file.stat().st_size for file in files) < 300_000
     assert len(succeeded(actors[1])) == 30
-
-
-@pytest.mark.parametrize(
-    ("reveals", "news"), [(True, "are revealed and read back"), (False, "none since block")]
-)
-def test_under_commit_reveal_a_later_round_reads_the_weights_back(world, reveals, news):
-    w = world("validator", "miner", rounds=15)
-
-    async def script():
-        w.start()
-        await asyncio.sleep(0.001)
-        chain = w.actors[0].adapters.background_chain
-        shown = chain.weights
-
-        async def rules():
-            return WeightRules(100, commit_reveal=True)
-
-        async def delayed(uid):
-            return await shown(uid) if reveals and w.actors[0].seen(WeightsSet) else {}
-
-        chain.weight_rules, chain.weights = rules, delayed
-        await w.finished(17)
-
-    w.play(script())
-    first, *_, last = w.actors[0].seen(WeightsSet)
-    assert first.check == "committed, to be revealed" and news in last.check

@@ -6,23 +6,25 @@ from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
-from node.chain.subtensor import commitment_call, plain_bytes
-from node.devnet.ledger import WEIGHTS_RATE_LIMIT, Ledger
+from node.chain import calls, storage
+from node.chain.devnet import open_timelock
+from node.devnet.ledger import Ledger
 from node.devnet.sim.network import TIMEOUT, Link
-from node.protocol.commitment import unreadable_format
 from node.protocol.errors import Pruned, Refused, Unavailable
 from node.protocol.schedule import KEPT_BLOCKS
-from node.protocol.subnet import Neuron, Subnet, WeightRules, commitment_for
+from node.protocol.subnet import Subnet, SubnetSettings
 from node.runtime.tasks import before_block
 
 T = TypeVar("T")
 
 
 class SharedChain:
-    """The devnet's ledger, with finality that lags behind."""
+    """The devnet's ledger, with a lag of its own. `ledger.change` turns on commit-reveal."""
 
     def __init__(self, seed: int, lag: int) -> None:
-        self.ledger = Ledger(":memory:", 1, str(seed), lambda *_: True)
+        self.ledger = Ledger(
+            ":memory:", 1, str(seed), lambda *_: True, finality_lag=0, commit_reveal=False
+        )
         self.lag, self.run_id = lag, ""
         self._timers: dict[int, asyncio.Event] = {}
         self._subnets: dict[int, Subnet] = {}
@@ -46,24 +48,10 @@ class SharedChain:
             raise Pruned(f"block {block} is pruned")
         if block not in self._subnets:
             digest = self.ledger.block_hash(block)
-            graph = self.ledger.query("SubnetInfoRuntimeApi.get_metagraph", [1], digest)
-            written = dict(self.ledger.query("Commitments.CommitmentOf", [1], digest))
-            columns = (
-                "hotkeys",
-                "coldkeys",
-                "block_at_registration",
-                "total_stake",
-                "validator_permit",
-                "last_update",
-            )
-            neurons = []
-            for uid, row in enumerate(zip(*map(graph.get, columns), strict=True)):
-                slot = written.get(row[0], {"block": 0, "info": {"fields": []}})
-                raw = plain_bytes(slot["info"]["fields"])
-                fields: list[Any] = [uid, *row, commitment_for(self.run_id, raw), slot["block"]]
-                fields.append(unreadable_format(self.run_id, raw))
-                neurons.append(Neuron(*fields))
-            self._subnets[block] = Subnet(block, digest[2:], tuple(neurons))
+            graph = self.ledger.metagraph(1, digest) or {}
+            slots = self.ledger.storage(storage.commitment_items(1, graph), digest)
+            neurons = storage.neurons_from(self.run_id, graph, slots)
+            self._subnets[block] = Subnet(block, digest[2:], neurons)
         return self._subnets[block]
 
 
@@ -115,22 +103,24 @@ class SimChain:
         await self._reach()  # The answer can be lost after the write has landed.
 
     async def commit(self, raw: bytes) -> None:
-        await self._write(list(commitment_call(1, raw)))
+        await self._write(list(calls.commitment_call(1, raw)))
+
+    def _stored_settings(self) -> dict[str, Any]:
+        items = storage.settings_items(1)
+        return storage.by_name(items, self._ledger.storage(items))
 
     async def set_weights(self, weights: Mapping[int, float]) -> dict[int, float]:
-        values = [round(share / max(weights.values()) * 65535) for share in weights.values()]
-        params = {"netuid": 1, "dests": list(weights), "weights": values}
-        await self._write(["SubtensorModule", "set_mechanism_weights", params])
+        row = calls.weights_row(weights, stored := self._stored_settings())
+        await self._write(list(calls.weights_call(1, row, stored, b"", open_timelock)))
         return dict(weights)
 
     async def weights(self, uid: int) -> dict[int, float]:
         await self._reach()
-        row = dict(dict(self._ledger.query("SubtensorModule.Weights", [1], None)).get(uid, []))
-        return {target: value / sum(row.values()) for target, value in row.items()}
+        return storage.shares_from(*self._ledger.storage([storage.weights_item(1, uid)]))
 
-    async def weight_rules(self) -> WeightRules:
+    async def settings(self) -> SubnetSettings:
         await self._reach()
-        return WeightRules(WEIGHTS_RATE_LIMIT, commit_reveal=False)
+        return storage.settings_from(self._stored_settings(), self._shared.final)
 
 
 Repos = dict[str, dict[str, dict[str, bytes]]]

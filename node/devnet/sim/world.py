@@ -92,7 +92,8 @@ class World:
         self.chain = SharedChain(seed, lag)
         validators = [actor.key.hotkey for actor in actors if actor.validates]
         self.run, self.genesis = toy.create(folder / "genesis", toy.corpus(), validators, **spec)
-        self.chain.run_id, self.chain.ledger.max_uids = self.run.id, len(actors)
+        self.chain.run_id = self.run.id
+        self.chain.ledger.change(max_uids=len(actors))
         files = {name: path.read_bytes() for name, path in files_in(folder / "genesis").items()}
         self.repos: Repos = {toy.REPO: {"main": files, tag(self.run.id, 0): files}}
         self.promises = Promises(self.run, lambda: self.chain.final)

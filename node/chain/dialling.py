@@ -1,0 +1,32 @@
+"""Opening the right kind of link to an endpoint."""
+
+from contextlib import AsyncExitStack
+
+from bittensor.settings import resolve_endpoint
+
+from node.chain.devnet import DevnetLink, DevnetSocket
+from node.chain.link import Link
+from node.chain.old_devnet import OldDevnetLink
+from node.chain.pacing import Pacer
+from node.chain.rpc import RpcLink
+from node.protocol.errors import Refused
+
+
+async def dial(endpoint: str, pacer: Pacer) -> Link:
+    """An `http` address is a devnet's. No host but the one that is named is ever dialled."""
+    link: Link
+    async with AsyncExitStack() as unless_open:
+        if endpoint.startswith("http"):
+            socket = DevnetSocket(endpoint, pacer)
+            unless_open.push_async_callback(socket.close)
+            await socket.connect()
+            try:
+                link = DevnetLink(socket, *await socket.ask("follow"))
+            except Refused:
+                link = await OldDevnetLink.over(socket)
+        else:
+            node = RpcLink(resolve_endpoint(endpoint)[1], pacer)
+            unless_open.push_async_callback(node.close)
+            link = await node.connect()
+        unless_open.pop_all()
+    return link
