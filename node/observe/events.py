@@ -262,6 +262,12 @@ class Finishing(Event):
 
 
 @dataclass(frozen=True)
+class PayEnds(Event):
+    template = "the run has ended: its last weights are not renewed, and pay until block {block}"
+    block: int
+
+
+@dataclass(frozen=True)
 class Stopped(Event):
     template = "stopped: {cause}"
     cause: str
