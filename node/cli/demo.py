@@ -81,12 +81,10 @@ def demo(options: Options) -> None:
 def _report(summary: dict[str, Any], options: Options) -> None:
     """Print how each UID fared, where the results are, and a sample of the model's text."""
     last, folder = summary["rounds"][-1], Path(summary["checkpoint"]).parent
-    print(f"\n{'UID':>3}  {'node':<12}{'last status':<19}{'reason':<18}chain weight")
+    print(f"\n{'UID':>3}  {'node':<12}{'last status':<19}{'reason':<18}chain weight  incentive")
     for uid, kind in summary["nodes"].items():
-        weight = summary["weights"].get(uid, 0)
-        print(
-            f"{uid:>3}  {kind:<12}{last['statuses'][uid]:<19}{last['reasons'][uid]:<18}{weight:.3f}"
-        )
+        pay = f"{summary['weights'].get(uid, 0):<14.3f}{summary['incentives'].get(uid, 0):.3f}"
+        print(f"{uid:>3}  {kind:<12}{last['statuses'][uid]:<19}{last['reasons'][uid]:<18}{pay}")
     print(f"\nAgreed checkpoint:  {summary['checkpoint']}")
     print(f"Miner's checkpoint: {summary['miner_checkpoint']}")
     print(f"Summary:            {folder / 'summary.json'}")

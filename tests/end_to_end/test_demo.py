@@ -94,6 +94,7 @@ def test_all_four_statuses_appear_and_honest_miners_always_succeed(demo):
 def test_only_honest_miners_get_weight_on_chain(demo):
     _, summary = demo
     assert summary["weights"] == pytest.approx(dict.fromkeys("123", 1 / 3), abs=0.08)
+    assert summary["incentives"] == pytest.approx(summary["weights"], abs=1e-4)
     assert summary["rounds"][-1]["reasons"]["7"] == "banned"
     assert summary["rounds"][-1]["statuses"]["6"] != "SUCCESS"
 
