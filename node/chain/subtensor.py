@@ -40,6 +40,12 @@ class SubtensorChain:
     async def before(self, block: int, work: Coroutine[Any, Any, T]) -> T:
         return await before_block(block, self.connection.reached, work)
 
+    async def block_seconds(self) -> float | None:
+        async def read(link: Link) -> float | None:
+            return None if link.on_demand else link.block_time
+
+        return await self.connection.call(read)
+
     async def block_hash(self, block: int) -> str:
         return (await self.connection.block_hash(block))[2:]
 

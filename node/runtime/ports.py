@@ -22,6 +22,9 @@ class Chain(Protocol):
     async def before(self, block: int, work: Coroutine[Any, Any, T]) -> T:
         """The result of `work`, or Unavailable if this block is final first."""
 
+    async def block_seconds(self) -> float | None:
+        """The time from one block to the next. None if the chain makes them on demand."""
+
     async def block_hash(self, block: int) -> str: ...
 
     async def subnet(self, block: int) -> Subnet: ...

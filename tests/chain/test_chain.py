@@ -126,6 +126,12 @@ async def test_an_on_demand_chain_waits_for_every_client_but_not_for_one_that_le
         assert await chain.head(fresh=True) == 9
 
 
+@pytest.mark.parametrize("seconds", [None, 0.02])
+async def test_only_timed_blocks_have_a_length(joined, seconds):
+    async with joined(block_time=seconds) as (chain, _):
+        assert await chain.block_seconds() == seconds
+
+
 async def test_an_on_demand_chain_gives_up_on_a_frozen_client(joined):
     async with joined(max_hold=0.2) as (chain, address), Connection([address]) as frozen:
         await frozen.head()

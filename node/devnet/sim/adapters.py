@@ -25,7 +25,7 @@ class SharedChain:
         self.ledger = Ledger(
             ":memory:", 1, str(seed), lambda *_: True, finality_lag=0, commit_reveal=False
         )
-        self.lag, self.run_id = lag, ""
+        self.lag, self.run_id, self.block_seconds = lag, "", 1.0
         self._timers: dict[int, asyncio.Event] = {}
         self._subnets: dict[int, Subnet] = {}
 
@@ -87,6 +87,9 @@ class SimChain:
         view = copy(self)
         view.wait = self.reached  # type: ignore[method-assign]
         return view
+
+    async def block_seconds(self) -> float | None:
+        return self._shared.block_seconds
 
     async def block_hash(self, block: int) -> str:
         await self._reach()

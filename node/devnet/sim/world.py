@@ -121,7 +121,8 @@ class World:
 
         async def blocks() -> T:
             while True:
-                await asyncio.sleep(block_time())
+                self.chain.block_seconds = block_time()
+                await asyncio.sleep(self.chain.block_seconds)
                 self.chain.seal()
                 for actor in self.actors:
                     if actor.task and actor.task.done() and not actor.task.cancelled():
