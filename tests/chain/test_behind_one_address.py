@@ -18,6 +18,7 @@ from node.protocol.schedule import Schedule
 from tests.chain.runtime_node import RuntimeNode
 from tests.support import succeeded
 
+pytestmark = pytest.mark.downloads
 ROUNDS, TEMPO = 5, 460
 
 

@@ -23,6 +23,7 @@ from node.runtime.tasks import beside
 from tests.chain.runtime_node import RuntimeNode, error_indices, real_codec, recording
 from tests.support import ZEROS, key
 
+pytestmark = pytest.mark.downloads
 POINTER = Pointer(1, ZEROS)
 SLOT = Commitment("0" * 16, ZEROS, True, None, "a/b", POINTER, POINTER, POINTER)
 
