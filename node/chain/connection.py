@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from node.chain.dialling import dial
+from node.chain.dialling import dial, route_note
 from node.chain.link import BEST_BLOCK, Call, Header, Link
 from node.chain.pacing import Pacer, Throttled
 from node.chain.refusals import NonceTaken
@@ -90,7 +90,7 @@ class Connection:
         if isinstance(error, NeedsOperator):
             self._denied.add(endpoint)
             if self._denied == set(self._endpoints):
-                return NeedsOperator(f"chain {redacted(endpoint)}: {error.cause}", error.remedy)
+                return NeedsOperator(f"{_named(endpoint)}: {error.cause}", error.remedy)
         return _outage(endpoint, error)
 
     async def _follow(self, link: Link) -> None:
@@ -255,10 +255,14 @@ def _now() -> float:
     return asyncio.get_running_loop().time()
 
 
+def _named(endpoint: str) -> str:
+    return f"chain {redacted(endpoint)}{route_note(endpoint)}"
+
+
 def _outage(endpoint: str, error: Exception) -> Unavailable:
     cause = printable(redacted(str(error))) or "no answer in time"
     wait = error.retry_after if isinstance(error, Unavailable) else 0
-    return Unavailable(f"chain {redacted(endpoint)}: {cause}", wait)
+    return Unavailable(f"{_named(endpoint)}: {cause}", wait)
 
 
 async def _close(link: Link) -> None:

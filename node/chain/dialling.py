@@ -10,6 +10,12 @@ from node.chain.old_devnet import OldDevnetLink
 from node.chain.pacing import Pacer
 from node.chain.rpc import RpcLink
 from node.protocol.errors import Refused
+from node.runtime.proxies import proxy_note, spare_loopback
+
+
+def route_note(endpoint: str) -> str:
+    """Words for an error that name the proxy on the way, if any. A devnet is dialled directly."""
+    return "" if endpoint.startswith("http") else proxy_note(resolve_endpoint(endpoint)[1])
 
 
 async def dial(endpoint: str, pacer: Pacer) -> Link:
@@ -25,7 +31,8 @@ async def dial(endpoint: str, pacer: Pacer) -> Link:
             except Refused:
                 link = await OldDevnetLink.over(socket)
         else:
-            node = RpcLink(resolve_endpoint(endpoint)[1], pacer)
+            spare_loopback(url := resolve_endpoint(endpoint)[1])
+            node = RpcLink(url, pacer)
             unless_open.push_async_callback(node.close)
             link = await node.connect()
         unless_open.pop_all()

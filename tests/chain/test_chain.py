@@ -150,6 +150,14 @@ async def test_a_silent_endpoint_times_out_and_the_next_one_is_used(joined, sile
         assert await connection.head() == 1
 
 
+async def test_an_error_names_the_proxy_that_the_call_went_through(monkeypatch, silent_port):
+    monkeypatch.setenv("ws_proxy", f"http://127.0.0.1:{silent_port}")
+    monkeypatch.setenv("no_proxy", "")
+    async with Connection(["ws://node.invalid"], 0.2) as connection:
+        with pytest.raises(Unavailable, match="through the proxy in ws_proxy"):
+            await connection.head()
+
+
 async def test_a_socket_that_goes_silent_while_we_wait_is_given_up(joined):
     async with joined(block_time=0.01) as (_, address):
         flowing = asyncio.Event()
