@@ -81,7 +81,7 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     Reason.UNDELIVERED: Meaning(
         Status.FAIL,
-        "A manifest was committed, but no validator got the whole update in time.",
+        "A manifest was committed, but the whole update did not reach the validators in time.",
         "Check that the node stays up, reaches the validators and uploads fast enough.",
     ),
     Reason.NOT_AS_COMMITTED: Meaning(

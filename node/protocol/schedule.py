@@ -15,7 +15,8 @@ COMMITMENT_BUDGET = 3100
 KEPT_BLOCKS = 256
 
 LEAST_SHARE_BLOCKS = 8
-"""Each half of sharing must cover asking a validator, giving up on it, and asking another."""
+"""Each half of sharing must cover asking a validator, giving up on it, and asking another.
+The second must also hold the two steps that outlast one liar (see `inventories.py`)."""
 WRITES_PER_ROUND = 3  # A validator that trains: its manifest, its vote and one change of vote.
 
 
