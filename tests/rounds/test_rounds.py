@@ -156,12 +156,20 @@ def test_with_no_updates_a_record_is_decided_and_no_weights_are_set(world):
     assert not w.actors[0].seen(WeightsSet)
 
 
-@pytest.mark.parametrize("liar", ["censor", "slanderer", "forger"])
-def test_a_lying_minority_changes_nothing(world, liar):
-    w = world("validator", "validator", liar, "miner", "miner", rounds=8)
+@pytest.mark.parametrize(
+    ("liar", "protocol", "lie"),
+    [
+        ("censor", 2, "missing, which arrived here in time"),
+        ("slanderer", 1, "of UID 3 are off"),
+        ("slanderer", 2, "of UID 3 are off"),
+        ("forger", 2, "the field 'state' does not follow"),
+    ],
+)
+def test_a_lying_minority_changes_nothing(world, liar, protocol, lie):
+    w = world("validator", "validator", liar, "miner", "miner", rounds=8, protocol=protocol)
     play_through(w)
     assert succeeded(w.actors[3]) == applied(w.actors[0]) == list(range(1, 9))
-    assert "refusing record" in troubles(w.actors[0])
+    assert "refusing record" in troubles(w.actors[0]) and lie in troubles(w.actors[0])
 
 
 def test_a_dead_minority_changes_nothing_and_the_rest_set_the_same_weights(world):
