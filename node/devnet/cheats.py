@@ -7,6 +7,7 @@ import numpy as np
 from node.data.corpus import Batch
 from node.mining.local_model import LocalModel
 from node.protocol.draws import draw
+from node.protocol.messages import steps_in
 from node.reduce.exchange import Exchange
 from node.reduce.layout import Vector, layer_of
 from node.reduce.vectors import Ranged
@@ -30,6 +31,11 @@ class Cheat(LocalModel):
 
     def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
         return super().encode(exchange, change)
+
+    @property
+    def begins_an_update(self) -> bool:
+        submitted = self.submission.manifest.body.claim if self.submission else ()
+        return self.steps == steps_in(submitted)
 
     def noise(self, norm: float) -> Vector:
         values = self.random.standard_normal(self.state.layout.size, np.float32)
@@ -180,7 +186,7 @@ class Rider(Copier):
     _batches: tuple[Batch, ...] = ()
 
     def learn(self, batch: Batch, rate: float) -> float:
-        self._batches = (*self._batches, batch) if self.steps else (batch,)
+        self._batches = (batch,) if self.begins_an_update else (*self._batches, batch)
         if len(self._batches) == max(1, self.run.spec.training.inner_steps // 5):
             self.trainer.set_optimizer_state({})
             self.trainer.step(np.concatenate(self._batches), rate)
@@ -222,7 +228,7 @@ class Overfit(Cheat):
     _batches: tuple[Batch, ...] = ()
 
     def learn(self, batch: Batch, rate: float) -> float:
-        self._batches = (*self._batches, batch) if self.steps else (batch,)
+        self._batches = (batch,) if self.begins_an_update else (*self._batches, batch)
         if len(self._batches) < self.run.spec.training.inner_steps:
             return 0.0
         self.trainer.set_optimizer_state({})

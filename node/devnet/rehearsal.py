@@ -64,6 +64,8 @@ class Rehearsal:
         self.judge = Judge(self.run, self.corpus, self.meter, verify)
         self.validator = key_of(self._seed, "validator")
         self.players: dict[str, Player] = {}
+        self.last_round: int | None = None
+        """If known, it saves the overlapped steps that no update would hold."""
 
     def join(self, name: str, kind: type[LocalModel] = LocalModel, speed: float = 1.0) -> None:
         spec = self.run.spec
@@ -137,7 +139,8 @@ class Rehearsal:
         try:
             train(steps, now.opens)
             submission, pieces = model.submit(now.number)
-            train(steps + steps * training.overlap_steps // training.inner_steps, now.commit)
+            if now.number != self.last_round:
+                train(steps + steps * training.overlap_steps // training.inner_steps, now.commit)
         except Diverged:
             return None, []
         return submission.manifest, pieces

@@ -46,7 +46,8 @@ def rehearse(recipe: Recipe, cast: Cast, data_hub: HubClient, say: Say) -> dict[
     spec = game.run.spec
     say(f"round 0  loss {spec.genesis.loss / MICRO:.4f}")
     records, rounds, seconds = [], [], []
-    for number in range(1, min(cast.rounds, spec.rounds) + 1):
+    game.last_round = min(cast.rounds, spec.rounds)
+    for number in range(1, game.last_round + 1):
         inputs, started = game.inputs(_step_reporter(say, number)), monotonic()
         records.append(record := game.decide(inputs))
         seconds.append(monotonic() - started)

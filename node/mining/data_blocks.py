@@ -1,5 +1,6 @@
 """Which block's hash seeds the data of a miner's next step."""
 
+import asyncio
 from contextlib import suppress
 
 from node.protocol.errors import Unavailable
@@ -14,14 +15,19 @@ class DataBlocks:
         """`oldest` is the first block that the miner may claim."""
         self._chain, self._oldest = chain, oldest
         self.hashes: dict[int, str] = {}
-        self.newest = -1
+        self.newest, self._seen_at = -1, 0.0
 
     async def read(self, claim: Claim = ()) -> None:
         """The newest two blocks, and the one that the claim is on."""
         head = await self._chain.head()
         blocks = {head, max(head - 1, min(head, self._oldest)), *(s.block for s in claim[-1:])}
         self.hashes |= {block: await self._chain.block_hash(block) for block in sorted(blocks)}
-        self.newest = head
+        if head != self.newest:
+            self.newest, self._seen_at = head, asyncio.get_running_loop().time()
+
+    def seconds_until(self, block: int, block_seconds: float) -> float:
+        waited = asyncio.get_running_loop().time() - self._seen_at
+        return (block - self.newest) * block_seconds - min(waited, block_seconds)
 
     async def follow(self) -> None:
         """Read each new block, until cancelled."""

@@ -75,7 +75,8 @@ class Miner:
             await training.train(now, until=self.submitter.last_training_block(now))
         with phase(self.emit, now.number, Phase.COMMITTING):
             if manifest := await self.submitter.prepare(now, training.model):
-                training.start_overlap(now, manifest.body)
+                next_due = self.submitter.last_training_block(self.run.round(now.number + 1))
+                training.start_overlap(now, manifest.body, until=next_due)
                 await self.submitter.commit(now, manifest)
 
     async def _deliver_and_prepare(self, now: Round) -> None:

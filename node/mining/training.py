@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from node.mining.local_model import LocalModel
-from node.mining.training_loop import TrainingLoop
+from node.mining.training_loop import Overlap, TrainingLoop
 from node.observe.events import Emit, Phase
 from node.protocol.errors import Unavailable
 from node.protocol.messages import Manifest, steps_in
@@ -65,18 +65,19 @@ class Training:
         while self.paused and (block := await self.chain.head()) < until:
             await self.chain.wait(block + 1)
 
-    def start_overlap(self, now: Round, submitted: Manifest) -> None:
-        """Train on while this round is decided. These steps count towards the next update."""
+    def start_overlap(self, now: Round, submitted: Manifest, until: int) -> None:
+        """Train on while this round is decided, towards the update that is due at block `until`."""
         settings = self.run.rules(now.number).spec.training
         most = settings.allowance(settings.carry_rounds)
-        steps = min(steps_in(submitted.claim) + settings.overlap_steps, most)
-        until = self.run.round(now.number + 1).commit
+        taken = steps_in(submitted.claim)
+        steps = min(taken + settings.inner_steps, most)
+        overlap = Overlap(min(taken + settings.overlap_steps, most), self._stop_overlap)
 
         async def train() -> None:
             with tolerating(self.emit, "training"):
-                if self.model.steps < steps:
+                if self.model.steps < overlap.steps:
                     oldest = await self.loop.oldest_block(now)
-                    await self.loop.train(now, steps, oldest, until, stop=self._stop_overlap)
+                    await self.loop.train(now, steps, oldest, until, overlap)
 
         following = self.run.stage(now.number + 1)
         of_use = following.work_since <= now.opens and not following.spec.paused

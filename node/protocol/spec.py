@@ -157,6 +157,7 @@ class TrainingSpec(Model):
     weight_decay: float = Field(0.1, ge=0)
     gradient_clip: float = Field(1.0, gt=0)
     overlap_steps: int = Field(0, ge=0)
+    """Of the next update's steps, those taken while a round is decided. See `with_overlap`."""
     carry_rounds: int = Field(3, ge=2, le=16)
 
     @model_validator(mode="after")
@@ -175,6 +176,12 @@ class TrainingSpec(Model):
     def batch_sizes(self) -> range:
         least, most = self.min_batch_size or self.batch_size, self.max_batch_size or self.batch_size
         return range(least, most + 1)
+
+    def with_overlap(self) -> "TrainingSpec":
+        """Protocol 2's default is a fifth of the steps, as deciding takes a fifth of a round."""
+        if "overlap_steps" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"overlap_steps": self.inner_steps // 5})
 
     def allowance(self, rounds_since_parent: int) -> int:
         """The most steps that an update may claim. Void rounds add theirs."""
@@ -263,7 +270,7 @@ class Recipe(Model):
     model: ModelSpec
     lora: LoraSpec | None = None
     data: DataSpec = DataSpec()
-    training: TrainingSpec = TrainingSpec()
+    training: TrainingSpec = Field(TrainingSpec(), validate_default=True)
     exchange: ExchangeSpec = ExchangeSpec()
     scoring: ScoringSpec = ScoringSpec()
     schedule: Schedule = Field(Schedule(), validate_default=True)
@@ -279,6 +286,11 @@ class Recipe(Model):
     @classmethod
     def _has_its_protocols_phases(cls, schedule: Schedule, info: ValidationInfo) -> Schedule:
         return schedule if info.data.get("protocol") == 1 else schedule.with_new_phases()
+
+    @field_validator("training")
+    @classmethod
+    def _overlaps_by_default(cls, training: TrainingSpec, info: ValidationInfo) -> TrainingSpec:
+        return training if info.data.get("protocol") == 1 else training.with_overlap()
 
     @model_validator(mode="after")
     def _fits_its_protocol(self) -> Self:

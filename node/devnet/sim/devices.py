@@ -1,7 +1,7 @@
-"""A validator's device in the simulator, on which judging takes virtual time."""
+"""A node's device in the simulator, on which judging and training take virtual time."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from node.data.corpus import Batch
 from node.devnet.sim.time import VirtualLoop
@@ -9,6 +9,24 @@ from node.devnet.sim.toy import Bigram
 from node.proof.v2.meter import Scores
 from node.reduce.layout import Vector
 from node.reduce.vectors import Ranged
+
+
+def _spend(seconds: float) -> None:
+    loop = asyncio.get_running_loop()
+    assert isinstance(loop, VirtualLoop)
+    loop.spent += seconds
+
+
+class TimedTrainer(Bigram):
+    """The toy model on a device whose seconds for each sequence may change at any time."""
+
+    def __init__(self, seconds: Callable[[], float]) -> None:
+        super().__init__()
+        self._seconds = seconds
+
+    def step(self, batch: Batch, rate: float) -> float:
+        _spend(self._seconds() * len(batch))
+        return super().step(batch, rate)
 
 
 class TimedMeter(Bigram):
@@ -19,9 +37,7 @@ class TimedMeter(Bigram):
         self.seconds = seconds
 
     def _spend(self, batch: Batch) -> None:
-        loop = asyncio.get_running_loop()
-        assert isinstance(loop, VirtualLoop)
-        loop.spent += self.seconds * len(batch)
+        _spend(self.seconds * len(batch))
 
     def measure(self, weights: Ranged, batch: Batch) -> Vector:
         self._spend(batch)

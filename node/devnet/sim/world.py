@@ -17,7 +17,7 @@ from node.devnet.adversaries import ADVERSARIES
 from node.devnet.reference import amended
 from node.devnet.sim import toy
 from node.devnet.sim.adapters import Repos, SharedChain, SimChain, SimHub
-from node.devnet.sim.devices import TimedMeter
+from node.devnet.sim.devices import TimedMeter, TimedTrainer
 from node.devnet.sim.liars import LIARS, SCHEMERS
 from node.devnet.sim.network import TIMEOUT, Link, SimTransport
 from node.devnet.sim.promises import Promises
@@ -52,6 +52,8 @@ class Actor:
     stake: int = 0
     config: dict[str, Any] = field(default_factory=dict)
     link: Link = field(default_factory=Link)
+    training_seconds: float = 0.0
+    """What training on one sequence takes on its device."""
     sequence_seconds: float = 0.0
     """What one sequence's pass through the model takes this node when it judges."""
     corpora: int = toy.CORPORA
@@ -192,7 +194,7 @@ class World:
         chain, hub = SimChain(self.chain, link, actor.key.hotkey), SimHub(self.repos, link)
         meter = TimedMeter(actor.sequence_seconds)
         judge = LIARS.get(actor.kind, Judge)(run, toy.corpus(), meter, verify)
-        trainer = toy.Bigram() if config.training.enabled else None
+        trainer = TimedTrainer(lambda: actor.training_seconds) if config.training.enabled else None
         equipment = Equipment(
             self.genesis,
             toy.corpus(),
