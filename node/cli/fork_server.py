@@ -33,6 +33,7 @@ def import_libraries() -> None:
     import node.devnet.adversaries
     import node.p2p.transport
     import node.tools.genesis
+    import node.training.gradients
     import node.training.trainer  # noqa: F401
 
     # The children's collectors skip frozen objects, and so leave their memory pages shared.

@@ -86,9 +86,10 @@ class Exchange:
 
         def compute(where: slice) -> Vector:
             indices = range(where.start // size, (where.stop - 1) // size + 1)
-            return np.concatenate(
-                [piece(i)[max(0, where.start - i * size) : where.stop - i * size] for i in indices]
-            )
+            cut = [
+                piece(i)[max(0, where.start - i * size) : where.stop - i * size] for i in indices
+            ]
+            return cut[0] if len(cut) == 1 else np.concatenate(cut)
 
         return Computed(self.ranges[-1].stop, compute)
 

@@ -1,6 +1,7 @@
 """The device's half of protocol 2's probe: each sequence's whitened gradient, times directions."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -48,16 +49,29 @@ class GradientMeter:
         shards.load(tensor, values, self.model.layout.ranges[name])
         return tensor
 
+    def starting_losses(self, batch: Batch) -> Vector:
+        return self._losses_at(self._start, batch)
+
     @torch.no_grad()
-    def losses_after(self, step: Ranged | None, scale: float, batch: Batch) -> Vector:
+    def losses_along(self, step: Ranged, scales: Sequence[float], batch: Batch) -> list[Vector]:
+        """The step is uploaded once. Each further scale moves the weights of the one before."""
+        weights = {
+            name: self._upload(name, step).mul_(-scales[0]).add_(start)
+            for name, start in self._start.items()
+        }
+        found = [self._losses_at(weights, batch)]
+        for last, scale in pairwise(scales):
+            for name, start in self._start.items():
+                weights[name].lerp_(start, 1 - scale / last)
+            found.append(self._losses_at(weights, batch))
+        return found
+
+    def _losses_at(self, weights: dict[str, torch.Tensor], batch: Batch) -> Vector:
         parameters = self.model.parameters
         halfway = {name: parameter.data for name, parameter in parameters.items()}
         try:
-            for name, start in self._start.items():
-                stepped = (
-                    start if step is None else self._upload(name, step).mul_(-scale).add_(start)
-                )
-                parameters[name].data = stepped
+            for name, values in weights.items():
+                parameters[name].data = values
             return self.model.losses(batch)
         finally:
             for name, values in halfway.items():

@@ -49,8 +49,11 @@ class Flat:
     def measure(self, weights, batch):
         return np.ones((len(batch), batch.shape[1] - 1), np.float32)
 
-    def losses_after(self, step, scale, batch):
+    def starting_losses(self, batch):
         return self.measure(None, batch)
+
+    def losses_along(self, step, scales, batch):
+        return [self.measure(None, batch) for _ in scales]
 
     def study(self, band, calibration, decoys):
         self._decoys = len(decoys)

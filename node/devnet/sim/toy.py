@@ -66,9 +66,12 @@ class Bigram:
     def load(self, weights: Ranged, halfway: Ranged) -> None:
         self._start, self._halfway = weights[0 : LAYOUT.size], halfway[0 : LAYOUT.size]
 
-    def losses_after(self, step: Ranged | None, scale: float, batch: Batch) -> Vector:
-        moved = 0 if step is None else step[0 : LAYOUT.size] * np.float32(scale)
-        return self.measure(self._start - moved, batch)
+    def starting_losses(self, batch: Batch) -> Vector:
+        return self.measure(self._start, batch)
+
+    def losses_along(self, step: Ranged, scales: Sequence[float], batch: Batch) -> list[Vector]:
+        values = step[0 : LAYOUT.size]
+        return [self.measure(self._start - values * np.float32(s), batch) for s in scales]
 
     def study(self, band: Sequence[str], calibration: Batch, decoys: Batch) -> None:
         """A table needs no whitening: no direction stands out in its gradients."""

@@ -10,6 +10,7 @@ from node.proof.losses import MAX_LOSS
 from node.proof.v2.meter import WorkMeter
 from node.proof.v2.statistics import Values, figure
 from node.protocol.v2.figures import Probe, WorkTest
+from node.reduce.layout import Vector
 from node.reduce.vectors import Ranged
 
 SMALL_STEP = 0.25
@@ -27,11 +28,12 @@ class HarmTest:
     def __init__(self, meter: WorkMeter, decoys: Batch) -> None:
         self._meter = meter
         self._rows = decoys[: max(LEAST_ROWS, TOKENS // (decoys.shape[1] - 1))]
-        self._before = self._losses(None, 0)
+        self._before = self._by_stretch(meter.starting_losses(self._rows))
 
     def probe(self, update: Ranged, kept: float, work: WorkTest | None) -> Probe:
         """`kept` is the share of the update that clipping leaves."""
-        small, whole = (self._before - self._losses(update, kept * s) for s in (SMALL_STEP, 1))
+        after = self._meter.losses_along(update, [kept, kept * SMALL_STEP], self._rows)
+        whole, small = (self._before - self._by_stretch(losses) for losses in after)
         # A step s gains about slope * s - curvature * s * s.
         curvatures = (small / SMALL_STEP - whole) / (1 - SMALL_STEP)
         return Probe(
@@ -42,9 +44,8 @@ class HarmTest:
             curvature_error=_error(curvatures),
         )
 
-    def _losses(self, step: Ranged | None, scale: float) -> Values:
-        losses = self._meter.losses_after(step, scale, self._rows).astype(np.float64)
-        learned = np.fmin(losses, MAX_LOSS)[is_target(self._rows[:, 1:])]
+    def _by_stretch(self, losses: Vector) -> Values:
+        learned = np.fmin(losses.astype(np.float64), MAX_LOSS)[is_target(self._rows[:, 1:])]
         count = min(max(LEAST_STRETCHES, len(losses)), len(learned))
         stretches = np.array_split(learned, count) if count else [np.zeros(1)]
         return np.array([stretch.mean() for stretch in stretches])

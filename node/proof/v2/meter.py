@@ -21,8 +21,11 @@ class WorkMeter(LossMeter, Protocol):
     def load(self, weights: Ranged, halfway: Ranged) -> None:
         """The round's starting weights, and those at which gradients are taken."""
 
-    def losses_after(self, step: Ranged | None, scale: float, batch: Batch) -> Vector:
-        """The loss at every position, with `scale * step` taken from the starting weights."""
+    def starting_losses(self, batch: Batch) -> Vector:
+        """The loss at every position, at the starting weights."""
+
+    def losses_along(self, step: Ranged, scales: Sequence[float], batch: Batch) -> list[Vector]:
+        """Likewise for each scale, with `scale * step` taken from them. No scale may be 0."""
 
     def study(self, band: Sequence[str], calibration: Batch, decoys: Batch) -> None:
         """Learn how to whiten these matrices' gradients, and keep the decoys' gradients."""

@@ -102,7 +102,7 @@ class Prober:
                 weights, Computed(len(weights), lambda w: weights[w] - reference.mean[w] * half)
             )
             decoys = self._corpus.draw(DECOYS_PER_SAMPLE * samples, "decoys", seed)
-            harm_test = HarmTest(meter, decoys.batch)
+            harm_test = HarmTest(meter, decoys.batch[:samples])
             if tests_work:
                 # Whitening by the decoys themselves would set them apart from the assigned rows.
                 calibration = self._corpus.draw(samples, "calibration", seed).batch
