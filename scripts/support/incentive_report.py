@@ -8,11 +8,12 @@ from statistics import mean
 from node.devnet.cheats import CHEATS
 from support.incentive_runs import FULL, MIXES, NO_WORK, SHORT_CHEAT, SOME_WORK, THIRDS, Json
 
+HONEST = ("honest", *THIRDS)
 POWER_TARGETS = {("2bit", 4020): 5, ("2bit", 18420): 2, ("thin", 4020): 3, ("thin", 18420): 1}
 
 
 def label(run: Json) -> str:
-    return f"{run['codec']}, {run['sequences']} sequences, seed {run['seed']}"
+    return "{codec}, {miners} miners, {sequences} sequences, seed {seed}".format(**run)
 
 
 def credits(rounds: list[Json]) -> dict[str, int]:
@@ -56,7 +57,7 @@ def report_honest(runs: list[Json]) -> list[str]:
             missed.append(f"equal pay at {label(run)}")
         print(f"Equal miners' pay after ten rounds differs by {gap:.1%} at {label(run)}")
         entries = (entry for played in rounds for entry in played["miners"].items())
-        verdicts += [entry["verdict"] for name, entry in entries if name in FULL + THIRDS]
+        verdicts += [entry["verdict"] for name, entry in entries if name.startswith(HONEST)]
     out = [verdict["reason"] for verdict in verdicts if verdict["status"] != "SUCCESS"]
     print(f"Of {len(verdicts)} honest miner-rounds, these were left out: {out}")
     if len(verdicts) < 2000 or len(out) > 0.001 * len(verdicts):

@@ -37,7 +37,6 @@ MODELS: dict[str, Json] = {
     "wider": {"model": {"config": reference.MODEL | WIDER}, "training": {"learning_rate": 3e-3}},
     "smollm2": {
         "model": {"config": None, "pretrained": "HuggingFaceTB/SmolLM2-135M"},
-        "data": {"sequence_length": 32, "held_out": 16},
         "training": {"optimizer": "adamw", "learning_rate": 5e-5, "warmup_steps": 0},
         "exchange": {"piece_size": 1 << 20},
     },
@@ -53,6 +52,7 @@ class Case:
     codec: str
     sequences: int
     steps: int
+    length: int
     samples: int
     rounds: int
     miners: int
@@ -64,7 +64,7 @@ class Case:
         torch.set_num_threads(1)
         keep_freed_memory()
         changes = {
-            "data": {"include": ["*.txt"], "held_out": 32},
+            "data": {"include": ["*.txt"], "held_out": 16, "sequence_length": self.length},
             "training": {"batch_size": sequences // steps, "inner_steps": steps} | training,
             "exchange": {"codec": self.codec},
             "scoring": {"samples": self.samples},
@@ -79,6 +79,10 @@ class Case:
         return game
 
 
+def honest(count: int) -> list[str]:
+    return [f"honest-{index}" for index in range(count)]
+
+
 def play(game: Rehearsal) -> Json:
     for player in game.players.values():
         player.model.trainer.micro_batch = 16
@@ -87,6 +91,11 @@ def play(game: Rehearsal) -> Json:
     entries = zip(game.players, record.entries, strict=True)
     miners = {name: entry.model_dump(mode="json") for name, entry in entries}
     return {"loss": record.loss / 1e6, "outcome": record.outcome, "miners": miners}
+
+
+def play_out(game: Rehearsal, rounds: int) -> list[Json]:
+    game.last_round = game.head.round + rounds
+    return [play(game) for _ in range(rounds)]
 
 
 def pay(case: Case) -> Json:
@@ -100,17 +109,17 @@ def pay(case: Case) -> Json:
     for name in NO_WORK + SOME_WORK:
         game.join(name, CHEATS[name])
     game.join(SHORT_CHEAT, CHEATS["thinned"], speed=1 / 3)
-    return {"before": warm_up, "played": [play(game) for _ in range(case.rounds)]}
+    return {"before": warm_up, "played": play_out(game, case.rounds)}
 
 
 def loss(case: Case) -> Json:
-    """The honest four, with one mix of cheats. Mix 0 has none."""
+    """Honest miners, with one mix of cheats. Mix 0 has none."""
     game = case.rehearsal(case.sequences, case.steps)
-    for name in FULL:
+    for name in honest(case.miners):
         game.join(name)
     for name in MIXES[case.mix - 1] if case.mix else ():
         game.join(name, CHEATS[name])
-    played = [play(game) for _ in range(case.rounds)]
+    played = play_out(game, case.rounds)
     # The run's own held-out set is small, to save time in every round.
     unseen = game.corpus.draw(FINAL_SEQUENCES, "final loss", "").batch
     return {"played": played, "loss": float(game.model.measure(game.state.weights, unseen).mean())}
@@ -121,13 +130,13 @@ def sizes(case: Case) -> Json:
     game = case.rehearsal(case.sequences, case.steps, min_batch_size=1, max_batch_size=100_000)
     for index, speed in enumerate(SPEEDS):
         game.join(f"{index}: speed {speed:g}", speed=speed)
-    return {"played": [play(game) for _ in range(case.rounds)]}
+    return {"played": play_out(game, case.rounds)}
 
 
 def power(case: Case) -> Json:
     """Honest miners go from small rounds to large ones, keeping optimizers and error feedback."""
-    game = case.rehearsal(4 * STEPS, STEPS)
-    for name in FULL[: case.miners]:
+    game = case.rehearsal(4 * STEPS, STEPS, overlap_steps=0)
+    for name in honest(case.miners):
         game.join(name)
     for _ in range(case.warm_up):
         play(game)
@@ -137,9 +146,10 @@ def power(case: Case) -> Json:
     rate = old.rate(case.warm_up * STEPS, game.run.spec.rounds)
     changes = {"batch_size": case.sequences // case.steps, "inner_steps": case.steps}
     changes |= {"learning_rate": rate, "warmup_steps": 0, "final_fraction": 1}
+    changes["overlap_steps"] = case.steps // 5
     spec = game.run.spec.model_copy(update={"training": old.model_copy(update=changes)})
     game.run = replace(game.run, spec=spec)
     game.head = Head(game.run, game.head.record)
     for player in game.players.values():
-        player.model.run, player.model.head = game.run, game.head
-    return {"played": [play(game) for _ in range(case.rounds)]}
+        player.model.head = game.head
+    return {"played": play_out(game, case.rounds)}
