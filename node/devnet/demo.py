@@ -65,7 +65,7 @@ async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
     swarm = Swarm(plan.folder, plan.seats(), plan.seed, fork=True)
     characters = characters_in(plan.data) if plan.data else None
     _prepare(swarm.folder)
-    data = plan.data or _standard_library(swarm.folder / "stdlib.txt")
+    data = plan.data or write_standard_library(swarm.folder / "stdlib.txt")
     say(f"Starting a devnet in {swarm.folder}, and making the run")
     # A short text cannot spare the usual number of held-out sequences, and gives an eighth.
     usual = DataSpec()
@@ -102,7 +102,7 @@ def _prepare(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _standard_library(path: Path) -> Path:
+def write_standard_library(path: Path) -> Path:
     """Write the default training text: the source of Python's top-level standard modules."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     write_bytes(path, "".join(file.read_text("utf-8", "replace") for file in sources).encode())
