@@ -5,26 +5,27 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 BRIDGE = "10.77.0.1"
 
 
-def sh(command, space=None):
+def sh(command: str, space: str | None = None) -> bytes:
     done = subprocess.run([*within(space), *command.split()], check=True, stdout=subprocess.PIPE)
     return done.stdout
 
 
-def within(space):
+def within(space: str | None) -> list[str]:
     return ["ip", "netns", "exec", space] if space else []
 
 
-def address(index):
+def address(index: int) -> str:
     return f"10.77.0.{10 + index}"
 
 
 @contextmanager
-def hosts(prefix, rates):
+def hosts(prefix: str, rates: Sequence[str | None]) -> Iterator[None]:
     """Host N is the namespace PREFIX-N. A rate holds each way, and None is no limit."""
     if os.geteuid():
         sys.exit("this needs root")
@@ -55,6 +56,6 @@ def hosts(prefix, rates):
             sh(f"ip netns delete {space}")
 
 
-def sent(space):
+def sent(space: str) -> int:
     """The bytes that have left a host, headers and all."""
     return json.loads(sh("ip -json -stats link show eth0", space))[0]["stats64"]["tx"]["bytes"]
