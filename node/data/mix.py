@@ -37,8 +37,7 @@ class MixedCorpus:
         ]
         self.remote = any(source.corpus.remote for source in self._trained)
         self.held_out = np.concatenate([source.corpus.held_out for source in sources])
-        parts = [[source.name, source.weight.hex(), source.corpus.digest] for source in sources]
-        self.digest = digest_of(canonical(parts))
+        self.digest = digest_of(canonical([source.corpus.digest for source in sources]))
 
     def _counter(self, stream: Stream) -> Callable[[int], list[int]]:
         """A function that says how many of a stream's first so many sequences each source gives.

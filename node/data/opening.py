@@ -1,6 +1,7 @@
 """Opens the data that a run names, and checks it against what the run pinned."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from node.data.v1.remote import RemoteCorpus
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
 from node.protocol.spec import DataSpec, SourceSpec
+from node.protocol.wire import canonical, digest_of
 
 CACHE_MB = 256
 
@@ -25,10 +27,13 @@ def own_place(source: SourceSpec) -> str:
 
 
 def combined(spec: DataSpec, corpora: Sequence[SampledCorpus]) -> SampledCorpus:
-    if not spec.sources:
-        return corpora[0]
-    pairs = zip(spec.sources, corpora, strict=True)
-    return MixedCorpus([Ingredient(s.name, float(s.weight), each) for s, each in pairs])
+    """The run's corpus, from a pinned spec. Its digest covers all that decides the sequences."""
+    pairs = zip(spec.sources, corpora, strict=False)
+    sources = [Ingredient(source.name, source.weight, corpus) for source, corpus in pairs]
+    whole = MixedCorpus(sources) if sources else copy(corpora[0])
+    facts = [[s.name, s.digest, repr(s.weight), s.held_out, s.group_sequences] for s in spec.mix]
+    whole.digest = digest_of(canonical([spec.held_out, facts]))
+    return whole
 
 
 @dataclass(frozen=True)

@@ -75,4 +75,4 @@ def pin(
         published = spec.model_copy(update={"sources": tuple(each.spec for each in sources)})
     else:
         published = spec.model_copy(update=pins | {"path": None, "digest": corpus.digest})
-    return Pinned(published, combined(spec, corpora), sources)
+    return Pinned(published, combined(published, corpora), sources)

@@ -18,6 +18,8 @@ from node.protocol.wire import (
 )
 
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")]
+BYTES = "bytes"
+"""The name of the tokenizer whose tokens are the bytes of the text."""
 RAO_PER_TAO = 10**9
 NEWEST_PROTOCOL = 2
 
@@ -29,6 +31,10 @@ class ModelSpec(Model):
     pretrained: str | None = None
     revision: str | None = None
     tokenizer: str | None = None
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer or self.pretrained or BYTES
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -72,22 +78,19 @@ class Origin(Model):
         return self
 
 
+def _name_of_its_files(fields: dict[str, Any]) -> str:
+    place = str(fields.get("path") or fields.get("repo") or "")
+    words = re.findall(r"[\w-]+", re.split(r"[/\\]", place.rstrip("/\\"))[-1].split(".")[0])
+    return "-".join(words).strip("-")[:40] or "data"
+
+
 class SourceSpec(Origin):
     """One source of a mix. As published, `path` is only the name of its file or folder."""
 
-    name: SourceName
+    name: SourceName = Field(default_factory=_name_of_its_files)
     weight: float = Field(1.0, ge=0, le=1e12)
     """Its share of the sequences is in proportion to this. At 0, it is only measured."""
     held_out: int | None = Field(None, ge=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _named_after_its_files(cls, values: Any) -> Any:
-        if not isinstance(values, dict) or "name" in values:
-            return values
-        place = str(values.get("path") or values.get("repo") or "")
-        words = re.findall(r"[\w-]+", re.split(r"[/\\]", place.rstrip("/\\"))[-1].split(".")[0])
-        return values | {"name": "-".join(words).strip("-")[:40] or "data"}
 
 
 class DataSpec(Origin):

@@ -1,0 +1,87 @@
+"""Small data files, and a tokenizer with a chat template, for the tests of data."""
+
+import csv
+import io
+import json
+import random
+
+import pyarrow
+import pyarrow.parquet
+import transformers
+
+from node.data.groups import File
+from node.data.opening import DataAccess
+from node.data.pinning import pin
+from node.data.tokens import Tokenizer, byte_tokenizer
+from node.protocol.spec import DataSpec
+from tests.support import STDLIB
+
+START, END = "<|im_start|>", "<|im_end|>"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+WORDS = [word for word in (STDLIB / "argparse.py").read_text().split() if word.isalpha()]
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def table(rows, **dialect):
+    writer = csv.DictWriter(out := io.StringIO(), list(rows[0]), **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue().encode()
+
+
+def parquet(rows, group=7):
+    out = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out, group)
+    return out.getvalue().to_pybytes()
+
+
+def chat(*turns):
+    """The user speaks first."""
+    roles = ("user", "assistant") * len(turns)
+    return [{"role": role, "content": text} for role, text in zip(roles, turns, strict=False)]
+
+
+def made_up_chats(count, words=3):
+    draws = random.Random(0)
+    return [
+        {"messages": chat(*(" ".join(draws.choices(WORDS, k=k)) for k in (2, words)))}
+        for _ in range(count)
+    ]
+
+
+def save_chat_tokenizer(folder, template=CHATML):
+    """Bytes, then <|endoftext|> as 256, and the two tokens that open and end a turn."""
+    stock = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer())
+    stock.add_special_tokens({"eos_token": "<|endoftext|>"})
+    stock.add_tokens([START, END], special_tokens=True)
+    stock.chat_template = template
+    stock.save_pretrained(folder)
+    return Tokenizer(folder, stock.eos_token_id)
+
+
+def pinned(tokenizer=None, hub=None, **settings):
+    spec = DataSpec(**{"sequence_length": 16, "held_out": 8} | settings)
+    return pin(spec, tokenizer or Tokenizer(None), DataAccess(None, lambda *_: hub))
+
+
+class Repo:
+    """A data set on the Hub, in memory, which notes each range that is read."""
+
+    def __init__(self, files):
+        self.contents, self.reads = files, []
+
+    def commit(self):
+        return "c" * 40
+
+    def files(self):
+        return [File(name, len(raw), "") for name, raw in self.contents.items()]
+
+    def read(self, name, start, size):
+        self.reads.append((name, start, size))
+        return self.contents[name][start : start + size]
