@@ -41,6 +41,8 @@ class HubClient:
             cleaned = admit_token(login, "HF_TOKEN, or the token of `hf auth login`,")
             token = cleaned if cleaned != login else None
         self.api = HfApi(endpoint, token or (False if endpoint else None))
+        self.is_public = endpoint is None
+        """Whether this is the Hub that transformers downloads from."""
         self._patient = patient
         self._created: set[str] = set()
         spare_loopback(self.api.endpoint)
@@ -71,7 +73,12 @@ class HubClient:
             raise sort_failure(error, self.api.endpoint, repo, essential, folder) from None
 
     async def push(
-        self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None
+        self,
+        repo: str,
+        files: Mapping[str, Path],
+        message: str,
+        tag: str | None = None,
+        remove: Iterable[str] = (),
     ) -> None:
         """Push the files as one commit, and then tag it."""
 
@@ -79,7 +86,8 @@ class HubClient:
             if repo not in self._created:
                 self.api.create_repo(repo, exist_ok=True)
                 self._created.add(repo)
-            operations = [CommitOperationAdd(name, path) for name, path in files.items()]
+            added = [CommitOperationAdd(name, path) for name, path in files.items()]
+            operations: list[Any] = [*map(CommitOperationDelete, remove), *added]
             commit = self.api.create_commit(repo, operations, commit_message=message)
             if tag:
                 self.api.create_tag(repo, tag=tag, revision=commit.oid)

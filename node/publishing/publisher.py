@@ -13,6 +13,7 @@ from node.protocol.messages import Claim, steps_in
 from node.protocol.record import Head, Record
 from node.protocol.run import Run, tag
 from node.protocol.wire import Signed, Signer
+from node.publishing.leftovers import leftovers
 from node.publishing.round_files import write_round
 from node.reduce.state import State
 from node.runtime.ports import Hub
@@ -117,15 +118,18 @@ class Publisher:
         more_follow = len(records) == ROUNDS_PER_COMMIT
         if waiting and more_follow and records[-1].body.round < waiting.head.round:
             waiting = None
-        due = waiting if waiting and waiting.tag not in await self.hub.tags(self._repo) else None
+        tags = await self.hub.tags(self._repo) if waiting else []
+        due = waiting if waiting and waiting.tag not in tags else None
         if records or due:
             await self._fetch_dropped_aggregates(records)
             with self.folder.scratch() as scratch:
                 holes = await asyncio.to_thread(self._write, scratch, records, due)
                 message = f"Checkpoint {due.tag}" if due else f"Round {records[-1].body.round}"
                 files = checkpoint.files_in(scratch)
+                follows_another_run = tags and not history.checkpoints(self.run.id, tags)
+                old = await leftovers(self.hub, self._repo, files) if follows_another_run else []
                 await self._link_free.wait()
-                await self.hub.push(self._repo, files, message, due.tag if due else None)
+                await self.hub.push(self._repo, files, message, due.tag if due else None, old)
             if holes:
                 self.emit(Trouble("publishing history", _HOLE.format(", ".join(map(str, holes)))))
         if records:

@@ -52,7 +52,12 @@ class Hub(Protocol):
     """Model repos on the Hugging Face Hub."""
 
     async def push(
-        self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None
+        self,
+        repo: str,
+        files: Mapping[str, Path],
+        message: str,
+        tag: str | None = None,
+        remove: Iterable[str] = (),
     ) -> None: ...
 
     async def tags(self, repo: str) -> list[str]: ...

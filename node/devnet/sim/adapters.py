@@ -143,11 +143,18 @@ class SimHub:
             raise Unavailable("the Hub answers 503")
 
     async def push(
-        self, repo: str, files: Mapping[str, Path], message: str, tag: str | None = None
+        self,
+        repo: str,
+        files: Mapping[str, Path],
+        message: str,
+        tag: str | None = None,
+        remove: Iterable[str] = (),
     ) -> None:
         await self._reach()
         refs = self._repos.setdefault(repo, {"main": {}})
         refs["main"] = refs["main"] | {name: path.read_bytes() for name, path in files.items()}
+        for name in remove:
+            del refs["main"][name]
         await self._reach()
         if tag:
             refs[tag] = refs["main"]
