@@ -4,19 +4,16 @@ import json
 from contextlib import closing
 from dataclasses import asdict, fields
 from operator import itemgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from node.cli.common import Commands, Options, add, at_least, path, run_async
-from node.cli.source import add_source, open_run
+from node.cli.common import Commands, Options, add, at_least, run_async
+from node.cli.source import add_demo, add_source, open_run, use_demo
 from node.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from node.protocol.explanation import Explanation
     from node.protocol.record import Record
     from node.protocol.voids import VoidRound
-
-DEMO = Path("muster-demo")
 
 
 def add_commands(commands: Commands) -> None:
@@ -25,9 +22,7 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument("uid", type=at_least(0, int), metavar="UID")
     add_source(parser)
-    parser.add_argument(
-        "--dir", type=path, metavar="D", help=f"a demo's folder (default: {DEMO}, if it exists)"
-    )
+    add_demo(parser)
     parser.add_argument(
         "--last", type=at_least(1, int), default=10, metavar="N", help="rounds (default: 10)"
     )
@@ -39,8 +34,7 @@ def add_commands(commands: Commands) -> None:
 def explain(options: Options) -> None:
     from node.protocol import explanation
 
-    if options.dir or (not (options.config or options.repo) and DEMO.is_dir()):
-        options.config = (options.dir or DEMO) / "nodes" / "0" / "config.toml"
+    use_demo(options)
     records, voids = _local(options) if options.config and not options.repo else ([], [])
     if not (records or voids):
         records = run_async(_published(options))
@@ -96,7 +90,9 @@ def _local(options: Options) -> "tuple[list[Record], list[VoidRound]]":
     from node.store.database import Database
     from node.store.folder import Folder
 
-    if not (file := Folder(load_config(options.config).folder).database).exists():
+    config = load_config(options.config)
+    file = Folder(config.folder).database
+    if not (file.exists() and config.run.id.startswith(options.run or "")):
         return [], []
     with closing(Database(file, read_only=True)) as database:
         records = [record.body for record in database.decided(0, options.last, newest=True)]

@@ -1,4 +1,4 @@
-"""How `explain` and `audit` find a published run."""
+"""How `explain`, `audit`, `ledger` and `export` find a published run."""
 
 import argparse
 from collections.abc import AsyncIterator
@@ -13,20 +13,37 @@ from node.protocol.errors import ConfigError, Unavailable
 
 if TYPE_CHECKING:
     from node.data.opening import DataAccess
+    from node.hub.client import HubClient
     from node.runtime.ports import Chain
     from node.tools.published import Published
 
 CHAIN_TIMEOUT = 30
+DEMO = Path("muster-demo")
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
     add_config(parser, required=False)
     parser.add_argument("--repo", help="a validator's Hub repo, or with --network the run's own")
-    parser.add_argument("--run", metavar="ID", help="the run's id (default: the repo's newest run)")
+    parser.add_argument(
+        "--run",
+        metavar="ID",
+        help="an id, or its start (default: the newest run)",
+    )
     parser.add_argument(
         "--network", type=network, help="finney, test, a ws:// node or a devnet's address"
     )
     parser.add_argument("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
+
+
+def add_demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dir", type=path, metavar="D", help=f"a demo's folder (default: {DEMO}, if it exists)"
+    )
+
+
+def use_demo(options: Options) -> None:
+    if options.dir or (not (options.config or options.repo) and DEMO.is_dir()):
+        options.config = (options.dir or DEMO) / "nodes" / "0" / "config.toml"
 
 
 def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -47,36 +64,41 @@ def data_of(options: Options) -> "DataAccess":
     return DataAccess(options.data, partial(DataSet, hub))
 
 
-@asynccontextmanager
-async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain | None"]]:
-    from node.chain.connection import Connection
-    from node.chain.subtensor import SubtensorChain
+def hub_for(options: Options) -> "HubClient":
+    """A node's config fills in the network and the Hub, and lends its token to its own Hub."""
     from node.config.schema import hub_endpoint, secret
     from node.config.sources import load_config
     from node.hub.client import HubClient
-    from node.protocol.run import tag
-    from node.protocol.tally import ranked
-    from node.publishing.archive import download_run
-    from node.tools.published import Published
 
-    token, own = token_in_environment(), None
+    token = token_in_environment()
     if options.config:
         config = load_config(options.config)
-        options.network, options.hub = (
-            options.network or config.network,
-            options.hub or config.hub.endpoint,
-        )
-        if not options.repo:
-            options.repo, options.run, own = config.run.repo, config.run.id, config.hub.repo
+        options.network = options.network or config.network
+        options.hub = options.hub or config.hub.endpoint
         token = secret(config.hub.token) if options.hub == config.hub.endpoint else None
+    return HubClient(hub_endpoint(options.network, options.hub), token, patient=True)
+
+
+@asynccontextmanager
+async def open_run(
+    options: Options, needs_records: bool = True
+) -> AsyncIterator[tuple["Published", "Chain | None"]]:
+    from node.chain.connection import Connection
+    from node.chain.subtensor import SubtensorChain
+    from node.config.sources import load_config
+    from node.tools.published import Published, validators_repos
+    from node.tools.runs import find_run
+
+    hub, own = hub_for(options), None
+    if options.config and not options.repo:
+        config = load_config(options.config)
+        options.repo, own = config.run.repo, config.hub.repo
+        options.run = options.run or config.run.id
     if not options.repo:
         raise ConfigError("name the run with --repo, or with a node's --config")
-    hub = HubClient(hub_endpoint(options.network, options.hub), token, patient=True)
-    pinned = options.run and tag(options.run, 0) in await hub.tags(options.repo)
     async with Connection([options.network or ""], CHAIN_TIMEOUT) as connection:
         with TemporaryDirectory() as scratch:
-            revision = tag(options.run, 0) if pinned else "main"
-            run = await download_run(hub, options.repo, options.run, revision, Path(scratch))
+            run = await find_run(hub, options.repo, options.run, Path(scratch))
             chain = SubtensorChain(connection, run.spec.netuid, run.id) if options.network else None
             published = Published(hub, run, Path(scratch))
             await published.add([options.repo])
@@ -84,13 +106,16 @@ async def open_run(options: Options) -> AsyncIterator[tuple["Published", "Chain 
                 repos = [own]
                 with suppress(Unavailable):
                     if chain:
-                        subnet = await chain.subnet(await chain.head())
-                        validators = ranked(run, subnet, run.round_at(subnet.block).number)
-                        repos += [n.commitment.repo for n in validators if n.commitment]
+                        repos += await validators_repos(chain, run)
+                        # The validators may have moved on to a newer run, with the same repos.
+                        newest = await find_run(hub, options.repo, None, Path(scratch))
+                        if newest.id != run.id:
+                            later = SubtensorChain(connection, newest.spec.netuid, newest.id)
+                            repos += await validators_repos(later, newest)
                 for repo in filter(None, dict.fromkeys(repos)):
                     with suppress(Unavailable):
                         await published.add([repo])
-            if not published.rounds():
+            if needs_records and not published.rounds():
                 raise Unavailable(
                     f"no records of run {run.id[:12]} were found: name a validator's --repo"
                 )

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from node.protocol import formats
+from node.protocol.errors import ConfigError, printable
 from node.protocol.run import tag
 from node.store.files import format_in, read_tensors
 
 RECORD = "record.json"
 AGGREGATE = "aggregate.safetensors"
 UPDATES = "updates.safetensors"
+_TAG = re.compile(r"([0-9a-f]{12})\.(\d{1,10})\.(\d{1,10})")
 
 
 def path(run_id: str, round_number: int, part: str) -> str:
@@ -24,6 +26,18 @@ def path(run_id: str, round_number: int, part: str) -> str:
 def rounds_with(run_id: str, part: str, files: Iterable[str]) -> list[int]:
     pattern = re.compile(rf"rounds/{run_id[:12]}/\d+/(\d{{1,10}})\.{re.escape(part)}")
     return sorted(int(match[1]) for name in files if (match := pattern.fullmatch(name)))
+
+
+def run_of_tag(name: str) -> str | None:
+    """The first twelve characters of its run's id, if this is a checkpoint's tag."""
+    return match[1] if (match := _TAG.fullmatch(name)) else None
+
+
+def position_of(name: str) -> tuple[int, int]:
+    """The round and the step of a checkpoint's tag."""
+    if not (match := _TAG.fullmatch(name)):
+        raise ConfigError(printable(f"{name} is not a checkpoint's tag, which is RUN.ROUND.STEP"))
+    return int(match[2]), int(match[3])
 
 
 def checkpoints(run_id: str, tags: Iterable[str]) -> list[tuple[int, int]]:

@@ -10,9 +10,10 @@ from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
 from node.protocol.run import Run
+from node.protocol.tally import ranked
 from node.protocol.wire import Signed, unseal
 from node.publishing import archive
-from node.runtime.ports import Hub
+from node.runtime.ports import Chain, Hub
 from node.store import history
 
 T = TypeVar("T")
@@ -73,6 +74,12 @@ class Published:
         return read_record(
             await self.part(number, history.RECORD, Path.read_bytes), self.run, number
         )
+
+
+async def validators_repos(chain: Chain, run: Run) -> list[str | None]:
+    subnet = await chain.subnet(await chain.head())
+    validators = ranked(run, subnet, run.round_at(subnet.block).number)
+    return [each.commitment.repo for each in validators if each.commitment]
 
 
 def require_parent(child: Record, parent: Pointer) -> None:
