@@ -52,8 +52,9 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def progress(line: str) -> None:
-    print(printable(masked(line)), file=sys.stderr, flush=True)
+def progress(line: str, limit: int = 300) -> None:
+    indent = " " * (len(line) - len(line.lstrip(" ")))
+    print(indent + printable(masked(line), limit), file=sys.stderr, flush=True)
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

@@ -46,7 +46,6 @@ def genesis(options: Options) -> None:
     from node.protocol.run import tag
     from node.protocol.spec import Recipe
     from node.protocol.units import MICRO
-    from node.store.checkpoint import files_in
 
     recipe = load_recipe(options.spec)
     if not re.fullmatch(REPO_PATTERN, options.repo):
@@ -73,20 +72,25 @@ def genesis(options: Options) -> None:
         return recipe.model_copy(update={"schedule": schedule})
 
     recipe = run_async(scheduled())
-    from node.tools.genesis import create
+    from node.tools.data_report import summary_lines
+    from node.tools.genesis import create, publish
 
     def say(line: str) -> None:
         if not options.json:
-            progress(line)
+            progress(line, 1000)
 
     with tempfile.TemporaryDirectory() as name:
         say("Reading the data, building the model and measuring its loss")
         data_hub = HubClient(options.data_hub, None) if options.data_hub else hub
-        run = create(recipe, options.repo, Path(name), data_hub).run
+        created = create(recipe, options.repo, Path(name), data_hub, hub)
+        run, model = created.run, created.run.spec.model
+        for line in summary_lines(created.data, recipe):
+            say(line)
+        if model.revision != recipe.model.revision:
+            say(f"Starting from the checkpoint {model.revision} of {model.pretrained}")
         say(f"Pushing to {options.repo}")
-        first = tag(run.id, 0)
-        if first not in run_async(hub.tags(options.repo)):
-            run_async(hub.push(options.repo, files_in(Path(name)), f"Start run {run.id}", first))
+        run_async(publish(created, Path(name), hub))
+    first = tag(run.id, 0)
     made, start = run.spec.genesis, run.spec.schedule.start_block
     if options.json:
         facts = {"parameters": made.parameters, "loss": made.loss / MICRO, "start_block": start}

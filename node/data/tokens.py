@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers
 
 from node.data.chat_template import ChatTemplate
-from node.data.chats import Chat
-from node.data.masks import masked
+from node.data.chats import ASSISTANT, Chat
+from node.data.masks import is_target, masked
 from node.data.passages import Passage
 from node.protocol.run import Run
 
@@ -62,6 +62,16 @@ class Tokenizer:
                 yield tokens
                 if passage.last and self.separator is not None:
                     yield np.array([self.separator], "<u4")
+
+    def turn_end(self) -> int | None:
+        """The special token with which the template ends the assistant's turn, if there is one."""
+        turns = [{"role": role, "content": "Hello"} for role in ("user", ASSISTANT)]
+        try:
+            tokens = self.chat(Chat(turns), whole=False)
+        except ValueError:
+            return None
+        last = tokens[is_target(tokens)][-1:].tolist()
+        return int(last[0]) if self.decode(last) in self.template.special_tokens else None
 
     def chat(self, chat: Chat, whole: bool) -> Tokens:
         """All but the assistant's turns are masked, unless the `whole` chat is to be learned.

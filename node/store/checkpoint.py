@@ -41,8 +41,12 @@ class Contents(Document):
     files: dict[Annotated[str, Field(pattern=r"^(muster/)?\w[\w.-]{0,99}$")], Digest]
 
 
+def without_metadata(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in METADATA_KEYS}
+
+
 def config_digest(config: dict[str, Any]) -> str:
-    return digest_of(canonical({k: v for k, v in config.items() if k not in METADATA_KEYS}))
+    return digest_of(canonical(without_metadata(config)))
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:

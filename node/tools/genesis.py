@@ -3,26 +3,26 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
 
-from node.data import pinning
 from node.data.chat_template import PLAIN_TEMPLATE, TEMPLATE_FILE
 from node.data.corpus import Corpus
-from node.data.opening import DataAccess
 from node.data.pinning import Pinned
-from node.data.tokens import Tokenizer
-from node.data.v1 import pinning as pinning_v1
 from node.hub.client import HubClient
-from node.hub.datasets import DataSet
 from node.proof.losses import held_out_losses
 from node.protocol.errors import ConfigError
 from node.protocol.record import Head
-from node.protocol.run import Run
-from node.protocol.spec import Genesis, Recipe, RunSpec
+from node.protocol.run import Run, tag
+from node.protocol.spec import BYTES, Genesis, Recipe, RunSpec
+from node.protocol.wire import canonical, digest_of
+from node.publishing.leftovers import leftovers
 from node.reduce.state import State, digest_tensors
 from node.store import checkpoint
 from node.store.files import digest_file, write_bytes
 from node.store.weights import ADAPTER, plan_shards, write_weights
+from node.tools import starting
+from node.tools.run_data import read_data, save_tokenizer
+from node.tools.runs import BASE_TAG
 from node.training import fresh
 from node.training.devices import pick_device
 from node.training.model import LanguageModel, with_adapters
@@ -39,28 +39,50 @@ class Created:
     state: State
     model: LanguageModel
     data: Pinned
+    base_tag: str | None = None
+    """Where in the run's repo stock peft is to find a base that is published nowhere else."""
 
     @property
     def corpus(self) -> Corpus:
         return self.data.corpus
 
 
-def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None) -> Created:
+def create(
+    recipe: Recipe,
+    repo: str,
+    folder: Path,
+    hub: HubClient | None = None,
+    model_hub: HubClient | None = None,
+) -> Created:
     """Write the starting checkpoint, which is to be pushed to `repo`, into an empty folder.
 
-    `hub` is where a `data.repo` is read from.
+    `hub` is where a `data.repo` is read from, and also the model unless `model_hub` is given.
     """
-    tokenizer, _, data = read_data(recipe, folder, hub)
-    recipe = recipe.model_copy(update={"data": data.spec})
-
-    source = fresh.starting_model(recipe.model, tokenizer, recipe.seed)
+    with TemporaryDirectory() as scratch:
+        start = starting.fetch(recipe.model, model_hub or hub, Path(scratch))
+        stock, tokenizer = save_tokenizer(start.spec, folder)
+        data = read_data(recipe, tokenizer, hub)
+        source = fresh.starting_model(start.spec, stock, recipe.seed)
+        state = State.at_rest(source.layout, source.weights())
+    named = recipe.model.model_copy(update={"revision": start.revision})
+    recipe = _without_paths(recipe.model_copy(update={"data": data.spec, "model": named}))
     fresh.require_positions(source.module, recipe.data.sequence_length)
-    state = State.at_rest(source.layout, source.weights())
-    config, buffers = fresh.config_json(source), fresh.buffers(source)
+
+    base = checkpoint.base_of(folder, recipe)
+    has_chats = any(each.tally.chats for each in data.sources)
+    if has_chats and not stock.chat_template:
+        write_bytes(folder / TEMPLATE_FILE, PLAIN_TEMPLATE.encode())
+    if recipe.model.pretrained or has_chats:
+        stop = tokenizer.turn_end() if has_chats else None
+        settings = fresh.generation_config(source.module, stop)
+        for place in {folder, base}:
+            write_bytes(place / fresh.GENERATION_CONFIG, json.dumps(settings, indent=2).encode())
+    config, buffers = checkpoint.without_metadata(fresh.config_json(source)), fresh.buffers(source)
     del source
-    base, tensors = checkpoint.base_of(folder, recipe), state.layout.views(state.weights) | buffers
+    tensors = state.layout.views(state.weights) | buffers
     weights = write_weights(base, tensors, plan_shards(tensors, recipe.shard_mb * 10**6))
     checkpoint.write_config(base, config)
+    base_files, base_tag = _digests(base, ()) if recipe.lora else {}, None
 
     model, frozen = LanguageModel.load(base, pick_device("auto")), 0
     if State.at_rest(model.layout, model.weights()).digest != state.digest:
@@ -71,7 +93,11 @@ def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None
         state = State.at_rest(model.layout, model.weights())
         tensors = dict(state.layout.views(state.weights))
         weights = write_weights(folder, tensors, dict.fromkeys(tensors, ADAPTER))
-        adapter = fresh.adapter_config(model.module, _without_paths(recipe).model)
+        home = recipe.model.pretrained, recipe.model.revision
+        if not start.base_is_public:
+            base_tag = BASE_TAG + digest_of(canonical(base_files | _digests(folder, weights)))[:12]
+            home = repo, base_tag
+        adapter = fresh.adapter_config(model.module, *home)
         write_bytes(folder / checkpoint.ADAPTER_CONFIG, json.dumps(adapter, indent=2).encode())
     if state.layout.size > MAX_PIECES * recipe.exchange.piece_size:
         raise ConfigError(
@@ -87,43 +113,35 @@ def create(recipe: Recipe, repo: str, folder: Path, hub: HubClient | None = None
         parameters=state.layout.size,
         frozen=frozen,
         weights=weights,
-        base=_digests(base, ()) if recipe.lora else {},
+        base=base_files,
         buffers=tuple(sorted(buffers)),
         buffers_digest=digest_tensors(buffers),
         config=checkpoint.config_digest(config),
         files=_digests(folder, (checkpoint.CONFIG, *weights)),
-        byte_tokens=fresh.tokenizer_name(recipe.model) == fresh.BYTES,
-        separator=tokenizer.eos_token_id,
+        byte_tokens=start.spec.tokenizer_name == BYTES,
+        separator=stock.eos_token_id,
         data=data.corpus.digest,
     )
-    head = Head(Run.seal(RunSpec(**_without_paths(recipe).model_dump(), genesis=genesis)))
+    head = Head(Run.seal(RunSpec(**recipe.model_dump(), genesis=genesis)))
     checkpoint.write_config(folder, config | head.metadata())
     checkpoint.describe(folder, head)
-    return Created(head.run, state, model, data)
+    return Created(head.run, state, model, data, base_tag)
 
 
-def read_data(recipe: Recipe, folder: Path, hub: HubClient | None) -> tuple[Any, Tokenizer, Pinned]:
-    """Write the run's tokenizer into the folder, and read the data with it.
-
-    The tokenizer is returned as transformers has it, and as nodes use it.
-    """
-    stock = fresh.load_tokenizer(recipe.model)
-    stock.save_pretrained(folder)
-    if not (folder / "tokenizer.json").exists():
-        raise ConfigError("the tokenizer has no tokenizer.json, the only form that muster reads")
-    as_bytes = fresh.tokenizer_name(recipe.model) == fresh.BYTES
-    tokenizer = Tokenizer(None if as_bytes else folder, stock.eos_token_id)
-
-    def data_set(repo: str, revision: str) -> DataSet:
-        if hub is None:
-            raise ConfigError(f"no Hub was given to read {repo} from")
-        return DataSet(hub, repo, revision)
-
-    pin = pinning_v1.pin if recipe.protocol == 1 else pinning.pin
-    data = pin(recipe.data, tokenizer, DataAccess(None, data_set))
-    if not stock.chat_template and any(source.tally.chats for source in data.sources):
-        write_bytes(folder / TEMPLATE_FILE, PLAIN_TEMPLATE.encode())
-    return stock, tokenizer, data
+async def publish(made: Created, folder: Path, hub: HubClient) -> None:
+    """Push what `create` wrote into the folder. What is there already is not pushed again."""
+    run, repo = made.run, made.run.spec.genesis.repo
+    commits = {tag(run.id, 0): (f"Start run {run.id}", checkpoint.files_in(folder))}
+    if made.base_tag:
+        shared = (name for name in run.spec.genesis.files if name != checkpoint.ADAPTER_CONFIG)
+        files = {name: folder / name for name in shared}
+        files |= checkpoint.files_in(folder / checkpoint.BASE)
+        commits = {made.base_tag: ("Add the adapters' base model", files)} | commits
+    tags = await hub.tags(repo)
+    for name, (message, files) in commits.items():
+        if name not in tags:
+            old = await leftovers(hub, repo, files, always=bool(made.base_tag))
+            await hub.push(repo, files, message, name, old)
 
 
 def _digests(folder: Path, without: tuple[str, ...]) -> dict[str, str]:

@@ -10,27 +10,31 @@ from numpy.typing import NDArray
 
 from node.data.tokens import byte_tokenizer
 from node.protocol.errors import ConfigError, printable
-from node.protocol.spec import ModelSpec
+from node.protocol.spec import BYTES, ModelSpec
 from node.training.model import LanguageModel
 from node.training.needs import host_memory
 
-BYTES = "bytes"
+GENERATION_CONFIG = "generation_config.json"
 MAX_LAYERS = 1000
 
 
-def tokenizer_name(spec: ModelSpec) -> str:
-    return spec.tokenizer or spec.pretrained or BYTES
+def names_adapters(repo: str, revision: str | None) -> bool:
+    """Whether this repo on huggingface.co holds adapters. If it cannot be reached, it does not."""
+    try:
+        return transformers.utils.find_adapter_config_file(repo, revision=revision) is not None
+    except (OSError, ValueError):  # Loading it then fails too, and says why.
+        return False
 
 
 def load_tokenizer(spec: ModelSpec) -> Any:
-    if (name := tokenizer_name(spec)) == BYTES:
+    if (name := spec.tokenizer_name) == BYTES:
         return transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer())
     revision = spec.revision if name == spec.pretrained else None
     try:
         return transformers.AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=False
         )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # noqa: BLE001  Each tokenizer has errors of its own.
         raise ConfigError(f"cannot load the tokenizer {name}: {printable(error)}") from None
 
 
@@ -80,10 +84,19 @@ def config_json(model: LanguageModel) -> dict[str, Any]:
     return config
 
 
-def adapter_config(module: Any, spec: ModelSpec) -> dict[str, Any]:
-    """The adapters' config for stock peft, with the base model named as in the run spec."""
+def generation_config(module: Any, stop: int | None = None) -> dict[str, Any]:
+    """How the model is to be sampled from, with `stop` among the tokens that end its text."""
+    config: dict[str, Any] = json.loads(module.generation_config.to_json_string())
+    config.pop("_from_model_config", None)  # With it, transformers may replace these settings.
+    known = config.get("eos_token_id")
+    stops = known if isinstance(known, list) else [] if known is None else [known]
+    return config if stop in (None, *stops) else config | {"eos_token_id": [*stops, stop]}
+
+
+def adapter_config(module: Any, base: str | None, revision: str | None) -> dict[str, Any]:
+    """The adapters' config for stock peft, which loads their base from this repo."""
     config = module.peft_config["default"].to_dict()
-    named = {"base_model_name_or_path": spec.pretrained, "revision": spec.revision}
+    named = {"base_model_name_or_path": base, "revision": revision}
     return {
         key: sorted(value) if isinstance(value, set) else value
         for key, value in (config | named | {"inference_mode": True}).items()

@@ -69,7 +69,7 @@ async def test_a_lora_run_on_hub_data(tmp_path):
     )
     async with swarm.running(recipe):
         run, hub = swarm.run, swarm.hub
-        assert run.spec.data.revision == swarm.commit and len(run.spec.genesis.base) == 4
+        assert run.spec.data.revision == swarm.commit and len(run.spec.genesis.base) == 5
         assert (run.spec.genesis.parameters, run.spec.genesis.frozen) == (2688, 252_384)
         await swarm.start_all()
         await swarm.play(1)

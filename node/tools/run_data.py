@@ -1,0 +1,35 @@
+"""Reads the data that an owner's run spec names, with the run's own tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from node.data import pinning
+from node.data.opening import DataAccess
+from node.data.pinning import Pinned
+from node.data.tokens import Tokenizer
+from node.data.v1 import pinning as pinning_v1
+from node.hub.client import HubClient
+from node.hub.datasets import DataSet
+from node.protocol.errors import ConfigError
+from node.protocol.spec import BYTES, ModelSpec, Recipe
+
+
+def save_tokenizer(spec: ModelSpec, folder: Path) -> tuple[Any, Tokenizer]:
+    """Write the tokenizer's files. Returns it as transformers has it, and as nodes use it."""
+    from node.training import fresh
+
+    stock = fresh.load_tokenizer(spec)
+    stock.save_pretrained(folder)
+    if not (folder / "tokenizer.json").exists():
+        raise ConfigError("the tokenizer has no tokenizer.json, the only form that muster reads")
+    return stock, Tokenizer(None if spec.tokenizer_name == BYTES else folder, stock.eos_token_id)
+
+
+def read_data(recipe: Recipe, tokenizer: Tokenizer, hub: HubClient | None) -> Pinned:
+    def data_set(repo: str, revision: str) -> DataSet:
+        if hub is None:
+            raise ConfigError(f"no Hub was given to read {repo} from")
+        return DataSet(hub, repo, revision)
+
+    pin = pinning_v1.pin if recipe.protocol == 1 else pinning.pin
+    return pin(recipe.data, tokenizer, DataAccess(None, data_set))
