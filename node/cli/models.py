@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from node.cli import tasks
 from node.cli.common import (
     Commands,
     Options,
@@ -20,7 +21,7 @@ from node.cli.common import (
     run_async,
 )
 from node.cli.source import add_data, data_of
-from node.protocol.errors import ConfigError, Malformed, MusterError, Unavailable, printable
+from node.protocol.errors import Malformed, MusterError, Unavailable, printable
 
 if TYPE_CHECKING:
     from node.tools.results import Results
@@ -33,12 +34,14 @@ def add_commands(commands: Commands) -> None:
     option, positive = evaluating.add_argument, at_least(1, int)
     option("repos", nargs="*", metavar="REPO", help="none: only show or plot the --out file")
     option("--every", type=positive, default=1, metavar="N", help="every Nth tag, and the last")
-    option("--out", type=path, default="results.json", help="added to (default: %(default)s)")
+    option("--out", type=path, help="added to (default: results.json, or tasks.json)")
+    option("--run", metavar="ID", help="of a repo with several runs (default: the newest)")
     option("--plot", type=path, nargs="?", const="results.png", metavar="IMAGE", help="draw it")
     add_data(evaluating, "or any text for a repo that is no muster run")
     option("--sequence-length", type=at_least(8, int), default=512, help="for such a repo (512)")
     option("--sequences", type=positive, default=64, help="for such a repo (64)")
     option("--device", type=device, default="auto", help="cpu, cuda or cuda:N")
+    tasks.add_options(evaluating)
 
     inspecting = add(commands, "inspect", inspect, "summarize a checkpoint or a run's file")
     inspecting.add_argument("source", metavar="PATH_OR_REPO")
@@ -70,8 +73,11 @@ def inspect(options: Options) -> None:
 
 
 def evaluate(options: Options) -> None:
-    from node.tools.results import curve, plot, read_results
+    from node.tools.results import curves_of, plot, read_results
 
+    if options.tasks:
+        return tasks.evaluate(options)
+    options.out = options.out or Path("results.json")
     if len(options.repos) == 1 and (file := path(options.repos[0])).is_file():
         options.repos, options.out = [], file
     elif options.plot and options.plot.suffix == ".json":  # As in --plot results.json.
@@ -83,21 +89,16 @@ def evaluate(options: Options) -> None:
         progress(f"Wrote {options.plot}")
     if options.json:
         print_json(results)
-    for repo, losses in () if options.json else results.items():
-        if points := curve(losses):
-            (first, start), (last, end) = points[0], points[-1]
-            print(
-                printable(
-                    f"{repo}: {len(points)} tags, {start:.4f} at {first}, {end:.4f} at {last}"
-                )
-            )
+    for repo, points in () if options.json else curves_of(results).items():
+        (first, start), (last, end) = points[0], points[-1]
+        print(printable(f"{repo}: {len(points)} tags, {start:.4f} at {first}, {end:.4f} at {last}"))
     if failures:
         raise MusterError(f"{failures} tags could not be measured; a new start tries only those")
 
 
 async def _measure(options: Options, results: "Results") -> int:
     from node.protocol.spec import DataSpec
-    from node.tools.evaluate import Evaluator, every_nth
+    from node.tools.evaluate import Evaluator
     from node.tools.results import write_results
 
     hub, failures = hub_of(options), 0
@@ -107,11 +108,8 @@ async def _measure(options: Options, results: "Results") -> int:
     ) as scratch:
         evaluator = Evaluator(hub, data_of(options), plain, options.device, Path(scratch))
         for repo in options.repos:
-            if not (re.fullmatch(_REPO, repo) and (tags := await hub.tags(repo))):
-                raise ConfigError(f"{repo} is not a repo with tags")
-            due = [
-                tag for tag in every_nth(tags, options.every) if not results.get(repo, {}).get(tag)
-            ]
+            tags = await tasks.chosen_tags(hub, repo, options, Path(scratch))
+            due = [tag for tag in tags if not results.get(repo, {}).get(tag)]
             for number, tag in enumerate(due, 1):
                 try:
                     results.setdefault(repo, {})[tag] = [loss := await evaluator.loss(repo, tag)]

@@ -11,13 +11,15 @@ from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
 from node.proof.losses import held_out_loss
 from node.protocol.errors import ConfigError, Malformed
-from node.protocol.run import Run
+from node.protocol.record import Head
 from node.protocol.spec import DataSpec
 from node.protocol.units import MICRO
+from node.protocol.wire import MAX_DOCUMENT_BYTES
 from node.publishing import archive
 from node.reduce.state import flatten
 from node.store import checkpoint
 from node.store.weights import read_weights
+from node.tools.published import read_record
 from node.tools.results import tag_order
 from node.training.devices import pick_device
 from node.training.model import LanguageModel
@@ -40,36 +42,45 @@ class Evaluator:
         """`plain` says how to cut the data for a repo that is no muster run."""
         self._hub, self._data, self._plain = hub, data, plain
         self._device, self._scratch = pick_device(device), scratch
-        self._loaded: tuple[str, LanguageModel, Corpus] | None = None
+        self._model: tuple[str, LanguageModel] | None = None
+        self._corpus: Corpus | None = None
 
     async def loss(self, repo: str, tag: str) -> float:
         folder, files = self._scratch / "tag", await self._hub.files(repo, tag)
         try:
             if checkpoint.RUN in files:
-                return await self._of_run(repo, tag, folder)
+                return await self._of_run(repo, tag, folder, checkpoint.RECORD in files)
             return await self._of_model(repo, tag, files, folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    async def _of_run(self, repo: str, tag: str, folder: Path) -> float:
+    async def _of_run(self, repo: str, tag: str, folder: Path, has_record: bool) -> float:
         """Measure a muster checkpoint as its validators do, on the run's held-out sequences."""
         run = await archive.download_run(self._hub, repo, None, tag, folder)
-        model, corpus = await self._equipment(run)
+        head = Head(run)
+        if run.spec.owner and has_record:  # It carries the amendments, which can change the data.
+            await self._hub.download(repo, tag, [checkpoint.RECORD], folder, MAX_DOCUMENT_BYTES)
+            head = Head(run, read_record(checkpoint.read_part(folder, checkpoint.RECORD), run))
+        model, corpus = await self._equipment(head)
         await self._hub.download(repo, tag, run.spec.genesis.weights, folder, MAX_FILE_BYTES)
         tensors = read_weights(folder, run.spec.genesis.weights)[0]
         if any(n not in tensors or tensors[n].shape != shape for n, shape in model.layout.shapes):
             raise Malformed("it does not hold the run's tensors")
         return held_out_loss(model, corpus, flatten(model.layout, tensors)) / MICRO
 
-    async def _equipment(self, run: Run) -> tuple[LanguageModel, Corpus]:
-        if not self._loaded or self._loaded[0] != run.id:
-            self._loaded, genesis = None, self._scratch / "genesis"
+    async def _equipment(self, head: Head) -> tuple[LanguageModel, Corpus]:
+        run, genesis = head.run, self._scratch / "genesis"
+        if not self._model or self._model[0] != run.id:
+            self._model = self._corpus = None
             shutil.rmtree(genesis, ignore_errors=True)
             await archive.download_genesis(self._hub, run.spec.genesis.repo, run.id, genesis)
             checkpoint.check_base(genesis, run)
-            corpus, base = self._data.for_run(run, genesis), checkpoint.base_of(genesis, run.spec)
-            self._loaded = run.id, LanguageModel.load(base, self._device, run.spec.lora), corpus
-        return self._loaded[1:]
+            base = checkpoint.base_of(genesis, run.spec)
+            self._model = run.id, LanguageModel.load(base, self._device, run.spec.lora)
+        number = max(1, head.round)
+        if self._corpus is None or self._corpus.digest != run.rules(number).spec.genesis.data:
+            self._corpus = self._data.for_run(run, genesis, number)
+        return self._model[1], self._corpus
 
     async def _of_model(self, repo: str, tag: str, files: list[str], folder: Path) -> float:
         if not self._data.path:

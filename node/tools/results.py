@@ -11,8 +11,10 @@ from node.config.files import read_at_most
 from node.data.text import decode_text
 from node.protocol.errors import ConfigError, printable
 from node.store.files import replacing, write_bytes
+from node.store.history import run_of_tag
 
 MAX_BYTES = 4 << 20
+
 Results = dict[str, dict[str, list[float]]]
 RESULTS = TypeAdapter(Results)
 
@@ -28,6 +30,17 @@ def tag_order(tag: str) -> list[tuple[int, str]]:
 
 def curve(losses: dict[str, list[float]]) -> list[tuple[str, float]]:
     return [(tag, fmean(losses[tag])) for tag in sorted(losses, key=tag_order) if losses[tag]]
+
+
+def curves_of(results: Results) -> dict[str, list[tuple[str, float]]]:
+    """By repo. A repo with the tags of several runs has a curve for each."""
+    curves: dict[str, list[tuple[str, float]]] = {}
+    for repo, losses in results.items():
+        several = len(set(map(run_of_tag, losses)) - {None}) > 1
+        for tag, loss in curve(losses):
+            run = run_of_tag(tag) if several else None
+            curves.setdefault(f"{repo}, run {run}" if run else repo, []).append((tag, loss))
+    return curves
 
 
 def read_results(path: Path) -> Results:
@@ -62,8 +75,7 @@ def plot(results: Results, path: Path) -> None:
     """Draw one panel a repo, side by side on one scale, with the other repos' curves behind it."""
     from matplotlib.figure import Figure
 
-    curves = {repo: points for repo, losses in results.items() if (points := curve(losses))}
-    if not curves:
+    if not (curves := curves_of(results)):
         raise ConfigError("there are no losses to plot")
     figure = Figure((1 + 4.5 * len(curves), 4), layout="constrained")
     if (kind := path.suffix[1:].lower() or "png") not in ("png", "svg", "pdf"):
