@@ -15,6 +15,7 @@ from node.cli import (
     config,
     control,
     daemons,
+    data,
     demo,
     deny,
     devnet,
@@ -22,6 +23,7 @@ from node.cli import (
     genesis,
     models,
     rehearse,
+    results,
 )
 from node.observe.secrecy import admit, masked
 from node.protocol.errors import ConfigError, MusterError, NeedsOperator, printable
@@ -51,10 +53,12 @@ def parser() -> argparse.ArgumentParser:
         control,
         daemons,
         rehearse,
+        data,
         genesis,
         explain,
         audit,
         models,
+        results,
         capacity,
         deny,
         devnet,

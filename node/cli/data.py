@@ -1,0 +1,48 @@
+"""`muster data`, which shows what a run spec would train on."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from node.cli.common import (
+    Commands,
+    Options,
+    add,
+    add_json,
+    at_least,
+    hub_of,
+    network,
+    path,
+    print_json,
+)
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add(commands, "data", data, "show what a run spec would train on")
+    option = parser.add_argument
+    option("spec", type=path, metavar="FILE", help="the run spec, in TOML")
+    option("--samples", type=at_least(0, int), default=2, metavar="N", help="of each source (2)")
+    option("--miners", type=at_least(1, int), default=1, metavar="N", help="to count epochs (1)")
+    option("--network", type=network, help="a devnet, which is its own Hub")
+    option("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
+    option("--data-hub", metavar="URL", help="where data.repo is (default: the same)")
+    add_json(parser)
+
+
+def data(options: Options) -> None:
+    from node.config.files import load_recipe
+    from node.data.tokens import Tokenizer
+    from node.hub.client import HubClient
+    from node.protocol.spec import BYTES
+    from node.tools import data_report, starting
+    from node.tools.run_data import read_data, save_tokenizer
+
+    recipe, hub, tokenizer = load_recipe(options.spec), hub_of(options), Tokenizer(None)
+    if recipe.model.tokenizer_name != BYTES:
+        with TemporaryDirectory() as scratch:
+            model = starting.fetch(recipe.model, hub, Path(scratch), weights=False).spec
+            tokenizer = save_tokenizer(model, Path(scratch) / "saved")[1]
+    data_hub = HubClient(options.data_hub, None) if options.data_hub else hub
+    pinned = read_data(recipe, tokenizer, data_hub)
+    found = data_report.report(pinned, recipe, options.miners)
+    data_report.add_samples(found, pinned, tokenizer, options.samples)
+    print_json(found) if options.json else print("\n".join(data_report.lines(found)))
