@@ -11,7 +11,7 @@ class BaseStanding(Model):
     """The newest block that it has claimed."""
     credit: Count = 0
     score: Count = 0
-    """The moving average of credit, in millionths of a token."""
+    """The average of its recent credit, in millionths of a token."""
     strikes: Count = 0
     banned_until: Count = 0
     """The last round of its ban."""

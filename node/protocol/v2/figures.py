@@ -61,6 +61,8 @@ class Account(Model):
 class Standing(BaseStanding):
     """A hotkey's running totals under protocol 2."""
 
+    recent: tuple[Count, ...] = ()
+    """Its credit in each of the rounds that its score averages, oldest first."""
     account: Account = Account()
     refuted: bool = False
     """Whether its last claims were shown to be false. It is then left out until it is proven."""

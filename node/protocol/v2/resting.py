@@ -5,7 +5,7 @@ from dataclasses import replace
 from node.protocol.reasons import Reason
 from node.protocol.record import Entry, Head
 from node.protocol.rules import Verdicts
-from node.protocol.standing import BaseStanding
+from node.protocol.v2.figures import Standing
 
 
 def at_rest(verdicts: Verdicts, parent: Head, round_number: int) -> Verdicts:
@@ -20,6 +20,6 @@ def at_rest(verdicts: Verdicts, parent: Head, round_number: int) -> Verdicts:
     standings = dict(verdicts.standings)
     for hotkey, now in verdicts.standings.items():
         if now.banned_until < round_number:
-            score = parent.standing(hotkey, now.registered, BaseStanding).score
-            standings[hotkey] = now.model_copy(update={"score": score})
+            then = parent.standing(hotkey, now.registered, Standing)
+            standings[hotkey] = now.model_copy(update={"score": then.score, "recent": then.recent})
     return replace(verdicts, entries=tuple(map(explained, verdicts.entries)), standings=standings)

@@ -14,7 +14,7 @@ from node.protocol.record import Entry, Finding, Head, Verdict
 from node.protocol.rules import Verdicts
 from node.protocol.spec import RunSpec, ScoringSpec
 from node.protocol.units import FACTOR_UNIT, MICRO
-from node.protocol.v2 import credit, harm
+from node.protocol.v2 import credit, harm, pay
 from node.protocol.v2.credit import PROVEN, Claim, FullWork
 from node.protocol.v2.figures import Account, Probe, Standing
 from node.protocol.weighted import weighted_quantile
@@ -181,17 +181,12 @@ def _verdict(finding: Finding, ruling: _Ruling, total_weight: int, ceiling: int)
 
 def _totals(scoring: ScoringSpec, round_number: int, ruling: _Ruling, convicted: bool) -> Standing:
     """The standing with this round's credit, strike or ban."""
-    standing = ruling.standing
+    standing = pay.with_credit(scoring, ruling.standing, ruling.credit)
     strikes = standing.strikes + (ruling.reason in _STRIKES)
     if MEANINGS[ruling.reason].status is Status.SUCCESS:
         strikes = max(0, strikes - 1)
-    span = scoring.average_rounds
-    totals: dict[str, object] = {
-        "credit": standing.credit + ruling.credit,
-        "score": (standing.score * (span - 1) + ruling.credit * MICRO) // span,
-        "strikes": strikes,
-    }
+    totals: dict[str, object] = {"strikes": strikes}
     if convicted or strikes >= scoring.strikes:
         totals |= {"banned_until": round_number + scoring.ban_rounds, "strikes": 0, "score": 0}
-        totals |= {"account": Account(), "refuted": True, "harm": 0}
+        totals |= {"account": Account(), "refuted": True, "harm": 0, "recent": ()}
     return standing.model_copy(update=totals)
