@@ -35,6 +35,9 @@ class RoundInputs:
     amendments: tuple[str, ...] = ()
     """The owner's signed amendments that the record is to adopt."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parent", self.parent.after_swaps(self.arrivals))
+
     @property
     def rules(self) -> Rules:
         return self.parent.run.rules(self.round)

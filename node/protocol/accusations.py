@@ -17,7 +17,7 @@ def convict(parent: Head, accusation: str, verify: Verify | None) -> str:
         raise Malformed("the accusation is not about the last decided record")
     if claim.piece == pieces[claim.index]:
         raise Malformed("the accused piece is right")
-    return claim.signer
+    return parent.swaps.get(claim.signer, claim.signer)
 
 
 def sift(

@@ -1,8 +1,10 @@
 """A round's outcome. It holds integers only, so that all nodes can derive the same one."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -29,8 +31,22 @@ from node.protocol.wire import (
 if TYPE_CHECKING:
     from node.protocol.run import Run
 
+T = TypeVar("T")
 S = TypeVar("S", bound=BaseStanding)
 Standing = v1.Standing | v2.Standing
+
+
+class Holder(Protocol):
+    """A UID's hotkey, on chain or in a record. A swap changes only the hotkey."""
+
+    @property
+    def uid(self) -> int: ...
+
+    @property
+    def hotkey(self) -> str: ...
+
+    @property
+    def registered(self) -> int: ...
 
 
 class Finding(Model):
@@ -164,8 +180,23 @@ class Record(Document):
     def accepted(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.verdict.status is Status.SUCCESS]
 
+    def swaps(self, holders: Iterable[Holder]) -> dict[str, str]:
+        """Old hotkey -> new, for each UID that has swapped since. Protocol 1 knows no swaps."""
+        findings = (entry.finding for entry in self.entries if self.format > 1)
+        then = {(finding.uid, finding.registered): finding.hotkey for finding in findings}
+        pairs = ((then.get((h.uid, h.registered), h.hotkey), h.hotkey) for h in holders)
+        return {old: new for old, new in pairs if old != new}
+
     def entry(self, hotkey: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.finding.hotkey == hotkey), None)
+
+
+def renamed(by_hotkey: dict[str, T], swaps: Mapping[str, str]) -> dict[str, T]:
+    if not swaps:
+        return by_hotkey
+    changed = {*swaps, *swaps.values()}
+    moved = {new: by_hotkey[old] for old, new in swaps.items() if old in by_hotkey}
+    return {key: value for key, value in by_hotkey.items() if key not in changed} | moved
 
 
 @dataclass(frozen=True)
@@ -175,6 +206,8 @@ class Head:
     run: "Run"
     """With just the amendments that the record carries, whichever the given run had."""
     record: Signed[Record] | None = None
+    swaps: Mapping[str, str] = field(default_factory=dict)
+    """Old hotkey -> new. The running totals are given under the new ones."""
 
     def __post_init__(self) -> None:
         carried = self.record.body.amendments if self.record else ()
@@ -208,13 +241,18 @@ class Head:
     def norm(self) -> int:
         return self.record.body.norm if self.record else 0
 
-    @property
+    @cached_property
     def standings(self) -> dict[str, Standing]:
-        return self.record.body.standings if self.record else {}
+        return renamed(self.record.body.standings, self.swaps) if self.record else {}
 
-    @property
+    @cached_property
     def waste(self) -> dict[str, Waste]:
-        return self.record.body.waste if self.record else {}
+        return renamed(self.record.body.waste, self.swaps) if self.record else {}
+
+    def after_swaps(self, holders: Iterable[Holder]) -> "Head":
+        """This head for a later subnet, so that standing follows the registration."""
+        swaps = self.record.body.swaps(holders) if self.record else {}
+        return self if swaps == self.swaps else replace(self, swaps=swaps)
 
     @property
     def progress(self) -> int:

@@ -1,25 +1,24 @@
 """Chain weights, as a pure function of the newest record."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from node.protocol.record import Record
+from node.protocol.record import Holder, Record, renamed
 
 
-def weights(
-    record: Record, holders: Iterable[tuple[int, str, int]] | None = None
-) -> dict[int, float]:
+def weights(record: Record, holders: Sequence[Holder] | None = None) -> dict[int, float]:
     """UID -> share of the pay. Empty if nobody has earned anything.
 
-    `holders` gives (uid, hotkey, registration block) as the chain has them now, so that a UID that
-    changed hands since the record inherits nothing. By default they are the record's own.
+    `holders` are the UIDs as the chain has them now, so that one that changed hands since the
+    record inherits nothing. By default they are the record's own.
     """
     if holders is None:
-        holders = ((e.finding.uid, e.finding.hotkey, e.finding.registered) for e in record.entries)
+        holders = [entry.finding for entry in record.entries]
+    standings = renamed(record.standings, record.swaps(holders))
     scores = {
-        uid: standing.score
-        for uid, hotkey, registered in holders
-        if (standing := record.standings.get(hotkey))
-        if standing.registered == registered and standing.score > 0
+        holder.uid: standing.score
+        for holder in holders
+        if (standing := standings.get(holder.hotkey))
+        if standing.registered == holder.registered and standing.score > 0
     }
     total = sum(scores.values())
     return {uid: score / total for uid, score in scores.items()}

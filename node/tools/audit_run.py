@@ -171,6 +171,7 @@ class Audit:
 
 def _check_verdicts(parent: Head, record: Record) -> None:
     findings = [entry.finding for entry in record.entries]
+    parent = parent.after_swaps(findings)
     if any(f.probe and not (f.claim and f.norm) for f in findings):
         raise Malformed("it has a probe of an update without steps")
     rules = parent.run.rules(record.round)

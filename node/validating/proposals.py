@@ -48,6 +48,7 @@ class Proposals:
     emit: Emit
 
     def __post_init__(self) -> None:
+        self.parent = self.parent.after_swaps(self.subnet.neurons)
         self._rules = self.parent.run.rules(self.now.number)
         self._agreed = Agreement(frozenset(), frozenset(), ())
         self._arrivals: Arrivals | None = None

@@ -115,8 +115,7 @@ class WeightSetter:
         chain, subnet = self.chain, await newest_subnet(self.chain)
         head, me = self.follower.head, registered(subnet, self.hotkey, self.run.spec.netuid)
         _require_permit(me, settings)
-        holders = [(n.uid, n.hotkey, n.registered) for n in subnet.neurons]
-        shares = weights(head.record.body, holders) if head.record else {}
+        shares = weights(head.record.body, subnet.neurons) if head.record else {}
         expected = await chain.set_weights(shares or {me.uid: 1.0})
         written = await chain.head(fresh=True)
         lead = self.run.rules(head.round + 1).spec.schedule.lead_blocks

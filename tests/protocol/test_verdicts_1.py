@@ -197,7 +197,7 @@ def test_a_uid_that_changes_hands_inherits_nothing(fates):
         if fate != "gone"
     ]
     stayed = {uid for uid, fate in enumerate(fates) if fate == "stays"}
-    assert set(weights(head.record.body, holders)) == stayed
+    assert set(weights(head.record.body, [arrival(*each) for each in holders])) == stayed
     after = decide(head, [arrival(*holder) for holder in holders])
     assert set(weights(after.record.body)) == stayed
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from node.protocol.standing import BaseStanding
 from node.protocol.units import MICRO
-from node.protocol.wire import Count, Integer, Model
+from node.protocol.wire import Count, Hotkey, Integer, Model, absent_unless_set
 
 LIMIT = 1000 * MICRO
 _Figure = Annotated[int, Field(ge=-LIMIT, le=LIMIT)]
@@ -63,6 +63,8 @@ class Standing(BaseStanding):
 
     recent: tuple[Count, ...] = ()
     """Its credit in each of the rounds that its score averages, oldest first."""
+    formerly: tuple[Hotkey, ...] = absent_unless_set(())
+    """The hotkey that it was last swapped from, and any earlier ones that the owner has blocked."""
     account: Account = Account()
     refuted: bool = False
     """Whether its last claims were shown to be false. It is then left out until it is proven."""

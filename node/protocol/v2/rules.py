@@ -12,6 +12,7 @@ from node.protocol.v1.agreement import MAX_LOSS_GAP
 from node.protocol.v1.rules import Protocol1
 from node.protocol.v2 import admission, agreement
 from node.protocol.v2.resting import at_rest
+from node.protocol.v2.swaps import is_blocked
 from node.protocol.v2.verdicts import give_verdicts
 
 
@@ -26,7 +27,7 @@ class Protocol2(Protocol1):
     ) -> dict[str, Reason]:
         hotkeys = list(submitters)
         resting = dict.fromkeys(hotkeys if self.rests(parent) else (), Reason.RUN_RESTS)
-        blocked = {hotkey: Reason.BLOCKED for hotkey in hotkeys if hotkey in self.spec.blocked}
+        blocked = {hotkey: Reason.BLOCKED for hotkey in hotkeys if is_blocked(self.spec, parent, hotkey)}
         return resting | admission.exclusions(parent, self.round, hotkeys, convicts) | blocked
 
     def passed_over(

@@ -17,6 +17,7 @@ from node.protocol.units import FACTOR_UNIT, MICRO
 from node.protocol.v2 import credit, harm, pay
 from node.protocol.v2.credit import PROVEN, Claim, FullWork
 from node.protocol.v2.figures import Account, Probe, Standing
+from node.protocol.v2.swaps import former_hotkeys
 from node.protocol.weighted import weighted_quantile
 
 LEAST_PROVEN_SHARE = 0.25
@@ -68,6 +69,9 @@ def give_verdicts(
     spec: RunSpec, parent: Head, round_number: int, findings: Sequence[Finding], convicts: set[str]
 ) -> Verdicts:
     before = {f.hotkey: parent.standing(f.hotkey, f.registered, Standing) for f in findings}
+    for hotkey in before.keys() & parent.swaps.values():
+        names = former_hotkeys(spec, parent, hotkey)
+        before[hotkey] = before[hotkey].model_copy(update={"formerly": names})
     cases = {
         f.hotkey: _open_case(spec, f, f.probe, before[f.hotkey])
         for f in findings
