@@ -95,6 +95,16 @@ def verdict(head, uid):
     return next(e.verdict for e in head.record.body.entries if e.finding.uid == uid)
 
 
+def usual_settings(**changes):
+    """What a node reads from a new devnet's subnet, with these changes to its settings."""
+    from node.chain import storage
+    from node.devnet.ledger import Ledger
+
+    with closing(Ledger(":memory:", 1, "", None, **changes)) as ledger:
+        stored = storage.by_name(items := storage.settings_items(1), ledger.storage(items))
+        return storage.settings_from(stored, -ledger.settings.finality_lag)
+
+
 def reasons(actor):
     return {event.round: event.reason.value for event in actor.seen(Judged)}
 

@@ -70,6 +70,15 @@ def _keyfile(path: Path, wallet: str, hotkey: str) -> Any:
     return Wallet(wallet, hotkey, str(path)).hotkey_file
 
 
+def coldkey_beside(hotkey_file: Path) -> str | None:
+    """The address of the wallet's coldkey, if the hotkey's file lies in a wallet that names one."""
+    with suppress(OSError, ValueError, sp_core.KeyfileError):
+        file = Keyfile(str(hotkey_file.parent.parent / "coldkeypub.txt"))
+        if file.exists_on_device() and not file.is_encrypted():
+            return str(file.get_keypair(None).ss58_address)
+    return None
+
+
 def verify(hotkey: str, message: bytes, signature: bytes) -> bool:
     # An address does not say which of the two schemes its key uses.
     for scheme in (sp_core.CRYPTO_SR25519, sp_core.CRYPTO_ED25519):

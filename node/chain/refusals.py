@@ -3,9 +3,9 @@
 import re
 
 from node.protocol.errors import NeedsOperator, Pruned, Refused, Unavailable, printable
+from node.protocol.subnet_fit import END_THE_BURN
 
 UPGRADE = "Upgrade muster: the chain's runtime has changed."
-END_THE_BURN = "The subnet's owner must turn off its commitment burn: muster writes only free ones."
 _REGISTER = "Register it with `btcli subnets register`, or with `muster devnet register`."
 _STAKE = "Stake more to this hotkey. Permits are given at the subnet's next epoch."
 _REMEDIES = {

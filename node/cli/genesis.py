@@ -3,7 +3,9 @@
 import json
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from node.cli.common import (
     Commands,
@@ -17,6 +19,10 @@ from node.cli.common import (
     run_async,
 )
 from node.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from node.protocol.spec import Recipe
+    from node.protocol.subnet import Subnet, SubnetSettings
 
 
 def add_commands(commands: Commands) -> None:
@@ -36,6 +42,24 @@ def add_commands(commands: Commands) -> None:
     option("--json", action="store_true", help="print the result as one line of JSON")
 
 
+def _fitted(
+    recipe: "Recipe", subnet: "Subnet", settings: "SubnetSettings", say: Callable[[str], None]
+) -> "Recipe":
+    """The recipe for this subnet. Refuses one that cannot work there, and warns of the rest."""
+    from node.protocol import subnet_fit
+
+    fitted = subnet_fit.sized_for_immunity(recipe, settings)
+    found = [*subnet_fit.to_run(fitted, settings), *subnet_fit.to_owners_miners(subnet, settings)]
+    subnet_fit.require_none_fatal(found)
+    say(f"Subnet {recipe.netuid}: {subnet_fit.summary(settings)}")
+    if fitted != recipe:
+        span = fitted.scoring.average_rounds
+        say(f"scoring.average_rounds is set to {span}, to fit a newcomer's immunity")
+    for objection in found:
+        progress(f"Warning: {objection.cause}. {objection.remedy}", 1000)
+    return fitted
+
+
 def genesis(options: Options) -> None:
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
@@ -44,7 +68,6 @@ def genesis(options: Options) -> None:
     from node.hub.client import HubClient
     from node.protocol.commitment import REPO_PATTERN
     from node.protocol.run import tag
-    from node.protocol.spec import Recipe
     from node.protocol.units import MICRO
 
     recipe = load_recipe(options.spec)
@@ -54,30 +77,32 @@ def genesis(options: Options) -> None:
         address(hotkey)
     hub = hub_of(options)
 
-    async def scheduled() -> Recipe:
+    def say(line: str) -> None:
+        if not options.json:
+            progress(line, 1000)
+
+    async def scheduled() -> "Recipe":
         async with Connection([options.network]) as connection:
             head = await connection.head()
-            subnet = await SubtensorChain(connection, recipe.netuid, "").subnet(head)
+            chain = SubtensorChain(connection, recipe.netuid, "")
+            subnet, settings = await chain.subnet(head), await chain.settings()
         for hotkey in recipe.validators.first:
             if not (hotkey in subnet.by_hotkey and subnet.by_hotkey[hotkey].permit):
                 raise ConfigError(
                     f"validators.first: {hotkey} has no permit on subnet {recipe.netuid}"
                 )
+        fitted = _fitted(recipe, subnet, settings, say)
         if recipe.schedule.start_block is not None:
             check_start(recipe, head)
-            return recipe
+            return fitted
         schedule = recipe.schedule.model_copy(
             update={"start_block": head + recipe.schedule.train_blocks}
         )
-        return recipe.model_copy(update={"schedule": schedule})
+        return fitted.model_copy(update={"schedule": schedule})
 
     recipe = run_async(scheduled())
     from node.tools.data_report import summary_lines
     from node.tools.genesis import create, publish
-
-    def say(line: str) -> None:
-        if not options.json:
-            progress(line, 1000)
 
     with tempfile.TemporaryDirectory() as name:
         say("Reading the data, building the model and measuring its loss")

@@ -29,6 +29,7 @@ def load_recipe(path: Path, for_chain: bool = True) -> Recipe:
     recipe = validate(Recipe, values, str(path))
     check_limits(recipe, str(path))
     fields = recipe.model_dump()
+    fields["scoring"] = recipe.scoring  # It knows which keys the owner has set, as a dump does not.
     for origin in (fields["data"], *fields["data"].get("sources", ())):
         if origin["path"]:
             origin["path"] = str(beside(path, Path(origin["path"])))

@@ -16,6 +16,7 @@ from node.daemon import dial_back, startup
 from node.daemon.equipment import equip, folder_of
 from node.daemon.monitor import monitoring
 from node.daemon.stopping import Stopping
+from node.daemon.subnet_watch import SubnetWatch
 from node.daemon.watchdog import Watchdog
 from node.following import idleness
 from node.hub.client import HubClient
@@ -81,6 +82,9 @@ async def _live(
             return registered(await newest_subnet(chain), key.hotkey, run.spec.netuid)
 
         me = await at_start(emit, "reading the subnet", find_self)
+        role_of_node = {"validator": validator, "trains": config.trains(validator)}
+        watch = SubnetWatch(run=run, chain=chain, coldkey=me.coldkey, emit=emit, **role_of_node)
+        await watch.check_at_start()
         loading = partial(asyncio.to_thread, equip, config, validator, run, genesis, verify)
         equipment = await at_start(emit, "opening the data", loading)
         await asyncio.to_thread(importlib.import_module, "node.p2p.transport")
@@ -129,8 +133,9 @@ async def _live(
 
         guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round)
         dialling = dial_back.watch(run, connection, peers, emit, identity)
+        checking = watch.keep_checking(connection.reached)
         await beside(
-            together(_keep_alive(transport, emit), dialling, *guards),
+            together(_keep_alive(transport, emit), dialling, checking, *guards),
             participant.take_part(identity, while_playing=connection.paced()),
         )
     if participant.follower.head.state == run.spec.genesis.state:

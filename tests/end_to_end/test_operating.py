@@ -138,5 +138,7 @@ async def test_the_doctor_names_each_fault_and_says_what_it_cannot_know(tmp_path
         failed = dict.fromkeys(("permit", "hub", "data", "device", "memory", "mqtt"), "fail")
         assert problems == failed | {"dial-back": "unknown"}
     problems, _ = await doctor(swarm, 1)
-    unknown = dict.fromkeys(("registration", "dial-back", "data", "memory", "disk"), "unknown")
+    unknown = dict.fromkeys(
+        ("registration", "subnet", "dial-back", "data", "memory", "disk"), "unknown"
+    )
     assert problems == unknown | dict.fromkeys(("chain", "run", "hub"), "fail")

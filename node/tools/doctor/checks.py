@@ -28,7 +28,7 @@ from node.publishing import archive
 from node.runtime.registration import registered
 from node.store import checkpoint
 from node.store.folder import Folder
-from node.tools.doctor import machine, reach
+from node.tools.doctor import machine, reach, settings
 from node.tools.doctor.report import Diagnosis, Result, Unknown, passed
 from node.training.needs import Needs
 
@@ -79,6 +79,7 @@ class Doctor:
             "chain": (self._chain, "Check network, or add chain.fallbacks."),
             "run": (self._fetch_run, "Check run.repo, run.id and hub.endpoint."),
             "registration": (self._registration, "Register once the other checks pass."),
+            "subnet": (self._subnet_settings, "Check network."),
             "permit": (local(self._permit), ""),
             "port": (local(self._port), "Correct [p2p] and [http], or stop what holds the port."),
             "dial-back": (self._dial_back, "Check [p2p]."),
@@ -143,6 +144,11 @@ class Doctor:
         netuid = _given(self._run, "run").spec.netuid
         self._me = registered(self._subnet, _given(self._key, "wallet").hotkey, netuid)
         return passed(f"UID {self._me.uid} on subnet {netuid}")
+
+    async def _subnet_settings(self) -> Diagnosis:
+        _given(self._head, "chain")
+        run = _given(self._run, "run")
+        return await settings.check(self._config, self._validator, run, self._view(), self._me)
 
     def _permit(self) -> Diagnosis:
         if not self._validator:
