@@ -52,7 +52,9 @@ class TrainingLoop:
         """The first block whose data the next step may use."""
         model, hotkey = self.model, self.model.signer.hotkey
         me = registered(await newest_subnet(self.chain), hotkey, self.run.spec.netuid)
-        oldest = self.run.rules(now.number).oldest_block(model.head.after_swaps([me]), hotkey, me.registered)
+        oldest = self.run.rules(now.number).oldest_block(
+            model.head.after_swaps([me]), hotkey, me.registered
+        )
         if model.submission:  # More steps on a submitted block would be claimed twice.
             oldest = max(oldest, model.submission.manifest.body.claim[-1].block + 1)
         return max(oldest, model.claim[-1].block) if model.claim else oldest

@@ -6,6 +6,7 @@ from node.protocol.messages import steps_in
 from node.protocol.reasons import MEANINGS, Reason, Status
 from node.protocol.record import Entry, Record, Standing
 from node.protocol.rewards import weights
+from node.protocol.subnet_fit import SECOND_HOTKEY
 from node.protocol.units import MICRO, NORM_UNIT
 from node.protocol.v1 import figures as v1
 from node.protocol.v1.evidence import PROVEN
@@ -68,8 +69,19 @@ def explain(record: Record, entry: Entry) -> Explanation:
         weight=weight,
         banned_until=banned_until if banned_until >= record.round else None,
         remedy=MEANINGS[verdict.reason].remedy,
-        pay=f"{_pay(entry, standing, pending)} Your share of the pay is {weight:.1%}.",
+        pay=f"{_pay(entry, standing, pending)} {_share(record, entry, weight)}",
     )
+
+
+def _share(record: Record, entry: Entry, weight: float) -> str:
+    finding, share = entry.finding, f"Your share of the pay is {weight:.1%}"
+    if finding.validates and finding.manifest:
+        return f"{share}, as the chain drops a validator's weight on itself. {SECOND_HOTKEY}"
+    if weight and finding.hotkey == record.signer:
+        # Protocol 1 gives validators weight, and its records name only the one that signs them.
+        lost = "but the chain drops a validator's weight on itself, and so pays less or nothing"
+        return f"{share} by the weights, {lost}. {SECOND_HOTKEY}"
+    return f"{share}."
 
 
 def _pending(entry: Entry, standing: Standing | None) -> int:

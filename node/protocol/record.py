@@ -55,6 +55,8 @@ class Finding(Model):
     uid: Count
     hotkey: Hotkey
     registered: Count
+    validates: bool = absent_unless_set(False)
+    """From protocol 2 on, whether the hotkey sets chain weights. It is then given none."""
     presence: Presence | None = None
     manifest: Digest | None = None
     obstacle: Reason | None = None

@@ -14,11 +14,13 @@ def weights(record: Record, holders: Sequence[Holder] | None = None) -> dict[int
     if holders is None:
         holders = [entry.finding for entry in record.entries]
     standings = renamed(record.standings, record.swaps(holders))
+    validators = {entry.finding.uid for entry in record.entries if entry.finding.validates}
     scores = {
         holder.uid: standing.score
         for holder in holders
         if (standing := standings.get(holder.hotkey))
         if standing.registered == holder.registered and standing.score > 0
+        if holder.uid not in validators
     }
     total = sum(scores.values())
     return {uid: score / total for uid, score in scores.items()}

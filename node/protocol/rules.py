@@ -54,6 +54,8 @@ class Rules(ABC):
     record_format: ClassVar[int] = 1
     shares: ClassVar[bool] = False
     """Whether validators agree on what arrived before they judge, and judge against a deadline."""
+    pays_validators: ClassVar[bool] = True
+    """Whether a validator that trains gets chain weight, although the chain drops its own."""
     waits: ClassVar[bool] = False
     """Whether only the rounds that change the weights count towards the run's length."""
 

@@ -33,6 +33,11 @@ class Neuron:
     incentive: float = 0
     """Its share of the miners' pay at the last epoch."""
 
+    @property
+    def sets_weights(self) -> bool:
+        """Whether it runs as a validator of this run, and has a permit."""
+        return self.permit and self.commitment is not None and self.commitment.validator
+
 
 @dataclass(frozen=True)
 class Subnet:

@@ -99,7 +99,8 @@ class Inbox:
         head = self.follower.head
         if self._expected[0] != (key := (subnet.hash, head.digest)):
             committed, rules = subnet.submissions(now.number), self.run.rules(now.number)
-            left_out = rules.exclusions(head.after_swaps(subnet.neurons), subnet.hash, committed, set())
+            parent = head.after_swaps(subnet.neurons)
+            left_out = rules.exclusions(parent, subnet.hash, committed, set())
             self._expected = key, frozenset(committed.keys() - left_out)
         return self._expected[1]
 

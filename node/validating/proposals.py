@@ -179,6 +179,7 @@ class Proposals:
                 uid=neuron.uid,
                 hotkey=neuron.hotkey,
                 registered=neuron.registered,
+                validates=neuron.sets_weights and not self._rules.pays_validators,
                 presence=arrivals.presences.get(neuron.hotkey),
                 manifest=digest,
                 obstacle=arrivals.missing.get(neuron.hotkey) if digest else None,

@@ -45,9 +45,9 @@ def test_weights_follow_a_swap_at_once_but_not_a_new_registration():
 
 
 def test_two_uids_that_trade_hotkeys_each_keep_their_own_standing():
-    head = rounds(START, 2, probed(1, steps=5), probed(2))
+    head = rounds(decide(START, [probed(2)]), 1, probed(1), probed(2))
     traded = later(head, swapped(arrival(1), 2), swapped(arrival(2), 1))
-    assert shares(traded) == shares(head) == pytest.approx({1: 0.25, 2: 0.75})
+    assert shares(traded) == shares(head) == pytest.approx({1: 1 / 3, 2: 2 / 3})
 
 
 def test_a_swap_does_not_escape_an_accusation():

@@ -1,11 +1,17 @@
 """Pay and standing as the chain moves UIDs about: swaps, newcomers and eviction."""
 
+from pathlib import Path
+
 import pytest
 
 from node.chain.keys import Key
-from node.devnet.sim.world import cast
+from node.config.files import load_recipe
+from node.devnet.sim.world import Actor, cast
 from node.observe.events import Judged, Void
-from tests.support import reasons, succeeded
+from node.protocol.subnet_fit import sized_for_immunity
+from tests.support import reasons, succeeded, usual_settings
+
+RUNS = Path(__file__).parents[2] / "configs/runs"
 
 
 async def swap(w, actor):
@@ -35,3 +41,51 @@ def test_a_swap_keeps_an_honest_miners_pay_and_a_cheats_ban(world):
     standings = validator.participant.follower.head.standings
     assert standings[honest.key.hotkey].credit == sum(e.credit for e in honest.seen(Judged))
     assert honest.seen(Judged)[-1].weight == pytest.approx(steady.seen(Judged)[-1].weight, abs=0.05)
+
+
+def test_a_validator_that_trains_is_shown_the_pay_that_the_chain_gives_it(world):
+    actors = cast("validator", "validator", "validator", "miner", "miner")
+    actors[1].config = {"training": {"enabled": True}}
+    w = world(*actors, rounds=4)
+
+    async def script():
+        w.start()
+        await w.finished(6)
+        await w.chain.reached(720)
+        return [neuron.incentive for neuron in w.chain.subnet(720).neurons]
+
+    shown = pytest.approx(w.play(script()), abs=1e-4)
+    assert [actor.seen(Judged)[-1].weight for actor in actors] == shown
+    assert "Train under a second hotkey" in actors[1].seen(Judged)[-1].explanation
+
+
+@pytest.mark.parametrize(("protocol", "survives"), [(1, False), (2, True)])
+def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world, protocol, survives):
+    """With the rounds of the largest shipped run, on a subnet with the chain's defaults."""
+    actors, newcomer = cast("validator", "miner", "miner", "idle"), Actor("newcomer", "miner")
+    settings, llama = usual_settings(), load_recipe(RUNS / "llama-1b.toml")
+    phases = {"deliver_blocks": 20, "slots": 1, "slot_blocks": 10}
+    scoring = {"samples": 128}
+    if protocol == 2:
+        phases |= {"share_blocks": 10, "judge_blocks": 10}
+        scoring = sized_for_immunity(llama, settings).scoring.model_dump(include={"average_rounds"})
+        # On the toy's tiny claims, the proof's noise would decide who is paid least.
+        scoring["trusted"] = [actor.key.hotkey for actor in (*actors, newcomer)]
+    phases["train_blocks"] = llama.schedule.round_blocks - (40 if protocol == 1 else 60)
+    w = world(*actors, protocol=protocol, rounds=30, schedule=phases, scoring=scoring, lag=2)
+    w.chain.ledger.change(commit_reveal=True)
+
+    async def script():
+        w.start()
+        await w.chain.reached(w.round(5).commit)  # Too late for this round.
+        await w.crash(actors[3])
+        w.register(newcomer)
+        w.actors[3] = newcomer
+        await w.chain.reached(since := w.chain.ledger.head + 1)
+        w.start(newcomer)
+        await w.chain.reached(since + settings.immunity)
+        paid = [neuron.incentive for neuron in w.chain.subnet(w.chain.final).neurons]
+        return paid, w.chain.ledger.register("stranger", "stranger", 0)
+
+    paid, evicted = w.play(script())
+    assert (evicted != 3, paid[3] >= max(paid[1:3])) == (survives, survives)

@@ -21,13 +21,16 @@ class Protocol2(Protocol1):
 
     record_format = 2
     shares = waits = True
+    pays_validators = False
 
     def exclusions(
         self, parent: Head, block_hash: str, submitters: Iterable[str], convicts: set[str]
     ) -> dict[str, Reason]:
         hotkeys = list(submitters)
         resting = dict.fromkeys(hotkeys if self.rests(parent) else (), Reason.RUN_RESTS)
-        blocked = {hotkey: Reason.BLOCKED for hotkey in hotkeys if is_blocked(self.spec, parent, hotkey)}
+        blocked = {
+            hotkey: Reason.BLOCKED for hotkey in hotkeys if is_blocked(self.spec, parent, hotkey)
+        }
         return resting | admission.exclusions(parent, self.round, hotkeys, convicts) | blocked
 
     def passed_over(
