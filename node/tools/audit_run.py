@@ -163,7 +163,8 @@ class Audit:
     async def compare_weights(self, chain: Chain) -> None:
         subnet = await chain.subnet(await chain.head())
         for neuron in active(self.head.run, subnet, self.head.round):
-            shown = await chain.weights(neuron.uid)
+            if (shown := await chain.weights(neuron.uid)) == {neuron.uid: 1}:
+                shown = {}  # This is how a validator pays nobody.
             rounds = [number for number, shares in self._weights if same_weights(shares, shown)]
             verdict = f"are those of round {rounds[-1]}" if rounds else "fit no recent record"
             self._say(f"the weights that UID {neuron.uid} has on chain {verdict}")
