@@ -1,7 +1,7 @@
 """A miner's link belongs to its update first."""
 
 from node.devnet.sim.world import cast
-from node.observe.events import Applied, Delivered, Entered, Phase, Published
+from node.observe.events import Committed, Delivered, Entered, Phase, Published
 from tests.support import play_through, when
 
 
@@ -18,22 +18,25 @@ def test_a_checkpoint_is_uploaded_only_after_the_update(world):
     assert order == [Delivered, Published] * 3
 
 
-def test_an_upload_that_failed_is_not_tried_again_during_a_delivery(world):
+def test_an_overdue_upload_does_not_begin_during_a_delivery(world):
     w, miner = publishing_miner(world)
-    miner.link.hub_up, phases = False, []
+    phases = []
 
     async def script():
         w.start()
-        await when(w, miner, Applied, round=1)
+        await when(w, miner, Committed, round=1)
         hub, real = miner.adapters.hub, miner.adapters.hub.push
+        hub_is_back = when(w, miner, Entered, round=2, phase=Phase.DELIVERING)
+
+        async def tags(repo):
+            await hub_is_back
+            return []
 
         async def push(*arguments):
             phases.append(miner.seen(Entered)[-1].phase)
             await real(*arguments)
 
-        hub.push = push
-        await when(w, miner, Entered, round=2, phase=Phase.DELIVERING)
-        miner.link.hub_up = True
+        hub.tags, hub.push = tags, push
         await w.finished(5)
 
     w.play(script())
