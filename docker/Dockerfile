@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f docker/Dockerfile -t muster .
-# Any base with Python 3.11 and its venv module will do. torch brings its own CUDA libraries.
+# Any Debian base with Python 3.11, its headers and venv will do. torch brings its own CUDA libraries.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
@@ -26,13 +26,19 @@ COPY node /source/node
 RUN /opt/muster/bin/pip install --no-deps --no-build-isolation /source
 
 FROM ${BASE}
-RUN useradd --uid 10001 --home-dir /var/lib/muster --create-home muster
+# training.compile needs a compiler. The home stays empty, as containers that share a new volume
+# would all copy its files there at once.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --home-dir /var/lib/muster --no-create-home muster \
+    && install -d -o muster -g muster /var/lib/muster
 COPY --from=build /opt/muster /opt/muster
+# Compiled kernels go to the volume, since no program may run from a tmpfs that Docker mounts.
 ENV PATH=/opt/muster/bin:/usr/local/bin:/usr/bin:/bin \
     HOME=/var/lib/muster \
     MUSTER_CONFIG=/etc/muster/node.toml \
     MUSTER_FOLDER=/var/lib/muster/node \
     CREDENTIALS_DIRECTORY=/run/secrets \
+    TORCHINDUCTOR_CACHE_DIR=/var/lib/muster/.cache/inductor \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 WORKDIR /var/lib/muster

@@ -3,12 +3,7 @@
 # The status page is on port 9956, Prometheus on 9090 and Grafana on 3000, all on loopback.
 x-muster: &muster
   image: muster
-  build:
-    context: ..
-    dockerfile: docker/Dockerfile
-    args:
-      TORCH: ${TORCH:-cuda}
-      TORCH_INDEX: ${TORCH_INDEX:-}
+  pull_policy: never
   init: true
   volumes:
     - swarm:/var/lib/muster
@@ -26,11 +21,20 @@ x-settings: &settings
   MUSTER_FOLDER: ""
   MUSTER_HTTP__HOST: 0.0.0.0
   MUSTER_MQTT__HOST: mosquitto
+  MUSTER_STOP_TIMEOUT: "0"
+  MUSTER_TRAINING__DEVICE: cpu
   MUSTER_TRAINING__THREADS: "1"
 
 services:
   devnet:
     <<: *muster
+    # The other services use this image. Builds of one tag would run side by side, and collide.
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        TORCH: ${TORCH:-cuda}
+        TORCH_INDEX: ${TORCH_INDEX:-}
     command: [devnet, --host, 0.0.0.0, --block-time, "0.5"]
     healthcheck:
       test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 9955))"]

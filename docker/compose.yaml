@@ -8,6 +8,7 @@ services:
     command: ["${ROLE:-miner}"]
     init: true
     restart: unless-stopped
+    stop_grace_period: 270s  # A validator takes up to stop_timeout to cast its vote.
     environment:
       MUSTER_HTTP__HOST: 0.0.0.0
       MUSTER_HTTP__PORT: "9956"

@@ -1,12 +1,16 @@
 """The files in configs/ and docker/, and the locked versions."""
 
+import os
 import re
+import shutil
 import subprocess
+import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -69,3 +73,47 @@ def test_the_doctor_names_a_package_of_the_wrong_version(monkeypatch):
     real = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: "1.0" if name == "torch" else real(name))
     assert (found := machine.versions()).result == "fail" and "torch is 1.0" in found.detail
+
+
+@pytest.mark.parametrize("role", ["miner", "validator"])
+def test_the_gpus_driver_is_loaded_outside_a_units_device_policy(role):
+    """systemd applies that policy to every command of a unit, even one with the `+` prefix."""
+    analyze, units = require_program("systemd-analyze", "systemd"), ROOT / "configs/systemd"
+    assert output(analyze, "verify", "--recursive-errors=no", units / "muster-gpu.service") == ""
+
+    def settings(name):
+        found = re.findall(r"(?m)^(\w+)=(.*)", (units / f"muster-{name}.service").read_text())
+        return dict(found)
+
+    node, loader = settings(role), settings("gpu")
+    assert all("muster-gpu.service" in node[key].split() for key in ("Wants", "After"))
+    assert "ExecStartPre" not in node and "nvidia-uvm" in loader["ExecStart"]
+    assert loader["Type"] == "oneshot" and not any(key.startswith("Device") for key in loader)
+
+
+def test_the_devnets_image_is_built_once_and_never_pulled():
+    compose = require_program("docker-compose", "docker-compose")
+    described = output(compose, "-f", ROOT / "docker/compose.devnet.yaml", "config")
+    services = yaml.safe_load(described)["services"].values()
+    ours = [service for service in services if service["image"] == "muster"]
+    assert len(ours) == 5 and sum("build" in service for service in ours) == 1
+    assert all(service["pull_policy"] == "never" for service in ours)
+
+
+def test_installing_works_after_a_try_without_the_venv_package(tmp_path):
+    """Debian's Python then makes the environment, and fails when it comes to pip."""
+    (tmp_path / "scripts").mkdir()
+    install = shutil.copy(ROOT / "scripts/install", tmp_path / "scripts")
+    (tmp_path / "requirements.lock").write_text("a-package-that-is-not-there\n")
+    (tmp_path / "pyproject.toml").touch()
+    (lacking := tmp_path / "python").write_text(
+        f'#!/bin/sh\n[ "$2" != venv ] || {{ {sys.executable} "$@" --without-pip; exit 1; }}\n'
+    )
+    lacking.chmod(0o755)
+
+    def try_with(python):
+        environment = os.environ | {"PYTHON": str(python), "PIP_NO_INDEX": "1"}
+        return subprocess.run([install], env=environment, capture_output=True, text=True).stderr
+
+    assert "install python3-venv" in try_with(lacking)
+    assert "No matching distribution found for a-package" in try_with(sys.executable)

@@ -84,3 +84,14 @@ def test_show_masks_each_endpoint_on_its_own(cli, monkeypatch):
     rows = json.loads(cli("config", "show", "miner.toml", "--json")[1])
     assert rows["chain.fallbacks"]["value"] == ["wss://other/***"]
     assert rows["folder"]["value"].endswith("miner-state")
+
+
+def test_a_config_and_the_data_beside_it_can_be_mounted_elsewhere(cli, tmp_path):
+    (tmp_path / "docker").mkdir()
+    (tmp_path / "docker/data").symlink_to(tmp_path)
+    for name, data in (("node", "docker/data"), ("other", "texts")):
+        cli("init", f"docker/{name}.toml", "--network", "local", "--data", data, *RUN)
+    (tmp_path / "docker/data").unlink()
+    mounted = (tmp_path / "docker").rename(tmp_path / "etc")
+    assert load_config(mounted / "node.toml").data == mounted / "data"
+    assert load_config(mounted / "other.toml").data == tmp_path / "texts"
