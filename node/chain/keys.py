@@ -33,9 +33,9 @@ class Key:
     @classmethod
     def load(cls, path: Path, password: str | None = None) -> "Key":
         file = Keyfile(str(path))
-        if not file.exists_on_device():
-            raise ConfigError(f"the hotkey file {file.path} does not exist: check [wallet]")
         try:
+            if not Path(file.path).is_file():  # Raises if this user may not look.
+                raise ConfigError(f"the hotkey file {file.path} does not exist: check [wallet]")
             if file.is_encrypted() and password is None:
                 raise ConfigError(
                     f"the hotkey {file.path} is encrypted: set MUSTER_WALLET__PASSWORD"

@@ -13,12 +13,14 @@ from node.config.schema import NodeConfig, secret
 from node.data.opening import DataAccess
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
+from node.observe.events import Equipped
 from node.participant.assembly import Equipment
 from node.proof.judge import Judge
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
 from node.protocol.wire import Verify
 from node.reduce.state import State
+from node.reduce.vectors import Allocator
 from node.store import checkpoint
 from node.store.files import write_bytes
 from node.store.folder import Folder
@@ -26,6 +28,7 @@ from node.store.folder import Folder
 if TYPE_CHECKING:
     import torch
 
+    from node.training.gradients import GradientMeter
     from node.training.trainer import Trainer
 
 
@@ -66,26 +69,28 @@ def equip(
         return Equipment(genesis)
     corpus = data_access(config, folder.tokens).for_run(run, folder.genesis)
 
-    from node.training.devices import device_summary, uses_bf16
+    from node.training.devices import device_summary, hardware_name, uses_bf16
     from node.training.encoder import DeviceEncoder
-    from node.training.gradients import GradientMeter
-    from node.training.model import LanguageModel
 
-    device, modules = _device(config), []
+    device, modules = open_device(config), []
     trainer = judge = None
     if validator:
-        base = checkpoint.base_of(folder.genesis, run.spec)
-        model = LanguageModel.load(base, device, run.spec.lora, options.device_map)
-        judge = Judge(
-            run, corpus, GradientMeter(model, uses_bf16(options.precision, device)), verify
-        )
-        modules.append(model.module)
+        meter = load_meter(config, run, device, folder.genesis)
+        judge = Judge(run, corpus, meter, verify)
+        modules.append(meter.model.module)
     if config.trains(validator):
-        trainer = _trainer(config, run, device)
+        trainer = load_trainer(config, run, device, folder.genesis, folder.allocator)
         modules.append(trainer.model.module)
     write_bytes(folder.devices, json.dumps(device_summary(modules[0]), indent=2).encode() + b"\n")
     encoder = DeviceEncoder(device) if options.encode_on_device else None
-    return Equipment(genesis, corpus, trainer, judge, encoder)
+    report = Equipped(
+        device=str(device),
+        hardware=hardware_name(device),
+        precision="bf16" if uses_bf16(options.precision, device) else "fp32",
+        micro_batch=trainer.micro_batch if trainer else None,
+        checkpointing=bool(trainer and trainer.checkpointing),
+    )
+    return Equipment(genesis, corpus, trainer, judge, encoder, report=report)
 
 
 def assist(config: NodeConfig) -> None:
@@ -95,38 +100,50 @@ def assist(config: NodeConfig) -> None:
     """
     from node.training.ranks import ShardedTrainer
 
-    device = _device(config)
-    run = Run.read(checkpoint.read_part(folder_of(config).genesis, checkpoint.RUN))
-    trainer = _trainer(config, run, device)
+    device, folder = open_device(config), folder_of(config)
+    run = Run.read(checkpoint.read_part(folder.genesis, checkpoint.RUN))
+    trainer = load_trainer(config, run, device, folder.genesis, folder.allocator)
     assert isinstance(trainer, ShardedTrainer)
     trainer.obey()
 
 
-def _device(config: NodeConfig) -> "torch.device":
+def open_device(config: NodeConfig) -> "torch.device":
     import torch
 
     from node.training.devices import pick_device
 
     if config.training.threads:
         torch.set_num_threads(config.training.threads)
-    device = pick_device(config.training.device)
     if ranks()[1] == 1:
-        return device
+        return pick_device(config.training.device)
     from node.training.ranks import join
 
-    return join(device.type == "cuda")
+    return join(pick_device(config.training.device, int(os.environ["LOCAL_RANK"])).type == "cuda")
 
 
-def _trainer(config: NodeConfig, run: Run, device: "torch.device") -> "Trainer":
+def load_meter(
+    config: NodeConfig, run: Run, device: "torch.device", genesis: Path
+) -> "GradientMeter":
     from node.training.devices import uses_bf16
+    from node.training.gradients import GradientMeter
+    from node.training.model import LanguageModel
+
+    options, base = config.training, checkpoint.base_of(genesis, run.spec)
+    model = LanguageModel.load(base, device, run.spec.lora, options.device_map)
+    return GradientMeter(model, uses_bf16(options.precision, device))
+
+
+def load_trainer(
+    config: NodeConfig, run: Run, device: "torch.device", genesis: Path, allocator: Allocator
+) -> "Trainer":
+    from node.training.devices import require_compiler, uses_bf16
     from node.training.model import LanguageModel
     from node.training.trainer import Trainer
 
     options, spec = config.training, run.spec
-    folder = folder_of(config)
-    base = checkpoint.base_of(folder.genesis, spec)
+    base = checkpoint.base_of(genesis, spec)
     bf16 = uses_bf16(options.precision, device)
-    settings = spec.training, options.micro_batch, bf16, options.checkpointing, folder.allocator
+    settings = spec.training, options.micro_batch, bf16, options.checkpointing, allocator
     if ranks()[1] == 1:
         trainer = Trainer(LanguageModel.load(base, device, spec.lora), *settings)
     else:
@@ -136,5 +153,6 @@ def _trainer(config: NodeConfig, run: Run, device: "torch.device") -> "Trainer":
     if not options.micro_batch:
         trainer.fit(spec.data.sequence_length, trainer.room())
     if options.compile:
+        require_compiler(device)
         trainer.model.compile()
     return trainer

@@ -87,6 +87,8 @@ async def _live(
         await watch.check_at_start()
         loading = partial(asyncio.to_thread, equip, config, validator, run, genesis, verify)
         equipment = await at_start(emit, "opening the data", loading)
+        if equipment.report:
+            emit(equipment.report)
         await asyncio.to_thread(importlib.import_module, "node.p2p.transport")
         from node.p2p.transport import Libp2pTransport
 

@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import resource
 import shutil
-from functools import partial
+from pathlib import Path
 
 from node.chain.keys import Key
 from node.config.schema import NodeConfig, secret
@@ -18,6 +18,7 @@ from node.protocol.run import Run
 from node.protocol.wire import digest_of
 from node.publishing import archive
 from node.reduce.state import State
+from node.reduce.vectors import Allocator
 from node.runtime.ports import Hub
 from node.runtime.retries import at_start
 from node.store import checkpoint
@@ -118,29 +119,44 @@ async def load_genesis(
     config: NodeConfig, folder: Folder, hub: Hub, emit: Emit
 ) -> tuple[Run, State]:
     """The run and its starting state. They are downloaded once, so a restart needs no Hub."""
-    repo, run_id = config.run.repo, config.run.id
-    read = partial(archive.read_genesis, run_id=run_id, allocator=folder.allocator)
     if folder.genesis.exists():
         try:
-            return await asyncio.to_thread(read, folder.genesis)
+            return await read_own_genesis(config, folder.allocator)
         except Malformed as error:
-            _refuse_another_run(folder, run_id)
             emit(Trouble("loading the run", f"{error}; it will be fetched again"))
             shutil.rmtree(folder.genesis)
 
     async def download() -> tuple[Run, State]:
         with folder.scratch() as scratch:
-            try:
-                await archive.download_genesis(hub, repo, run_id, scratch / "genesis")
-                found = await asyncio.to_thread(read, scratch / "genesis")
-            except NeedsOperator:
-                raise
-            except (Refused, Malformed) as error:
-                raise ConfigError(f"cannot get run {run_id[:12]}; check [run]: {error}") from None
+            found = await fetch_genesis(config, hub, scratch / "genesis", folder.allocator)
             (scratch / "genesis").replace(folder.genesis)
             return found
 
     return await at_start(emit, "fetching the run", download)
+
+
+async def read_own_genesis(config: NodeConfig, allocator: Allocator) -> tuple[Run, State]:
+    """Raises Malformed if the folder's copy is missing or damaged."""
+    folder, run_id = Folder(config.folder), config.run.id
+    try:
+        return await asyncio.to_thread(archive.read_genesis, folder.genesis, run_id, allocator)
+    except Malformed:
+        _refuse_another_run(folder, run_id)
+        raise
+
+
+async def fetch_genesis(
+    config: NodeConfig, hub: Hub, place: Path, allocator: Allocator
+) -> tuple[Run, State]:
+    """Download the starting checkpoint, and check all of it against the run's id."""
+    run_id = config.run.id
+    try:
+        await archive.download_genesis(hub, config.run.repo, run_id, place)
+        return await asyncio.to_thread(archive.read_genesis, place, run_id, allocator)
+    except NeedsOperator:
+        raise
+    except (Refused, Malformed) as error:
+        raise ConfigError(f"cannot get run {run_id[:12]}; check [run]: {error}") from None
 
 
 def _refuse_another_run(folder: Folder, run_id: str) -> None:

@@ -16,7 +16,7 @@ from node.protocol.errors import ConfigError
 from node.protocol.record import Record
 from node.protocol.spec import Recipe
 from node.protocol.units import MICRO
-from node.training.devices import free_memory, has_bf16, pick_device
+from node.training.devices import any_device, free_memory, has_bf16
 
 BYTES_PER_PARAMETER = 20
 """Of one player: its weights, its optimizer's state, its error feedback and its last update."""
@@ -74,7 +74,7 @@ def _set_up(recipe: Recipe, cast: Cast, data_hub: HubClient) -> Rehearsal:
         scoring = recipe.scoring.model_copy(update={"trusted": partners})
         recipe = recipe.model_copy(update={"scoring": scoring})
     with tempfile.TemporaryDirectory() as folder:
-        game = Rehearsal(recipe, Path(folder), data_hub, has_bf16(pick_device("auto")), cast.seed)
+        game = Rehearsal(recipe, Path(folder), data_hub, has_bf16(any_device()), cast.seed)
     each = BYTES_PER_PARAMETER * game.run.spec.genesis.parameters
     # The judge needs about as much as one more player.
     if len(names) > (fitting := free_memory(game.model.device) // each - 1):

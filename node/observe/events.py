@@ -94,6 +94,23 @@ class Started(Event):
 
 
 @dataclass(frozen=True)
+class Equipped(Event):
+    """The models are loaded, on a device that has been tried."""
+
+    device: str
+    hardware: str
+    precision: str
+    micro_batch: int | None
+    """None for a validator that does not train."""
+    checkpointing: bool
+
+    def text(self) -> str:
+        batch = f", in micro-batches of {self.micro_batch}" if self.micro_batch else ""
+        saving = ", with activation checkpointing" if self.checkpointing else ""
+        return f"computing on {self.device} ({self.hardware}) in {self.precision}{batch}{saving}"
+
+
+@dataclass(frozen=True)
 class Serving(Detail):
     """The HTTP routes are up."""
 

@@ -40,6 +40,11 @@ class _Metrics(Collector):
         info = GaugeMetricFamily("muster_info", "Who this node is.", labels=labels)
         info.add_metric(["" if status[key] is None else str(status[key]) for key in labels], 1)
         yield info
+        kinds = ("device", "hardware", "precision")
+        device = GaugeMetricFamily("muster_device_info", "What the node computes on.", labels=kinds)
+        if status["device"]:
+            device.add_metric([status[key] for key in kinds], 1)
+        yield device
         yield from (_family(GaugeMetricFamily, *row) for row in self._gauges(status))
         yield from (_family(CounterMetricFamily, *row) for row in self._counters())
 

@@ -20,7 +20,7 @@ from node.mining.round import Miner
 from node.mining.submitting import Submitter
 from node.mining.training import Training
 from node.mining.training_loop import TrainingLoop
-from node.observe.events import Emit
+from node.observe.events import Emit, Equipped
 from node.participant.data_changes import DataChanges, OpenData
 from node.participant.housekeeping import Housekeeping
 from node.participant.loop import RoundLoop
@@ -85,6 +85,8 @@ class Equipment:
     encoder: Encoder | None = None
     open_data: OpenData | None = None
     """For data that an amendment brings."""
+    report: Equipped | None = None
+    """What the models run on, for the log."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,14 @@ _REMEDIES = {
 _SQLITE_WORDS = {"database or disk is full": errno.ENOSPC, "readonly database": errno.EACCES}
 
 
+class OutOfMemory(NeedsOperator):
+    """The device cannot hold some work, even in its smallest form. Later, it may."""
+
+    def __init__(self, work: str) -> None:
+        remedy = "End other processes on the GPU, or use a larger one."
+        super().__init__(f"the device has too little memory for {work}", remedy)
+
+
 def machine_fault(error: BaseException, place: Path | str | None = None) -> NeedsOperator | None:
     """The error with a path and a remedy, if it is one of a full disk, a permission or a limit.
 

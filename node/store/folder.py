@@ -77,6 +77,10 @@ class Folder:
         except (OSError, ValueError):
             return False
 
+    def is_ours(self) -> bool:
+        """False if it is another user's, whose node could not change the files that we made."""
+        return not self.path.exists() or self.path.stat().st_uid == os.geteuid()
+
     def write_pid(self) -> None:
         write_bytes(self.pid, f"{os.getpid()}\n".encode())
 

@@ -85,12 +85,12 @@ class Audit:
             self._say(f"not checked: the judging of {count - kept} rounds without their updates")
 
     def _load_judge(self, data: DataAccess, genesis: Path) -> Judge:
-        from node.training.devices import pick_device
+        from node.training.devices import any_device
         from node.training.gradients import GradientMeter
         from node.training.model import LanguageModel
 
         corpus, spec = data.for_run(self._run, genesis), self._run.spec
-        model = LanguageModel.load(base_of(genesis, spec), pick_device("auto"), spec.lora)
+        model = LanguageModel.load(base_of(genesis, spec), any_device(), spec.lora)
         return Judge(self._run, corpus, GradientMeter(model), verify)
 
     async def _rejudge(self, judge: Judge, record: Record, state: State) -> None:

@@ -24,7 +24,7 @@ from node.tools import starting
 from node.tools.run_data import read_data, save_tokenizer
 from node.tools.runs import BASE_TAG
 from node.training import fresh
-from node.training.devices import pick_device
+from node.training.devices import any_device
 from node.training.model import LanguageModel, with_adapters
 
 MAX_PIECES = 16_384
@@ -84,7 +84,7 @@ def create(
     checkpoint.write_config(base, config)
     base_files, base_tag = _digests(base, ()) if recipe.lora else {}, None
 
-    model, frozen = LanguageModel.load(base, pick_device("auto")), 0
+    model, frozen = LanguageModel.load(base, any_device()), 0
     if State.at_rest(model.layout, model.weights()).digest != state.digest:
         raise ConfigError("transformers does not load this architecture's weights back unchanged")
     if recipe.lora:

@@ -57,6 +57,8 @@ def describe(status: dict[str, Any]) -> list[str]:
         ("Peers", f"{peers['alive']} of {peers['registered']} UIDs alive: {counts}"),
         ("Page", status["page"]),
     ]
+    if status.get("device"):
+        rows.insert(2, ("Device", "{device} ({hardware}), {precision}".format_map(status)))
     if void := status.get("last_void"):  # A daemon of release 1 does not report it.
         rows.append(("Void", f"round {void['round']}, as {void['meaning']}. {void['remedy']}"))
     for task, trouble in status["troubles"].items():

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import aiomqtt
 
-from node.devnet.swarm import Seat, Swarm
+from node.devnet.swarm import GENESIS_REPO, Seat, Swarm
+from node.hub.client import HubClient
+from node.protocol.run import tag
 from tests.support import STDLIB, free_port, get, muster, require_program
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -71,13 +73,17 @@ async def test_a_node_is_watched_paused_and_told_of_its_closed_port(tmp_path, mo
             status = json.loads((await command(swarm, 1, "status", "--json")).stdout)
             assert (status["round"], status["in_sync"], status["peers"]["alive"]) == (3, True, 3)
             assert status["last_verdict"]["status"] == "SUCCESS" and status["tokens_per_second"] > 0
+            assert (status["device"], status["precision"]) == ("cpu", "fp32")
+            assert swarm.events(1, "equipped")[0]["message"].startswith("computing on cpu")
+            assert 'muster_device_info{device="cpu"' in get(f"{swarm.page(1)}/metrics")[1]
             assert status["loss"] == swarm.records()[-1].loss / 1e6
             assert [get(f"{swarm.page(1)}/{r}")[0] for r in ("healthz", "readyz", "")] == [200] * 3
 
             assert (await command(swarm, 1, "pause")).returncode == 0
             for number in (3, 4):
                 await swarm.play(number)
-            assert "in sync, paused" in (await command(swarm, 1, "status")).stdout
+            shown = (await command(swarm, 1, "status")).stdout
+            assert "in sync, paused" in shown and "Device   cpu (1 thread), fp32" in shown
             await command(swarm, 1, "resume")
             await swarm.play(5)
             check_metrics(swarm.page(1))
@@ -99,7 +105,8 @@ async def test_a_node_is_watched_paused_and_told_of_its_closed_port(tmp_path, mo
 
             # Without a daemon, the doctor listens itself.
             seats[1].process.wait()
-            assert (await doctor(swarm, 1))[0] == {}
+            problems, rows = await doctor(swarm, 1)
+            assert problems == {} and "a training step on 64 tokens" in rows["device"]["detail"]
             moved = {"MUSTER_P2P__ANNOUNCE_PORT": str(free_port())}
             blocks = asyncio.ensure_future(swarm.chain.wait(10**6))
             assert (await doctor(swarm, 1, "--announce", **moved))[0] == {"dial-back": "warn"}
@@ -137,6 +144,21 @@ async def test_the_doctor_names_each_fault_and_says_what_it_cannot_know(tmp_path
         problems, _ = await doctor(swarm, 1, "--role", "validator", **wrong)
         failed = dict.fromkeys(("permit", "hub", "data", "device", "memory", "mqtt"), "fail")
         assert problems == failed | {"dial-back": "unknown"}
+
+        rows = (await doctor(swarm, 0, "--role", "validator"))[1]
+        assert "judging 64 tokens" in rows["device"]["detail"]
+
+        # The run's tag is moved to other weights of the same size.
+        start, weights = tag(swarm.run.id, 0), tmp_path / "model.safetensors"
+        await swarm.hub.download(GENESIS_REPO, start, [weights.name], tmp_path, 10**8)
+        weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+        owner = HubClient(swarm.address, (tmp_path / "devnet/token").read_text())
+        await owner.forget(GENESIS_REPO, [start], [])
+        await owner.push(GENESIS_REPO, {weights.name: weights}, "Swap", start)
+        problems, rows = await doctor(swarm, 1)
+        daemon = await command(swarm, 1, "miner")
+        assert (problems["run"], daemon.returncode) == ("fail", 78)
+        assert "not the state" in rows["run"]["detail"] and rows["run"]["detail"] in daemon.stderr
     problems, _ = await doctor(swarm, 1)
     unknown = dict.fromkeys(
         ("registration", "subnet", "dial-back", "data", "memory", "disk"), "unknown"

@@ -13,23 +13,24 @@ from node.chain.keys import Key
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig, secret
 from node.daemon import startup
-from node.daemon.equipment import data_access
+from node.daemon.equipment import check_ranks, data_access, open_device
 from node.daemon.monitor import broker_of
 from node.hub.client import HubClient
 from node.observe.secrecy import masked
 from node.p2p.identity import check_port
 from node.protocol.commitment import Address
-from node.protocol.errors import MusterError, printable
+from node.protocol.errors import Malformed, MusterError, NeedsOperator, printable
 from node.protocol.run import Run
 from node.protocol.spec import RAO_PER_TAO
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.tally import eligible
-from node.publishing import archive
+from node.reduce.vectors import Allocator
 from node.runtime.registration import registered
 from node.store import checkpoint
 from node.store.folder import Folder
 from node.tools.doctor import machine, reach, settings
 from node.tools.doctor.report import Diagnosis, Result, Unknown, passed
+from node.tools.status import ask_daemon
 from node.training.needs import Needs
 
 T = TypeVar("T")
@@ -47,7 +48,8 @@ class Doctor:
 
     def __init__(self, config: NodeConfig, validator: bool, announce: bool, scratch: Path) -> None:
         self._config, self._validator, self._announce = config, validator, announce
-        self._scratch = scratch
+        self._scratch, self._genesis = scratch, scratch / "genesis"
+        self._allocator = Allocator(scratch / "vectors")
         timeout = min(config.hub.timeout, PATIENCE)
         self._hub = HubClient(config.hub.endpoint, secret(config.hub.token), timeout)
         self._endpoints = [config.network, *config.chain.fallbacks]
@@ -85,10 +87,7 @@ class Doctor:
             "dial-back": (self._dial_back, "Check [p2p]."),
             "hub": (self._hub_access, "Set hub.token, or log in with `hf auth login`."),
             "data": (local(self._data), "Point data at the run's data."),
-            "device": (
-                local(lambda: machine.device(config, validator, self._needs)),
-                "Set training.device.",
-            ),
+            "device": (local(self._device), "Set training.device."),
             "memory": (local(memory), "Set training.device."),
             "disk": (local(disk), "Check folder."),
             "mqtt": (self._mqtt, "Check [mqtt]. The node works without its broker."),
@@ -99,6 +98,8 @@ class Doctor:
                     found = await check()
                 except Unknown as error:
                     found = Diagnosis(Result.UNKNOWN, *error.args)
+                except NeedsOperator as error:
+                    found = Diagnosis(Result.FAIL, error.cause, error.remedy)
                 except (MusterError, OSError, ImportError, aiomqtt.MqttError) as error:
                     found = Diagnosis(Result.FAIL, str(error) or "no answer in time", remedy)
                 detail = printable(masked(found.detail, config.secrets), 600)
@@ -123,12 +124,16 @@ class Doctor:
         raise MusterError("; ".join(failures))
 
     async def _fetch_run(self) -> Diagnosis:
-        wanted = self._config.run
-        self._run = run = await archive.download_description(
-            self._hub, wanted.repo, wanted.id, self._scratch
-        )
-        spec, pinned = run.spec, run.spec.genesis
-        config = checkpoint.read_config(self._scratch)
+        """As the daemon does: from the node's own copy, or else from the Hub, with the weights."""
+        try:
+            run, _ = await startup.read_own_genesis(self._config, self._allocator)
+            self._genesis = Folder(self._config.folder).genesis
+        except Malformed:
+            run, _ = await startup.fetch_genesis(
+                self._config, self._hub, self._genesis, self._allocator
+            )
+        self._run, spec, pinned = run, run.spec, run.spec.genesis
+        config = checkpoint.read_config(self._genesis)
         self._needs = Needs(spec, config, pinned.parameters, pinned.frozen)
         detail = f"{spec.name} on subnet {spec.netuid}, {pinned.parameters:,} parameters"
         if run.ends_by(run.round_at((self._head or 0) - 1).number - 1):
@@ -199,10 +204,31 @@ class Doctor:
             return passed("a node that does not train needs none")
         startup.check_data(config)
         # Fill the node's own token cache if possible, so that its start need not tokenize again.
-        usable = os.access(config.folder, os.W_OK) and not Folder(config.folder).in_use()
+        folder = Folder(config.folder)
+        usable = os.access(folder.path, os.W_OK) and folder.is_ours() and not folder.in_use()
         cache = Folder(config.folder if usable else self._scratch).tokens
-        data_access(config, cache).for_run(_given(self._run, "run"), self._scratch)
+        data_access(config, cache).for_run(_given(self._run, "run"), self._genesis)
         return passed("the data and the tokenizer give the run's tokens")
+
+    def _device(self) -> Diagnosis:
+        config, validator, folder = self._config, self._validator, Folder(self._config.folder)
+        check_ranks(config, validator)
+        if not (validator or config.trains(False)):
+            return passed("a node that does not train needs none")
+        if folder.in_use() and folder.http.exists():  # A second model might crowd its own out.
+            if not (status := ask_daemon(folder)).get("device"):
+                raise Unknown("the running node has not named its device", "Ask again later.")
+            return passed("the running node computes on {device} ({hardware})".format_map(status))
+
+        from node.tools.doctor import step
+
+        if not (self._run and self._needs):
+            return step.without_a_step(config, "the run is not here")
+        # A GPU that runs out of memory says so. The host's kernel would kill the doctor.
+        on_cpu = open_device(config).type == "cpu"
+        if on_cpu and machine.memory(config, validator, self._needs).result is not Result.PASS:
+            return step.without_a_step(config, "memory is short")
+        return step.with_a_step(config, validator, self._run, self._genesis, self._allocator)
 
     async def _mqtt(self) -> Diagnosis:
         if not (broker := broker_of(self._config)):

@@ -9,15 +9,13 @@ from packaging.requirements import Requirement
 
 from node.config.schema import NodeConfig
 from node.daemon import startup
-from node.daemon.equipment import check_ranks
+from node.protocol.errors import MusterError
 from node.store.folder import Folder
 from node.tools.doctor.report import Diagnosis, Result, enough, passed
 from node.training.needs import DEVICE_OVERHEAD, HOST_OVERHEAD, Needs, host_memory
 
 _BUSY_STREAMS = 2048
 """What a validator has open while 256 miners deliver to it."""
-_LARGE = 50_000_000
-"""Parameters above which a CPU cannot be expected to keep up."""
 
 
 def versions() -> Diagnosis:
@@ -38,30 +36,17 @@ def versions() -> Diagnosis:
     return passed(f"Python {platform.python_version()}, {listed}")
 
 
-def device(config: NodeConfig, validator: bool, needs: Needs | None) -> Diagnosis:
-    import torch
-
-    from node.training.devices import has_bf16, pick_device
-
-    check_ranks(config, validator)
-    found = pick_device(config.training.device)
-    name = torch.cuda.get_device_name(found) if found.type == "cuda" else "the CPU"
-    detail = f"{name}, {'with' if has_bf16(found) else 'without'} bf16"
-    if found.type == "cpu" and needs and needs.trained + needs.frozen > _LARGE:
-        remedy = "A CPU will hardly keep up with this model. Check the driver, and torch's build."
-        return Diagnosis(Result.WARN, detail, remedy)
-    return passed(detail)
-
-
 def memory(config: NodeConfig, validator: bool, needs: Needs) -> Diagnosis:
     import torch
 
-    from node.training.devices import pick_device
+    from node.training.devices import named_device
 
-    found, trains = pick_device(config.training.device), config.trains(validator)
+    found, trains = named_device(config.training.device), config.trains(validator)
     host, remedy = host_memory()[0], "Use a machine with more memory."
     if found.type == "cpu":
         return enough("RAM", host, needs.device(trains, validator) + HOST_OVERHEAD, remedy)
+    if not torch.cuda.is_available() or (found.index or 0) >= torch.cuda.device_count():
+        raise MusterError(f"torch cannot use {found}")
     if (ram := enough("RAM", host, 2 * HOST_OVERHEAD, remedy)).result is not Result.PASS:
         return ram
     have, gpus = torch.cuda.get_device_properties(found).total_memory, torch.cuda.device_count()

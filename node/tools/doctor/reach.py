@@ -53,6 +53,9 @@ async def check(
             raise Unknown("the running node has not been dialled yet", "Ask again in a round.")
         return _diagnosis(reachable, validator, committed.address if committed else None)
 
+    if not folder.is_ours():
+        raise Unknown(f"{folder.path} belongs to another user", "Run the doctor as that user.")
+
     from node.p2p.transport import Libp2pTransport
 
     async with AsyncExitStack() as stack:
