@@ -17,6 +17,7 @@ from node.reduce.exchange import MAX_VALUE, Encoder, Exchange, exchange_for
 from node.reduce.layout import Vector
 from node.reduce.state import State
 from node.reduce.vectors import Computed, Ranged
+from node.runtime.faults import OutOfMemory
 
 
 class Trainer(Protocol):
@@ -113,7 +114,10 @@ class LocalModel:
         return self.trainer.step(batch, rate)
 
     def encode(self, exchange: Exchange, change: Ranged) -> tuple[list[bytes], Vector]:
-        return exchange.encode(change, self.residual, self.encoder, self.state.allocator)
+        try:
+            return exchange.encode(change, self.residual, self.encoder, self.state.allocator)
+        except OutOfMemory:  # The host's codecs give the same bytes.
+            return exchange.encode(change, self.residual, None, self.state.allocator)
 
     def submit(self, round_number: int) -> tuple[Submission, list[bytes]]:
         """Encode the change since the agreed state, and sign the manifest of its pieces."""

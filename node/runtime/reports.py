@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from node.observe.events import Alert, Emit, Entered, Phase, Trouble
 from node.protocol.errors import Malformed, NeedsOperator, Unavailable
-from node.runtime.faults import machine_fault
+from node.runtime.faults import OutOfMemory, machine_fault
 
 SETBACKS = (Unavailable, Malformed, OSError)
 """Failures of a peer, the chain, the Hub or the disk. A node reports them and goes on."""
@@ -24,6 +24,7 @@ def trouble_of(task: str, error: BaseException) -> Trouble:
     """The event for a failure: an alert if it needs the operator, and otherwise a warning."""
     error = machine_fault(error) or error
     if isinstance(error, NeedsOperator):
+        task = "device memory" if isinstance(error, OutOfMemory) else task
         return Alert(task, error.cause.rstrip(". "), error.remedy)
     return Trouble(task, str(error))
 

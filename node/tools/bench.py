@@ -11,9 +11,10 @@ import psutil
 import torch
 
 from node.protocol.spec import TrainingSpec
+from node.runtime.faults import OutOfMemory
 from node.training.model import LanguageModel
 from node.training.needs import host_memory
-from node.training.trainer import OutOfMemory, Trainer
+from node.training.trainer import Trainer
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import torch
 from node.reduce.kernels import GROUP, LEVELS, SMALLEST
 from node.reduce.layout import Vector
 from node.reduce.sparse import BLOCK, Places
+from node.training.backing_off import backing_off
 
 
 class DeviceEncoder:
@@ -19,6 +20,12 @@ class DeviceEncoder:
         return torch.from_numpy(values).to(self._device)
 
     def two_bit(self, change: Vector, residual: Vector, decay: float, left: Vector) -> bytes:
+        return backing_off("encoding", lambda: self._two_bit(change, residual, decay, left))
+
+    def largest(self, values: Vector, length: int, kept: int) -> Places:
+        return backing_off("encoding", lambda: self._largest(values, length, kept))
+
+    def _two_bit(self, change: Vector, residual: Vector, decay: float, left: Vector) -> bytes:
         count, wanted = len(change), self._upload(residual) * decay + self._upload(change)
         groups = torch.nn.functional.pad(wanted, (0, -count % GROUP)).view(-1, GROUP)
         members = torch.full((len(groups), 1), GROUP, device=self._device)
@@ -42,7 +49,7 @@ class DeviceEncoder:
         planes = (flags * self._bit_values).sum(1, dtype=torch.uint8)
         return bytes(torch.cat([means.short().view(torch.uint8).ravel(), planes]).cpu().numpy())
 
-    def largest(self, values: Vector, length: int, kept: int) -> Places:
+    def _largest(self, values: Vector, length: int, kept: int) -> Places:
         keys = self._upload(values).view(torch.int32).view(-1, length) & (2**31 - BLOCK)
         keys |= torch.arange(length, dtype=torch.int32, device=self._device)
         places = keys.topk(kept, sorted=False).indices.sort().values

@@ -1,7 +1,10 @@
 """The device's half of protocol 2's probe: each sequence's whitened gradient, times directions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -11,11 +14,29 @@ from node.data.corpus import Batch
 from node.reduce.layout import Vector
 from node.reduce.vectors import Ranged
 from node.training import shards
+from node.training.backing_off import backing_off
 from node.training.model import LanguageModel
 from node.training.row_gradients import RowGradients
 
 DAMPING = 0.01
 """Added to every eigenvalue before whitening, as a share of their mean."""
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _within_memory(
+    method: Callable[Concatenate["GradientMeter", P], T],
+) -> Callable[Concatenate["GradientMeter", P], T]:
+    """If the device runs out of memory, try again with more kept in the host's."""
+
+    def tried(meter: "GradientMeter", /, *arguments: P.args, **options: P.kwargs) -> T:
+        def attempt() -> T:
+            with torch.autograd.graph.save_on_cpu() if meter.uses_host else nullcontext():
+                return method(meter, *arguments, **options)
+
+        return backing_off("judging", attempt, meter.turn_to_host)
+
+    return tried
 
 
 class GradientMeter:
@@ -28,10 +49,24 @@ class GradientMeter:
         self.model, self._bf16 = model, bf16
         self._dtype = torch.bfloat16 if bf16 else torch.float32
         self._rows = RowGradients(model, (), bf16)
+        self._start: dict[str, torch.Tensor]
+        self.uses_host = False
+        """Whether the starting weights and the activations are kept in the host's memory."""
         self.release()
 
+    def turn_to_host(self) -> bool:
+        """False if that is done already. It is slower, and lasts until the node is restarted."""
+        if self.uses_host:
+            return False
+        logging.getLogger(__name__).warning(
+            "the GPU is full; judging goes on with the host's memory"
+        )
+        self.uses_host = True
+        self._start = {name: values.cpu() for name, values in self._start.items()}
+        return True
+
     def release(self) -> None:
-        self._start: dict[str, torch.Tensor] = {}
+        self._start = {}
         self._whiteners: dict[str, list[torch.Tensor]] = {}
         """For each matrix of the band, what its gradient is multiplied by on the left and right."""
         self._decoys: dict[str, torch.Tensor] = {}
@@ -39,8 +74,11 @@ class GradientMeter:
     def measure(self, weights: Ranged, batch: Batch) -> Vector:
         return self.model.measure(weights, batch)
 
+    @_within_memory
     def load(self, weights: Ranged, halfway: Ranged) -> None:
-        self._start = {name: self._upload(name, weights) for name in self.model.parameters}
+        for name in self.model.parameters:
+            values = self._upload(name, weights)
+            self._start[name] = values.cpu() if self.uses_host else values
         self.model.set_weights(halfway)
         self.model.module.eval()
 
@@ -49,34 +87,40 @@ class GradientMeter:
         shards.load(tensor, values, self.model.layout.ranges[name])
         return tensor
 
+    @_within_memory
     def starting_losses(self, batch: Batch) -> Vector:
         return self._losses_at(self._start, batch)
 
+    @_within_memory
     @torch.no_grad()
     def losses_along(self, step: Ranged, scales: Sequence[float], batch: Batch) -> list[Vector]:
         """The step is uploaded once. Each further scale moves the weights of the one before."""
         weights = {
-            name: self._upload(name, step).mul_(-scales[0]).add_(start)
-            for name, start in self._start.items()
+            name: self._upload(name, step).mul_(-scales[0]).add_(self._starting(name))
+            for name in self._start
         }
         found = [self._losses_at(weights, batch)]
         for last, scale in pairwise(scales):
-            for name, start in self._start.items():
-                weights[name].lerp_(start, 1 - scale / last)
+            for name in self._start:
+                weights[name].lerp_(self._starting(name), 1 - scale / last)
             found.append(self._losses_at(weights, batch))
         return found
+
+    def _starting(self, name: str) -> torch.Tensor:
+        return self._start[name].to(self.model.parameters[name].device)
 
     def _losses_at(self, weights: dict[str, torch.Tensor], batch: Batch) -> Vector:
         parameters = self.model.parameters
         halfway = {name: parameter.data for name, parameter in parameters.items()}
         try:
             for name, values in weights.items():
-                parameters[name].data = values
+                parameters[name].data = values.to(halfway[name].device)
             return self.model.losses(batch)
         finally:
             for name, values in halfway.items():
                 parameters[name].data = values
 
+    @_within_memory
     def study(self, band: Sequence[str], calibration: Batch, decoys: Batch) -> None:
         """The gradients' own second moments stand in for those of each matrix's two sides."""
         self._rows = RowGradients(self.model, band, self._bf16)
@@ -106,6 +150,7 @@ class GradientMeter:
                 for stack, (left, right) in zip(gradients, self._whiteners.values(), strict=True)
             ]
 
+    @_within_memory
     def scores(self, assigned: Batch, directions: Sequence[Ranged]) -> NDArray[np.float64]:
         columns = [
             _unit_rows(torch.stack([self._upload(name, d) for d in directions])).to(self._dtype).T

@@ -12,6 +12,7 @@ from node.protocol.spec import LoraSpec
 from node.reduce.layout import Layout, Vector
 from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.training import shards
+from node.training.backing_off import backing_off
 from node.training.losses import Scorer
 
 _MEASURED_TOKENS = 2048
@@ -121,5 +122,14 @@ class LanguageModel:
         """The loss at every position. Always in fp32, since validators compare their figures."""
         self.module.eval()
         rows = max(1, _MEASURED_TOKENS // (batch.shape[1] - 1))
-        parts = [self.token_losses(batch[i : i + rows]) for i in range(0, len(batch), rows)]
-        return torch.cat(parts).cpu().numpy()
+
+        def measure() -> Vector:
+            parts = [self.token_losses(batch[i : i + rows]) for i in range(0, len(batch), rows)]
+            return torch.cat(parts).cpu().numpy()
+
+        def halve() -> bool:
+            nonlocal rows
+            rows //= 2
+            return rows > 0
+
+        return backing_off("one sequence", measure, halve)

@@ -15,15 +15,24 @@ DEVICE_OVERHEAD = 1_500_000_000
 """The CUDA context, workspaces, and one chunk of logits."""
 
 
-def activation_bytes(config: Mapping[str, Any], length: int, checkpointing: bool = False) -> int:
-    """The memory for one sequence's activations in fp32, in a usual transformer."""
+def activation_bytes(
+    config: Mapping[str, Any], length: int, checkpointing: bool = False, bf16: bool = False
+) -> int:
+    """The memory that one sequence keeps for its backward pass, in a usual transformer.
+
+    The norms' inputs and the residual stream stay in fp32 under autocast, and each projection
+    keeps a bf16 copy of its input. So only the attention's and the MLP's insides are halved.
+    """
 
     def size(*names: str) -> int:
         return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
 
     width, layers = size("hidden_size", "n_embd", "d_model"), size("num_hidden_layers", "n_layer")
-    layer = 12 * width + 4 * (size("intermediate_size", "n_inner", "ffn_dim") or 4 * width)
-    return max(1, 4 * length * (layers * width + layer if checkpointing else layers * layer))
+    inner = size("intermediate_size", "n_inner", "ffn_dim") or 4 * width
+    heads = size("num_attention_heads", "n_head") or 1
+    keys = width * (size("num_key_value_heads") or heads) // heads
+    layer = 30 * width + (2 if bf16 else 4) * (2 * keys + 4 * inner)
+    return max(1, length * (4 * layers * width + layer if checkpointing else layers * layer))
 
 
 def host_memory() -> tuple[int, int]:
@@ -70,7 +79,9 @@ class Needs:
         activations = activation_bytes(self.config, self.spec.data.sequence_length, True)
         # Half as much again for the weights, of which autocast keeps bf16 copies.
         training = self._model * 3 // 2 + 4 * self.trained + self._optimizer
-        return (trains * training + validates * self._model) // gpus + activations
+        # Protocol 2's probe holds the starting weights and an update's beside the model's own.
+        judging = self._model + 8 * self.trained * (self.spec.protocol > 1)
+        return (trains * training + validates * judging) // gpus + activations
 
     def disk(self, trains: bool, validates: bool, updates: int, keep_rounds: int) -> int:
         """The peak use, when each file stands beside its successor and a checkpoint is written."""

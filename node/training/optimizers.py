@@ -25,7 +25,7 @@ class Muon(torch.optim.Optimizer):
         self, parameters: Iterable[torch.Tensor], weight_decay: float, dtype: torch.dtype
     ) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
-        self._dtype = dtype
+        self._dtype, self._stack_values = dtype, STACK_VALUES
         self.found_inf = torch.zeros(())
         """If this is 1, a step changes nothing. torch's fused optimizers have the same switch."""
 
@@ -37,7 +37,7 @@ class Muon(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     alike[tuple(sorted(parameter.shape))].append(parameter)
             for (short, long), parameters in alike.items():
-                count = max(1, STACK_VALUES // (short * long))
+                count = max(1, self._stack_values // (short * long))
                 for start in range(0, len(parameters), count):
                     self._step(parameters[start : start + count], rate, group["weight_decay"])
 
@@ -45,16 +45,28 @@ class Muon(torch.optim.Optimizer):
         """Matrices of one shape are orthogonalized as a stack, which takes far fewer calls."""
         live = self.found_inf.to(parameters[0].device) == 0
         kept = torch.where(live, self.MOMENTUM, 1.0)
-        shrunk = torch.where(live, 1 - rate * weight_decay, 1.0)
-        wide = []
         for parameter in parameters:
             if not (state := self.state[parameter]):
                 state["momentum"] = torch.zeros_like(parameter)
             gradient: Any = parameter.grad
             gradient.nan_to_num_(0, 0, 0)
-            momentum = state["momentum"].mul_(kept).add_(gradient)
-            ahead = whole(gradient.add_(momentum, alpha=self.MOMENTUM).to(self._dtype))
-            wide.append(ahead.T if ahead.shape[0] > ahead.shape[1] else ahead)
+            gradient.add_(state["momentum"].mul_(kept).add_(gradient), alpha=self.MOMENTUM)
+        try:
+            return self._move(parameters, rate, weight_decay, live)
+        except torch.OutOfMemoryError:
+            if len(parameters) == 1 or torch.distributed.is_initialized():  # Ranks go in step.
+                raise
+        self._stack_values = 0
+        for parameter in parameters:
+            self._move([parameter], rate, weight_decay, live)
+
+    def _move(
+        self, parameters: list[torch.Tensor], rate: float, weight_decay: float, live: torch.Tensor
+    ) -> None:
+        """Along each `grad`, which now looks ahead. It takes memory before it changes anything."""
+        shrunk = torch.where(live, 1 - rate * weight_decay, 1.0)
+        ahead = [whole(p.grad.to(self._dtype)) for p in parameters if p.grad is not None]
+        wide = [each.T if each.shape[0] > each.shape[1] else each for each in ahead]
         directions = orthogonalize(torch.stack(wide)).mul_(live)
         for parameter, direction in zip(parameters, directions, strict=True):
             direction = direction if direction.shape == parameter.shape else direction.T

@@ -16,12 +16,14 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from node.data.corpus import Batch
 from node.data.masks import count_targets, masked
+from node.protocol.errors import MusterError
 from node.protocol.spec import LoraSpec
 from node.reduce.layout import Vector
 from node.reduce.vectors import Ranged
+from node.runtime.faults import OutOfMemory
 from node.training.losses import Scorer
 from node.training.model import LanguageModel, layers_of, load_module
-from node.training.trainer import OutOfMemory, Trainer
+from node.training.trainer import Trainer
 
 _IDLE = timedelta(days=365)
 """How long the other ranks wait for an order. They must outlast any outage or pause."""
@@ -129,7 +131,11 @@ class ShardedTrainer(Trainer):
     def step(self, batch: Batch, rate: float) -> float:
         self._order(_Order.STEP, rate, *batch.shape)
         dist.broadcast(torch.from_numpy(batch), 0)
-        return super().step(batch, rate)
+        try:
+            return super().step(batch, rate)
+        except (torch.OutOfMemoryError, OutOfMemory):
+            # The other ranks are mid-step and cannot start again, so the whole miner must.
+            raise MusterError("out of memory: set a lower training.micro_batch") from None
 
     def _gradients(self, batch: Batch) -> torch.Tensor:
         """All ranks must make as many passes, so a short share is padded with masked rows."""
@@ -138,10 +144,8 @@ class ShardedTrainer(Trainer):
         share, padding = batch[rows % len(batch)], rows >= len(batch)
         share[padding] = masked(share[padding])
         self.model.module.train()
-        try:  # FSDP takes the mean of the ranks' gradients.
-            loss = self._accumulate(share, ranks / count_targets(batch))
-        except torch.OutOfMemoryError:  # The other ranks are mid-step, and cannot start again.
-            raise OutOfMemory("out of memory: set a lower training.micro_batch") from None
+        # FSDP takes the mean of the ranks' gradients.
+        loss = self._accumulate(share, ranks / count_targets(batch))
         dist.all_reduce(loss)
         return loss / ranks
 

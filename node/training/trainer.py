@@ -10,19 +10,18 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from node.data.corpus import Batch
 from node.data.masks import count_targets
-from node.protocol.errors import MusterError
 from node.protocol.spec import TrainingSpec
 from node.reduce.layout import Vector
 from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.training import shards
+from node.training.backing_off import backing_off
 from node.training.devices import free_memory
 from node.training.model import LanguageModel
 from node.training.needs import activation_bytes
 from node.training.optimizers import Muon, make_optimizers, take_step
 
-
-class OutOfMemory(MusterError):
-    """The device cannot hold a step, and no smaller micro-batch can be tried."""
+_LOGITS_BYTES = 1_000_000_000
+"""On a GPU: one chunk of logits with its gradients, and the libraries' workspaces."""
 
 
 def _read_later(value: torch.Tensor) -> Callable[[], float]:
@@ -81,15 +80,33 @@ class Trainer:
 
     def room(self, ranks: int = 1) -> int:
         """The bytes left for activations, once gradients and optimizer state have theirs."""
-        return free_memory(self.model.device, ranks) - 14 * self.model.layout.size // ranks
+        model = self.model
+        state = sum(
+            (4 if isinstance(optimizer, Muon) else 8) * parameter.numel()
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        )
+        copies = 2 * self._bf16 * sum(p.numel() for p in model.module.parameters())  # Autocast's.
+        taken: int = (4 * model.layout.size + state + copies) // ranks
+        logits = 0 if model.device.type == "cpu" else _LOGITS_BYTES
+        return free_memory(model.device, ranks) - taken - logits
 
     def fit(self, length: int, room: int) -> None:
-        """Lower the micro-batch by an estimate. Only a GPU lets a failed step be tried again."""
+        """Lower the micro-batch by an estimate.
+
+        Only a GPU lets a failed step be tried again, so a CPU gets the wider margin.
+        """
         config = self.model.module.config.get_text_config().to_dict()
-        if room < 2 * activation_bytes(config, length):
+        margin = 2 if self.model.device.type == "cpu" else 1.2
+
+        def fitting() -> int:
+            each = activation_bytes(config, length, self.checkpointing, self._bf16)
+            return int(room / (margin * each))
+
+        if fitting() < 1:
             self._checkpoint()
-        fitting = room // (2 * activation_bytes(config, length, self.checkpointing))
-        self.micro_batch = max(1, min(self.micro_batch, fitting))
+        self.micro_batch = max(1, min(self.micro_batch, fitting()))
 
     def weights(self) -> Vector:
         return self.model.weights(self._allocator)
@@ -102,7 +119,15 @@ class Trainer:
 
         The host waits for the device only once, when all of the step's kernels are queued.
         """
-        loss = self._gradients(batch)
+        try:
+            # Made here, where running out of memory cannot leave an optimizer's state half made.
+            self._all_buffers()
+            loss = self._gradients(batch)
+            return backing_off("the optimizer", lambda: self._descend(loss, rate))
+        finally:
+            self._forget_gradients()
+
+    def _descend(self, loss: torch.Tensor, rate: float) -> float:
         parameters = self.model.parameters.values()
         norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
         finite = shards.whole(norm).isfinite().to(loss.device)
@@ -110,7 +135,6 @@ class Trainer:
         clip_grads_with_norm_(parameters, self._spec.gradient_clip, norm)
         for optimizer in self._optimizers:
             take_step(optimizer, rate, finite)
-        self._forget_gradients()
         return read_loss()
 
     def _forget_gradients(self) -> None:
@@ -120,13 +144,12 @@ class Trainer:
     def _gradients(self, batch: Batch) -> torch.Tensor:
         if not self.model.module.training:
             self.model.module.train()
-        while True:
-            try:
-                return self._accumulate(batch, 1 / count_targets(batch))
-            except torch.OutOfMemoryError:
-                self._forget_gradients()
-                if not self._make_room():
-                    raise OutOfMemory("the device has too little memory for one sequence") from None
+
+        def attempt() -> torch.Tensor:
+            self._forget_gradients()
+            return self._accumulate(batch, 1 / count_targets(batch))
+
+        return backing_off("one sequence", attempt, self._make_room)
 
     def _make_room(self) -> bool:
         if self.micro_batch == 1:
@@ -162,8 +185,11 @@ class Trainer:
                         state[key] = scalar if key == "step" else torch.zeros_like(parameter)
                     yield state[key], slice(at, at := at + state[key].numel())
 
+    def _all_buffers(self) -> list[tuple[torch.Tensor, slice]]:
+        return backing_off("the optimizer", lambda: list(self._buffers()))
+
     def optimizer_state(self) -> dict[str, NDArray[Any]]:
-        buffers, leads = list(self._buffers()), self.model.leads
+        buffers, leads = self._all_buffers(), self.model.leads
         values = self._allocator.blank(buffers[-1][1].stop * leads)
         for tensor, where in buffers:
             shards.store(tensor, values if leads else None, where)
