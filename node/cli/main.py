@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from node.cli import (
     audit,
-    capacity,
+    bench,
     config,
     control,
     daemons,
@@ -22,6 +22,7 @@ from node.cli import (
     explain,
     genesis,
     models,
+    plan,
     rehearse,
     results,
 )
@@ -59,7 +60,8 @@ def parser() -> argparse.ArgumentParser:
         audit,
         models,
         results,
-        capacity,
+        bench,
+        plan,
         deny,
         devnet,
     ):

@@ -1,5 +1,6 @@
 """Measures this machine's training throughput, with the trainer that a miner uses."""
 
+import errno
 import gc
 import resource
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from node.runtime.faults import OutOfMemory
 from node.training.model import LanguageModel
 from node.training.needs import host_memory
 from node.training.trainer import Trainer
+
+_OUT_OF_MEMORY = ("allocate memory", "bad_alloc", "could not create", "can't start new thread")
 
 
 @contextmanager
@@ -39,6 +42,25 @@ def bounded_memory(gigabytes: float | None, device: torch.device) -> Iterator[No
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
+@contextmanager
+def surviving_out_of_memory(model: LanguageModel) -> Iterator[None]:
+    """Running out of memory ends the block, and nothing else. Its memory is freed either way."""
+    try:
+        yield
+    except (OutOfMemory, MemoryError, torch.OutOfMemoryError):
+        pass
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            raise
+    finally:
+        model.module.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 class _OnePass(Trainer):
     """A trainer that never lowers its micro-batch, which would measure another batch size."""
 
@@ -56,7 +78,7 @@ def time_steps(
 ) -> float | None:
     """The seconds for `steps` steps on random tokens, after a warm-up. None if memory runs out."""
     vocabulary = model.module.get_input_embeddings().num_embeddings
-    try:
+    with surviving_out_of_memory(model):
         trainer = _OnePass(model, spec, None, bf16, checkpointing)
         batch = np.random.default_rng(0).integers(vocabulary, size=(spec.batch_size, length + 1))
         trainer.step(batch, 0.0)
@@ -66,16 +88,7 @@ def time_steps(
         if model.device.type == "cuda":
             torch.cuda.synchronize(model.device)
         return perf_counter() - began
-    except (OutOfMemory, MemoryError, torch.OutOfMemoryError):
-        return None
-    except RuntimeError as error:
-        if any(sign in str(error) for sign in ("allocate memory", "bad_alloc", "could not create")):
-            return None
-        raise
-    finally:
-        model.module.zero_grad()
-        gc.collect()
-        torch.cuda.empty_cache()
+    return None
 
 
 def device_name(device: torch.device) -> str:

@@ -6,8 +6,9 @@ time to communicate, partly at once. A Gaussian process follows what that form m
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,6 +115,12 @@ class _Fit:
 
 def _kind(row: Row) -> tuple[str, ...]:
     return tuple(getattr(row, name).lower() for name in _NAMES)
+
+
+def name_with_size(config: Mapping[str, Any], parameters: int) -> str:
+    """A name such as llama-1.1b, by which speeds are scaled from one model to another."""
+    size = f"{parameters / 1e9:.3g}b" if parameters >= 1e9 else f"{parameters / 1e6:.3g}m"
+    return f"{config['model_type']}-{size}"
 
 
 def size_in(name: str) -> float | None:

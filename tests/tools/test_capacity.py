@@ -1,4 +1,4 @@
-"""`muster bench` and `muster plan`."""
+"""`muster bench`, and what `muster plan` makes of tables of throughput."""
 
 import json
 from itertools import product
@@ -6,12 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
+import torch
 
 from node.config.files import load_recipe
+from node.devnet import reference
 from node.protocol.errors import ConfigError
+from node.tools.bench_judging import affordable_samples
 from node.tools.speed import SpeedModel
 from node.tools.throughput import Row, read_table, write_table
 from tests.support import in_process, muster
+from tests.tools.test_plan import HOTKEY, write_spec
 
 RUNS = Path(__file__).parents[2] / "configs/runs"
 HEADER = ",method,model_name,gpu_model,number_gpus,tokens_per_sample,batch_size,version"
@@ -60,15 +65,17 @@ def test_plan_predicts_each_row_in_order_and_says_when_it_extrapolates(tmp_path,
     assert speeds[0] == pytest.approx(10 * speeds[2]) and "number_gpus 16" in found[1]["notes"][0]
 
 
-def test_plan_says_which_hardware_keeps_up_and_on_what_link(tmp_path, capsys):
+def test_plan_says_which_hardware_keeps_up(tmp_path, capsys):
     write_table(table := tmp_path / "t.csv", [row for row in made_up() if row.number_gpus < 3])
-    arguments = "plan", "--table", table, "--spec", RUNS / "llama-1b.toml", "--block-time", 6
-    found = json.loads(in_process(capsys, *arguments, "--json")[1])
+    spec = write_spec(tmp_path, training={"min_batch_size": 1024})
+    found = json.loads(in_process(capsys, "plan", "--table", table, "--spec", spec, "--json")[1])
     assert (found["parameters"], found["update_bytes"]) == (1_100_048_384, 292_200_352)
     assert [each["keeps_up"] for each in found["hardware"]] == [True, True, False, True]
-    # The all-reduce moves two updates' worth in a quarter of the 230 training blocks.
-    assert found["miner_upload_mbit"] == pytest.approx(2 * 292.2 * 8 / (230 * 6 / 4), 1e-3)
-    assert "1 x B: " in (text := in_process(capsys, *arguments)[1]) and "steps a round" in text
+    speeds = [each["dataset_tokens_per_second"] for each in found["hardware"]]
+    assert found["tokens_per_second"] == speeds
+    assert speeds[2] < found["needed_tokens_per_second"] < speeds[3]
+    text = in_process(capsys, "plan", "--table", table, "--spec", spec)[1]
+    assert "1 x B: " in text and "steps a round" in text
 
 
 @pytest.mark.parametrize("file", sorted(RUNS.glob("*.toml")), ids=lambda file: file.stem)
@@ -133,3 +140,30 @@ def test_bench_records_running_out_of_memory_and_goes_on(tmp_path):
         (r.method, r.batch_size, bool(r.train_runtime)) for r in read_table(tmp_path / "t.csv")
     ]
     assert found == [("lora", 1, True), ("lora", 4000, False), ("lora", 2, True)]
+    assert "s an update" in done.stdout
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_bench_times_the_judge_on_the_threads_that_it_is_given(tmp_path, capsys, protocol):
+    short = {"sequence_length": 16, "held_out": 8}
+    fields = {"protocol": protocol, "scoring": {"samples": 8}, "data": short}
+    recipe = reference.recipe(tmp_path, [HOTKEY], 1, 0, **fields)
+    spec = tmp_path / "run.toml"
+    spec.write_text(tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)))
+    arguments = "--spec", spec, "--batch-sizes", 1, "--steps", 1, "--out", tmp_path / "t.csv"
+    before = torch.get_num_threads()
+    try:
+        printed = in_process(
+            capsys, "bench", *arguments, "--device", "cpu", "--threads", 3, "--json"
+        )
+    finally:
+        torch.set_num_threads(before)
+    (row,) = json.loads(printed[1])
+    assert row["gpu_model"] == "CPU-3-threads" and row["judge_seconds"] > 0
+    assert len(read_table(tmp_path / "t.csv")) == 1
+
+
+def test_a_slow_device_times_the_judge_with_fewer_samples():
+    recipe = load_recipe(RUNS / "llama-1b.toml")
+    counts = [affordable_samples(recipe, speed, 60) for speed in (50, 2000, 24_000)]
+    assert 8 == counts[0] < counts[1] < counts[2] == recipe.scoring.samples

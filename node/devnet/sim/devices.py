@@ -2,6 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from node.data.corpus import Batch
 from node.devnet.sim.time import VirtualLoop
@@ -17,12 +20,27 @@ def _spend(seconds: float) -> None:
     loop.spent += seconds
 
 
+class Pauses(NamedTuple):
+    """The seconds for which a miner's device stands still, once a round each."""
+
+    submitting: float = 0.0
+    loading: float = 0.0
+
+
 class TimedTrainer(Bigram):
     """The toy model on a device whose seconds for each sequence may change at any time."""
 
-    def __init__(self, seconds: Callable[[], float]) -> None:
+    def __init__(self, seconds: Callable[[], float], pauses: Pauses) -> None:
         super().__init__()
-        self._seconds = seconds
+        self._seconds, self._pauses = seconds, pauses
+
+    def set_weights(self, weights: Ranged) -> None:
+        _spend(self._pauses.loading)
+        super().set_weights(weights)
+
+    def optimizer_state(self) -> dict[str, NDArray[Any]]:
+        _spend(self._pauses.submitting)
+        return super().optimizer_state()
 
     def step(self, batch: Batch, rate: float) -> float:
         _spend(self._seconds() * len(batch))

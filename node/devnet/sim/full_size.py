@@ -21,7 +21,7 @@ MINER_BITS, VALIDATOR_BITS = 100e6, 1e9
 BLOCK_SECONDS = 12.0
 PROBE_SECONDS = 6.0
 """An estimate for one A100, which nobody has measured."""
-_ROWS_PER_PROBE = 48
+ROWS_PER_PROBE = 48
 """The toy's: 16 assigned sequences, and 32 decoys for the test of harm."""
 
 
@@ -56,7 +56,7 @@ def play_round(folder: Path, validators: int, miners: Sequence[str], schedule: A
     for actor in actors:
         bits = VALIDATOR_BITS if actor.validates else MINER_BITS
         actor.link.bandwidth = bits / 8 * update / UPDATE_BYTES
-        actor.sequence_seconds = PROBE_SECONDS / _ROWS_PER_PROBE
+        actor.sequence_seconds = PROBE_SECONDS / ROWS_PER_PROBE
         actor.config = {"p2p": {"timeout": 30}}
     judges, honest = actors[:validators], [actor for actor in actors if actor.kind == MINER]
 

@@ -17,7 +17,7 @@ from node.devnet.adversaries import ADVERSARIES
 from node.devnet.reference import amended
 from node.devnet.sim import toy
 from node.devnet.sim.adapters import Repos, SharedChain, SimChain, SimHub
-from node.devnet.sim.devices import TimedMeter, TimedTrainer
+from node.devnet.sim.devices import Pauses, TimedMeter, TimedTrainer
 from node.devnet.sim.liars import LIARS, SCHEMERS
 from node.devnet.sim.network import TIMEOUT, Link, SimTransport
 from node.devnet.sim.promises import Promises
@@ -54,6 +54,7 @@ class Actor:
     link: Link = field(default_factory=Link)
     training_seconds: float = 0.0
     """What training on one sequence takes on its device."""
+    pauses: Pauses = field(default_factory=Pauses)
     sequence_seconds: float = 0.0
     """What one sequence's pass through the model takes this node when it judges."""
     corpora: int = toy.CORPORA
@@ -194,7 +195,8 @@ class World:
         chain, hub = SimChain(self.chain, link, actor.key.hotkey), SimHub(self.repos, link)
         meter = TimedMeter(actor.sequence_seconds)
         judge = LIARS.get(actor.kind, Judge)(run, toy.corpus(), meter, verify)
-        trainer = TimedTrainer(lambda: actor.training_seconds) if config.training.enabled else None
+        device = TimedTrainer(lambda: actor.training_seconds, actor.pauses)
+        trainer = device if config.training.enabled else None
         equipment = Equipment(
             self.genesis,
             toy.corpus(),

@@ -1,0 +1,138 @@
+"""`muster plan`, which tells how a run would go with some swarm, or how fast some GPUs train."""
+
+from dataclasses import asdict
+from typing import Any
+
+from node.cli.common import Commands, Options, add, add_json, at_least, path, print_json, progress
+from node.protocol.errors import ConfigError
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add(commands, "plan", plan, "say how a run would go: goodput, time, cost and links")
+    option, question = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
+    count, rate, money = at_least(1, int), at_least(0.001, float), at_least(0.0, float)
+    question.add_argument("--spec", type=path, metavar="FILE", help="the run spec")
+    question.add_argument("--predict", type=path, metavar="CSV", help="or rows to predict")
+    option("--miners", type=count, metavar="N", help="(default: scoring.max_updates)")
+    option("--validators", type=count, metavar="V", help="(default: those in validators.first)")
+    option(
+        "--tokens-per-second",
+        type=rate,
+        nargs="+",
+        metavar="T",
+        help="a miner's speed; with several, equally many miners have each",
+    )
+    option("--table", type=path, metavar="CSV", help="or measured throughput, as bench writes it")
+    option(
+        "--judge-seconds",
+        type=rate,
+        metavar="S",
+        help="a validator's time for one update, as bench gives it (default: an A100's, estimated)",
+    )
+    option("--miner-mbit", type=rate, default=100, metavar="MBIT", help="each way (default: 100)")
+    option("--validator-mbit", type=rate, default=1000, metavar="MBIT", help="(default: 1000)")
+    option("--price-per-hour", "--price", type=money, metavar="P", help="of a miner, for the cost")
+    option("--validator-price", type=money, metavar="P", help="(default: a miner's)")
+    option("--block-time", type=at_least(0.01, float), default=12, help="seconds (default: 12)")
+    add_json(parser)
+
+
+def plan(options: Options) -> None:
+    if options.predict:
+        return _predict(options)
+    if not (options.tokens_per_second or options.table):
+        raise ConfigError("give the miners' speed, with --tokens-per-second or --table")
+    if options.validator_price is not None and options.price_per_hour is None:
+        raise ConfigError("--validator-price needs --price-per-hour")
+    from node.config.files import load_recipe
+    from node.tools.throughput import read_table
+
+    recipe = load_recipe(options.spec)
+    table = read_table(options.table, say=progress) if options.table else []
+    if options.table and not any(row.dataset_tokens_per_second for row in table):
+        raise ConfigError(f"{options.table} has no row with a dataset_tokens_per_second")
+
+    from node.tools.planning.scenario import Swarm
+    from node.tools.planning.whole_run import plan_run
+
+    swarm = Swarm(
+        miners=options.miners or recipe.scoring.max_updates,
+        validators=options.validators or len(recipe.validators.first),
+        speeds=tuple(options.tokens_per_second or ()),
+        block_seconds=options.block_time,
+        miner_mbit=options.miner_mbit,
+        validator_mbit=options.validator_mbit,
+        judge_seconds=options.judge_seconds,
+    )
+    price, other = options.price_per_hour, options.validator_price
+    prices = None if price is None else (price, price if other is None else other)
+    (print_json if options.json else _report)(plan_run(recipe, swarm, table, prices))
+
+
+def _predict(options: Options) -> None:
+    from node.tools.speed import SpeedModel
+    from node.tools.throughput import read_table
+
+    if not options.table:
+        raise ConfigError("--predict needs --table, the measurements to predict from")
+    model = SpeedModel(read_table(options.table, say=progress))
+    if not (rows := read_table(options.predict, measured=False, say=progress)):
+        raise ConfigError(f"{options.predict} has no rows")
+    found = [model.predict(row) for row in rows]
+    if options.json:
+        return print_json([asdict(each) for each in found])
+    for row, each in zip(rows, found, strict=True):
+        shape = f"batch {row.batch_size:g} of {row.tokens_per_sample:g} tokens"
+        asked = f"{row.method} {row.model_name}, {row.number_gpus:g} x {row.gpu_model}, {shape}"
+        print(f"{asked}: {each.dataset_tokens_per_second:,.0f} tokens/s{_doubts(each.notes)}")
+
+
+def _doubts(notes: tuple[str, ...]) -> str:
+    return f"\n    extrapolated: {'; '.join(notes)}" if notes else ""
+
+
+def _report(found: Any) -> None:
+    import tomli_w
+
+    from node.tools.planning.problems import amount, figure
+
+    def link(node: str) -> str:
+        up, down = (figure(found[f"{node}_{way}_mbit"]) for way in ("upload", "download"))
+        return f"{up} Mbit/s up, {down} down, and {found[f'{node}_disk_gb']:g} GB of disk"
+
+    speeds, hours, better = found["tokens_per_second"], found["run_hours"], found["suggested"]
+    speed = " to ".join(map(figure, sorted({min(speeds), max(speeds)})))
+    length = f"{figure(hours / 24)} days" if hours >= 48 else f"{figure(hours)} hours"
+    source = "as measured" if found["judging_measured"] else "estimated for an A100"
+    rows = {
+        "Run": "{run}, with {parameters:,} parameters".format_map(found),
+        "Swarm": f"{found['miners']} miners at {speed} tokens/s; {found['validators']} validating",
+        "Goodput": "{goodput:.2f}, with {averaged_updates} updates averaged".format_map(found),
+        "Round": f"{figure(found['round_seconds'])} s, of which {found['settling_share']:.0%} is "
+        f"settling; all {found['inner_steps']} steps take "
+        f"{figure(found['needed_tokens_per_second'])} tokens/s",
+        "Length": f"{found['rounds']:,} rounds in {length}, for {found['run_tokens']:,} tokens",
+        "Cost": "give --price-per-hour" if found["cost"] is None else f"{found['cost']:,.2f}",
+        "Judging": f"{figure(found['judge_seconds_per_update'])} s an update, {source}; "
+        f"{figure(found['judging_seconds'])} s a round",
+        "Update": amount(found["update_bytes"]),
+        "Miner": link("miner"),
+        "Validator": link("validator"),
+        "Hub": f"{amount(found['hub_storage_gb'] * 1e9)} for each validator that publishes",
+    }
+    print(*(f"{name:11}{text}" for name, text in rows.items()), "", sep="\n")
+    for each in found["hardware"]:
+        pace = "keeps up" if each["keeps_up"] else f"takes {each['steps_per_round']} steps a round"
+        doubts = _doubts(each["notes"])
+        print(
+            f"{each['number_gpus']} x {each['gpu_model']}: "
+            f"{each['dataset_tokens_per_second']:,.0f} tokens/s, {pace}, goodput "
+            f"{each['goodput']:.2f}; about {each['gpu_memory_gb']:g} GB each{doubts}"
+        )
+    print(*([f"Problem: {each}" for each in found["problems"]] or ["No problems found."]), sep="\n")
+    print(
+        f"\nSuggested, for a goodput of {better['goodput']:.2f} in rounds of "
+        f"{figure(better['round_seconds'])} s:\n\n{tomli_w.dumps(better['spec']).strip()}"
+    )
+    for problem in better["problems"]:
+        print(f"\nA problem even so: {problem}")
