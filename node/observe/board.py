@@ -10,6 +10,7 @@ from typing import Any
 
 from node.observe import events
 from node.observe.events import Event, Phase
+from node.protocol.outlook import Outlook
 from node.protocol.reasons import MEANINGS, Status
 from node.protocol.record import Record
 from node.protocol.rewards import weights
@@ -44,6 +45,7 @@ class Board:
         self._losses: deque[tuple[int, float]] = deque(maxlen=LOSS_POINTS)
         self._rounds: deque[dict[str, Any]] = deque(maxlen=SHOWN_ROUNDS)
         self._bytes: deque[dict[str, int]] = deque(maxlen=SHOWN_ROUNDS)
+        self._openings: deque[tuple[float, int]] = deque(maxlen=SHOWN_ROUNDS)
 
     def __call__(self, event: Event) -> None:
         self.counts[type(event)] += 1
@@ -54,6 +56,8 @@ class Board:
                 self.round, self.phase = event.round, event.phase
             case events.Synced():
                 self.in_sync = event.in_sync
+            case events.Opened():
+                self._note_opening(event.block)
             case events.Recorded():
                 self._note(event.record)
             case events.Applied():
@@ -80,6 +84,35 @@ class Board:
         self._losses.append((record.round, record.loss / MICRO))
         reasons = {e.finding.uid: (e.finding.hotkey, e.verdict.reason) for e in record.entries}
         self._rounds.append({"round": record.round, "reasons": reasons})
+
+    def _note_opening(self, block: int) -> None:
+        if not self._openings or block > self._openings[-1][1]:
+            self._openings.append((time.monotonic(), block))
+
+    def _seconds_left(self, outlook: Outlook) -> int | None:
+        """At the recent pace of blocks. The oldest opening is left out: a node starts mid-round."""
+        if not outlook.rounds_left:
+            return 0
+        if outlook.resting or len(self._openings) < 3:
+            return None
+        (began, first), (ended, last) = self._openings[1], self._openings[-1]
+        seconds = outlook.blocks_left * (ended - began) / (last - first)
+        return max(0, round(seconds - (time.monotonic() - ended)))
+
+    def _outlook(self) -> dict[str, Any]:
+        """The run's totals, and what lies ahead of it."""
+        record, ahead = self.record, self.last(events.Opened, "outlook")
+        losses = record.source_losses if record else {}
+        return {
+            "rounds": ahead.rounds if ahead else self.last(events.Started, "rounds"),
+            "tokens": record.tokens if record else None,
+            "source_losses": {name: loss / MICRO for name, loss in losses.items()},
+            "learning_rate": ahead and ahead.learning_rate,
+            "rounds_left": ahead and ahead.rounds_left,
+            "seconds_left": ahead and self._seconds_left(ahead),
+            "run_paused": bool(ahead and ahead.resting and ahead.rounds_left),
+            "amendments": [asdict(change) for change in ahead.amendments] if ahead else [],
+        }
 
     def last(self, kind: type[Event], field: str) -> Any:
         """A field of the newest event of this kind, or None."""
@@ -114,7 +147,7 @@ class Board:
             "hardware": self.last(events.Equipped, "hardware"),
             "precision": self.last(events.Equipped, "precision"),
             "round": self.round,
-            "rounds": self.last(events.Started, "rounds"),
+            **self._outlook(),
             "decided_round": self.record.round if self.record else 0,
             "progress": self.record.progress if self.record else 0,
             "phase": self.phase,

@@ -1,6 +1,7 @@
 """Where a run stands and what lies ahead of it, for the status page and the model card."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,18 +63,41 @@ def changes_of(run: Run) -> tuple[Change, ...]:
 
 def describe(old: RunSpec, new: RunSpec) -> list[str]:
     """One line for each difference. Of a list of hotkeys, it gives those added and removed."""
-    return [_line(key, before, after) for key, (before, after) in differences(old, new).items()]
+    changed = differences(old, new)
+    if any(key.startswith("data.") for key in changed):
+        changed.pop(DATA_PIN, None)  # The other lines say what has changed it.
+    return [line for key, values in changed.items() for line in _lines(key, *values)]
 
 
-def _line(key: str, before: Any, after: Any) -> str:
-    if key == DATA_PIN:
-        return f"the data's digest: {before[:12]} -> {after[:12]}"
-    if isinstance(before, list) and isinstance(after, list):
+def _lines(key: str, before: Any, after: Any) -> Iterator[str]:
+    if key == "data.sources":
+        yield from _mix_lines(*({each["name"]: each for each in mix} for mix in (before, after)))
+    elif key == DATA_PIN or key.endswith(".digest"):
+        yield f"{key}: {str(before)[:12]} -> {str(after)[:12]} (other tokens)"
+    elif isinstance(before, list) and isinstance(after, list):
         moves = [f"+ {_shown(item)}" for item in after if item not in before]
         moves += [f"- {_shown(item)}" for item in before if item not in after]
-        return f"{key}: {', '.join(moves) or 'in another order'}"
-    return f"{key}: {_shown(before)} -> {_shown(after)}"
+        yield f"{key}: {', '.join(moves) or 'in another order'}"
+    else:
+        yield f"{key}: {_shown(before)} -> {_shown(after)}"
+
+
+def _mix_lines(before: dict[str, Settings], after: dict[str, Settings]) -> Iterator[str]:
+    if before == after:
+        yield "data.sources: in another order"
+    for name in before | after:
+        if name not in after:
+            yield f"data.sources: - {name}"
+        elif name not in before:
+            place = _shown(after[name]["repo"] or after[name]["path"])
+            yield f"data.sources: + {name}, from {place}, with weight {after[name]['weight']:g}"
+        else:
+            for key in before[name] | after[name]:
+                if (old := before[name].get(key)) != (new := after[name].get(key)):
+                    yield from _lines(f"data.sources.{name}.{key}", old, new)
 
 
 def _shown(value: Any) -> str:
+    if value is None:
+        return "its default"
     return printable(json.dumps(value, ensure_ascii=False), MAX_VALUE_CHARACTERS)

@@ -9,15 +9,15 @@ import numpy as np
 from pydantic import Field
 
 from node.protocol.errors import Malformed
-from node.protocol.messages import Claim, steps_in
+from node.protocol.messages import Claim
 from node.protocol.record import Head
-from node.protocol.run import Run, tag
+from node.protocol.run import Run
 from node.protocol.spec import Recipe
-from node.protocol.units import MICRO
 from node.protocol.wire import Digest, Document, Signer, canonical, digest_of, seal
 from node.reduce.layout import Layout
 from node.reduce.state import State, digest_tensors, flatten
 from node.reduce.vectors import DEFAULT_ALLOCATOR, TENSOR, Allocator
+from node.store.card import model_card
 from node.store.files import digest_file, read_tensors, write_bytes, write_vector
 from node.store.weights import read_weights, write_weights
 
@@ -60,30 +60,10 @@ def base_of(genesis: Path, spec: Recipe) -> Path:
 
 def describe(folder: Path, head: Head, claim: Claim | None = None) -> None:
     """Add the run spec, the record and the model card."""
-    spec = head.run.spec
     write_bytes(folder / RUN, head.run.raw)
     if head.record:
         write_bytes(folder / RECORD, head.record.raw)
-    steps, name = steps_in(claim or ()), spec.name.replace("_", r"\_")
-    what = (
-        f"One miner's weights, {steps} steps past the agreed state" if claim else "The agreed state"
-    )
-    card = f"""---
-library_name: {"peft" if spec.lora else "transformers"}
-pipeline_tag: text-generation
-tags: [muster, bittensor]
----
-
-# {name}
-
-{what} after round {head.progress} of {spec.rounds}, trained with muster on subnet {spec.netuid}.
-
-- Run: `{head.run.id}`
-- Tag: `{tag(head.run.id, head.round, steps)}`
-- Parameters: {spec.genesis.parameters:,}
-- Held-out loss of the agreed state: {head.loss / MICRO:.4f}
-"""
-    write_bytes(folder / CARD, card.encode())
+    write_bytes(folder / CARD, model_card(head, claim).encode())
 
 
 def write_checkpoint(

@@ -10,6 +10,7 @@ from node.store.folder import Folder
 
 TIMEOUT = 3
 RECENT_SECONDS = 3600
+SHOWN_AMENDMENTS = 5
 
 
 def ask_daemon(folder: Folder) -> dict[str, Any]:
@@ -40,6 +41,7 @@ def describe(status: dict[str, Any]) -> list[str]:
         "in sync" if status["in_sync"] else "NOT in sync": True,
         "STALLED": not status["healthy"],
         "paused": status["paused"],
+        "the owner has paused the run": status.get("run_paused"),
         "its port is closed": status["reachable"] is False,
     }
     # Rounds in which a run waited have a number, but do not count towards its length.
@@ -61,6 +63,9 @@ def describe(status: dict[str, Any]) -> list[str]:
         rows.insert(2, ("Device", "{device} ({hardware}), {precision}".format_map(status)))
     if void := status.get("last_void"):  # A daemon of release 1 does not report it.
         rows.append(("Void", f"round {void['round']}, as {void['meaning']}. {void['remedy']}"))
+    for each in status.get("amendments", ())[-SHOWN_AMENDMENTS:]:
+        told = f"number {each['number']}, from round {each['holds_from']}"
+        rows.append(("Amended", f"{told}: {'; '.join(each['lines'])}"))
     for task, trouble in status["troubles"].items():
         if (age := time.time() - trouble["time"]) < RECENT_SECONDS:
             rows.append(("Trouble", f"{age:.0f} s ago, {task}: {trouble['error']}"))

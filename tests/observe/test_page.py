@@ -12,6 +12,7 @@ from selenium.webdriver.support.wait import WebDriverWait
 from node.observe import events, http
 from node.observe.board import Board
 from node.protocol.messages import Presence
+from node.protocol.outlook import Change, Outlook
 from node.protocol.reasons import Reason
 from node.protocol.record import Head
 from tests.support import arrival, decide, key, make_run, probed, require_program
@@ -33,6 +34,10 @@ def crowded_board():
         head = decide(head, list(map(finding, range(256))), loss=10**6 + 10**7 // number)
         board(events.Recorded(head.record.body))
         board(events.Applied(number, "", "applied", 1, "", 10**6 * number, 2 * 10**6 * number))
+    sources = {"round": 19, "source_losses": {"books": 2_500_000}, "tokens": 1_234_567}
+    board(events.Recorded(head.record.body.model_copy(update=sources)))
+    amended = Change(1, 30, ("rounds: 100 -> 200", f"data.column: {HOSTILE}"))
+    board(events.Opened(1900, Outlook(200, 181, 18_100, 3e-4, False, (amended,))))
     board(events.Trouble("delivering", f"UID 3 says: {HOSTILE}"))
     return board
 
@@ -61,6 +66,9 @@ async def test_256_uids_are_legible_and_a_peers_text_stays_text(browser):
     def find(selector):
         return browser.find_elements("css selector", selector)
 
+    def text(selector):
+        return find(selector)[0].text
+
     def look(address):
         browser.get(address)
         WebDriverWait(browser, 60).until(lambda _: find("#troubles td"))
@@ -74,6 +82,10 @@ async def test_256_uids_are_legible_and_a_peers_text_stays_text(browser):
         assert browser.execute_script(clipped) == []
 
         assert HOSTILE in find("#troubles")[0].text and browser.title == f"muster: {HOSTILE}"
+        assert f"from round 30 rounds: 100 -> 200\ndata.column: {HOSTILE}" in text("#amendments")
+        assert "books 2.5000" in text("#sources")
+        for figure in ("Tokens so far\n1.23M", "Learning rate\n3.00e-4", "Time left\n181 rounds"):
+            assert figure in text("#figures")
         assert not find("img, body script") and browser.get_log("browser") == []
         loaded = browser.execute_script("return performance.getEntriesByType('resource')")
         assert all(entry["name"].startswith(address) for entry in loaded)
@@ -81,8 +93,21 @@ async def test_256_uids_are_legible_and_a_peers_text_stays_text(browser):
         find("#filter")[0].send_keys("undelivered")
         assert len(find(".uid")) == board.statuses()["FAIL"]
         webdriver.ActionChains(browser).move_to_element(find(".uid i:last-child")[0]).perform()
-        assert "round 18: FAIL (undelivered). A manifest was committed" in find("#detail")[0].text
+        assert "round 19: FAIL (undelivered). A manifest was committed" in find("#detail")[0].text
 
     async with http.serving(board, IPv4Address("127.0.0.1"), 0) as address:
         await asyncio.to_thread(look, address)
     WebDriverWait(browser, 60).until(lambda _: "does not answer" in find("#badges")[0].text)
+
+
+def test_the_time_left_goes_by_the_recent_pace_of_blocks(monkeypatch):
+    board = Board("miner", key(7).hotkey, lambda: True, lambda: False)
+
+    def opened(second, block, resting=False):
+        monkeypatch.setattr("node.observe.board.time.monotonic", lambda: second)
+        board(events.Opened(block, Outlook(9, 5, 500, 1e-3, resting, ())))
+        return board.status()["seconds_left"]
+
+    assert [opened(0, 0), opened(7, 100), opened(207, 200)] == [None, None, 1000]
+    assert opened(257, 200) == 950
+    assert opened(407, 300, resting=True) is None and board.status()["run_paused"]

@@ -27,6 +27,7 @@ function bytes(count) {
 
 function duration(seconds) {
   if (seconds < 100) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  if (seconds > 3 * 86400) return `${(seconds / 86400).toFixed(1)} days`;
   return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
@@ -44,6 +45,7 @@ function drawStatus() {
     [status.healthy ? "healthy" : "stalled", status.healthy],
     [status.in_sync ? "in sync" : "not in sync", status.in_sync],
     status.paused && ["paused", false],
+    status.run_paused && ["run paused by its owner", false],
     status.reachable === false && ["port closed", false],
   );
   const figures = {
@@ -51,6 +53,11 @@ function drawStatus() {
       `${status.round} of ${last + status.decided_round - status.progress}`),
     Phase: status.phase,
     "Held-out loss": shown(status.loss, (loss) => loss.toFixed(4)),
+    "Tokens so far": shown(status.tokens, (count) =>
+      count.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 })),
+    "Learning rate": shown(status.learning_rate, (rate) => rate.toExponential(2)),
+    "Time left": status.seconds_left ? duration(status.seconds_left)
+      : shown(status.rounds_left, (left) => `${left} round${left === 1 ? "" : "s"}`),
     "Tokens/s": shown(status.tokens_per_second, (speed) => Math.round(speed).toLocaleString()),
     "Chain weight": shown(verdict?.weight, percent),
     "UIDs alive": `${status.peers.alive} of ${status.peers.registered}`,
@@ -74,13 +81,21 @@ function drawPhases() {
   }));
 }
 
-function drawTroubles() {
+// A section that holds one table, and is hidden while that is empty.
+function drawTable(section, rows) {
+  $(section).hidden = !rows.length;
+  $(`${section} tbody`).replaceChildren(...rows.map((cells) =>
+    html("tr", {}, ...cells.map((text) => html("td", {}, text)))));
+}
+
+function drawTables() {
   const troubles = Object.entries(status.troubles).sort((a, b) => b[1].time - a[1].time);
-  $("#troubles").hidden = !troubles.length;
-  $("#troubles tbody").replaceChildren(...troubles.map(([task, { error, time }]) => {
-    const cells = [new Date(1000 * time).toLocaleString(), task, error];
-    return html("tr", {}, ...cells.map((text) => html("td", {}, text)));
-  }));
+  drawTable("#troubles", troubles.map(([task, { error, time }]) =>
+    [new Date(1000 * time).toLocaleString(), task, error]));
+  drawTable("#sources", Object.entries(status.source_losses).map(([name, loss]) =>
+    [name, loss.toFixed(4)]));
+  drawTable("#amendments", status.amendments.map(({ number, holds_from: first, lines }) =>
+    [number, `${first > status.round ? "from" : "since"} round ${first}`, lines.join("\n")]).reverse());
 }
 
 // Axes, and the functions from data to the picture.
@@ -172,7 +187,7 @@ async function refresh() {
       for (const draw of [drawLoss, drawTraffic, drawUids]) draw();
       drawn = version;
     }
-    for (const draw of [drawStatus, drawPhases, drawTroubles]) draw();
+    for (const draw of [drawStatus, drawPhases, drawTables]) draw();
     document.body.classList.remove("stale");
   } catch {
     document.body.classList.add("stale");
