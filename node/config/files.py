@@ -99,6 +99,10 @@ def validate(model: type[M], values: dict[str, Any], source: str) -> M:
     if first["type"] == "extra_forbidden":
         close = closest(key.lower(), keys_of(model))
         problem = f"unknown key {key}" + (f"; did you mean {close}?" if close else "")
+        if len(place) > 1 and place[-1] in model.model_fields:  # As when it is added at the end.
+            problem = (
+                f"unknown key {key}; did you mean {place[-1]}? It goes above the first [table]"
+            )
     elif key == "run.id" and first["type"] != "missing":
         problem = "run.id must be the 64 digits that `muster genesis` printed"
     elif first["type"] == "missing":
