@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from node.cli.common import (
     Commands,
@@ -18,6 +18,9 @@ from node.cli.common import (
     run_async,
 )
 from node.protocol.errors import ConfigError, MusterError
+
+if TYPE_CHECKING:
+    from node.config.schema import NodeConfig
 
 
 def add_commands(commands: Commands) -> None:
@@ -70,29 +73,34 @@ def doctor(options: Options) -> None:
     config = config_of(options)
 
     from node.store.folder import Folder
-    from node.tools.doctor.checks import Doctor
 
     last = Folder(config.folder).role
     guess = last.read_text() if last.exists() else options.config.name
     role = options.role or ("validator" if "validator" in guess else "miner")
+    rows = examine(config, role, options.announce, aloud=not options.json)
+    failed = [row["check"] for row in rows if row["result"] == "fail"]
+    if options.json:
+        print_json({"role": role, "ok": not failed, "checks": rows})
+    if failed:
+        raise MusterError(f"failed: {', '.join(failed)}")
 
-    async def examine(scratch: Path) -> list[dict[str, Any]]:
+
+def examine(config: "NodeConfig", role: str, announce: bool, aloud: bool) -> list[dict[str, Any]]:
+    """Make the doctor's checks. With `aloud`, each result is printed as it comes."""
+    from node.tools.doctor.checks import Doctor
+
+    async def check_all(scratch: Path) -> list[dict[str, Any]]:
         rows = []
-        async for name, found in Doctor(
-            config, role == "validator", options.announce, scratch
-        ).examine():
+        async for name, found in Doctor(config, role == "validator", announce, scratch).examine():
             rows.append({"check": name, **asdict(found)})
-            if not options.json:
+            if aloud:
                 remedy = f"\n{'':<22}{found.remedy}" if found.remedy else ""
                 print(f"{found.result:<9}{name:<13}{found.detail}{remedy}", flush=True)
         return rows
 
     with TemporaryDirectory() as scratch:
-        rows = run_async(examine(Path(scratch)))
-    counts = Counter(row["result"] for row in rows)
-    if options.json:
-        print_json({"role": role, "ok": not counts["fail"], "checks": rows})
-    else:
+        rows = run_async(check_all(Path(scratch)))
+    if aloud:
+        counts = Counter(row["result"] for row in rows)
         print(f"\nAs a {role}: " + ", ".join(f"{n} {result}" for result, n in counts.items()) + ".")
-    if failed := [row["check"] for row in rows if row["result"] == "fail"]:
-        raise MusterError(f"failed: {', '.join(failed)}")
+    return rows

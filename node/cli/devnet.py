@@ -46,6 +46,13 @@ def add_commands(commands: Commands) -> None:
         help="how long one may take (default: 300)",
     )
     option(
+        "--min-block-time",
+        type=at_least(0.0, float),
+        default=0,
+        metavar="SECONDS",
+        help="with --on-demand, the least time between blocks (default: 0)",
+    )
+    option(
         "--rate-limit",
         type=seconds,
         metavar="N",
@@ -139,6 +146,7 @@ def serve(options: Options) -> None:
         options.seed,
         options.rate_limit,
         _changed_settings(options),
+        options.min_block_time,
     )
 
     async def run() -> None:

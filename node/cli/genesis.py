@@ -73,8 +73,9 @@ def genesis(options: Options) -> None:
     recipe = load_recipe(options.spec)
     if not re.fullmatch(REPO_PATTERN, options.repo):
         raise ConfigError(f"--repo must be NAMESPACE/NAME, not {options.repo}")
-    for hotkey in (*recipe.validators.first, *recipe.validators.allowed, *recipe.scoring.trusted):
-        address(hotkey)
+    for hotkeys in recipe.hotkey_lists.values():
+        for hotkey in hotkeys:
+            address(hotkey)
     hub = hub_of(options)
 
     def say(line: str) -> None:

@@ -21,10 +21,12 @@ from node.cli import (
     devnet,
     explain,
     genesis,
+    join,
     models,
     plan,
     rehearse,
     results,
+    steering,
 )
 from node.observe.secrecy import admit, masked
 from node.protocol.errors import ConfigError, MusterError, NeedsOperator, printable
@@ -50,12 +52,14 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (
         demo,
+        join,
         config,
         control,
         daemons,
         rehearse,
         data,
         genesis,
+        steering,
         explain,
         audit,
         models,

@@ -90,6 +90,7 @@ class Section(BaseModel):
 class RunConfig(Section):
     repo: Repo
     id: Annotated[str, Word] = Field(pattern=r"^[0-9a-f]{64}$")
+    follow_successor: bool = False
 
 
 class WalletConfig(Section):
@@ -192,6 +193,11 @@ class NodeConfig(Section):
     def secrets(self) -> list[str]:
         found = map(secret, (self.wallet.password, self.hub.token, self.mqtt.password))
         return [value for value in found if value]
+
+    @property
+    def on_devnet(self) -> bool:
+        """Whether one devnet is both this node's chain and its Hub."""
+        return self.network.startswith("http") and self.hub.endpoint == self.network.rstrip("/")
 
     def trains(self, validator: bool) -> bool:
         return not validator if self.training.enabled is None else self.training.enabled

@@ -12,6 +12,7 @@ from node.config.files import beside, keys_of, read_toml, validate
 from node.config.schema import NodeConfig
 from node.data.text import decode_text, read_file
 from node.protocol.errors import ConfigError, printable
+from node.store.moves import read_moves
 
 SECRETS = ("wallet.password", "hub.token", "mqtt.password")
 
@@ -43,6 +44,10 @@ def trace_config(
         for name, value in section:
             if isinstance(value, Path):
                 setattr(section, name, beside(path, value))
+    for move in read_moves(config.folder):
+        if move.left == config.run.id:
+            config.run.repo, config.run.id = move.repo, move.id
+            sources |= dict.fromkeys(("run.repo", "run.id"), "successor")
     return config, sources
 
 

@@ -26,6 +26,8 @@ _TEMPLATE = """\
 [run]  # From the run's owner, as `muster genesis` printed them.
 #repo = "owner/genesis"
 #id = "64 hexadecimal digits"
+# When the run ends, move on to the one that its owner names as the successor.
+#follow_successor = true
 
 [wallet]  # A btcli wallet. Only the hotkey is read; give its password in MUSTER_WALLET__PASSWORD.
 #path = "~/.bittensor/wallets"
@@ -34,12 +36,19 @@ _TEMPLATE = """\
 
 [hub]  # Where to push checkpoints. The token is `hf auth login`'s, or MUSTER_HUB__TOKEN.
 #repo = "you/model"
+# A devnet's token for this node.
+#token = "..."
+# Another Hub than huggingface.co or the devnet, for models and for the run's data sets.
+#endpoint = "https://hub.example"
+#data_endpoint = "https://hub.example"
 
 [p2p]  # {p2p}
 #host = "0.0.0.0"
 #port = {port}
 # This machine's public IP address.
 #announce = "203.0.113.7"
+# A miner that nobody can connect to announces no address.
+#inbound = false
 
 [training]
 # "auto", "cpu", "cuda" or "cuda:N".

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.config.schema import NodeConfig, secret
+from node.daemon.run_data import RunData
 from node.data.opening import DataAccess
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
@@ -43,6 +44,8 @@ def check_ranks(config: NodeConfig, validator: bool) -> None:
     if (count := ranks()[1]) > 1:
         if validator or not config.trains(validator):
             raise ConfigError("torchrun is for a miner that trains; validators use a device_map")
+        if config.run.follow_successor:
+            raise ConfigError("run.follow_successor does not work under torchrun")
         if count != int(os.environ["LOCAL_WORLD_SIZE"]):
             raise ConfigError("all ranks of a miner must be on one machine")
     if config.training.device_map and not validator:
@@ -67,7 +70,8 @@ def equip(
     folder, options = folder_of(config), config.training
     if not (validator or config.trains(validator)):
         return Equipment(genesis)
-    corpus = data_access(config, folder.tokens).for_run(run, folder.genesis)
+    data = RunData(config, data_access(config, folder.tokens), run, folder.genesis)
+    opened, corpus = data.open_first()
 
     from node.training.devices import device_summary, hardware_name, uses_bf16
     from node.training.encoder import DeviceEncoder
@@ -90,7 +94,7 @@ def equip(
         micro_batch=trainer.micro_batch if trainer else None,
         checkpointing=bool(trainer and trainer.checkpointing),
     )
-    return Equipment(genesis, corpus, trainer, judge, encoder, report=report)
+    return Equipment(genesis, corpus, trainer, judge, encoder, data.open, opened, report)
 
 
 def assist(config: NodeConfig) -> None:

@@ -1,18 +1,19 @@
 """A daemon from start to exit."""
 
 import asyncio
+import gc
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from node.chain.connection import Connection
 from node.chain.keys import Key, verify
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig, secret
-from node.daemon import dial_back, startup
+from node.daemon import dial_back, startup, succession
 from node.daemon.equipment import equip, folder_of
 from node.daemon.monitor import monitoring
 from node.daemon.stopping import Stopping
@@ -34,6 +35,7 @@ from node.runtime.registration import newest_subnet, registered
 from node.runtime.reports import tolerating
 from node.runtime.retries import at_start, patiently
 from node.runtime.tasks import beside, together
+from node.store.moves import Move
 
 if TYPE_CHECKING:
     from node.p2p.transport import Libp2pTransport
@@ -58,14 +60,20 @@ async def serve(
         startup.keep_freed_memory()
         role, stopping = "validator" if validator else "miner", Stopping(config.stop_timeout)
         stopping.listen()
-        async with monitoring(config, role, key.hotkey, stopping) as emit:
-            living = _live(config, validator, conduct, equip, key, emit)
-            emit(Stopped(await beside(stopping.signalled(emit), living)))
+        while True:  # Once for each run, if the node follows successors.
+            succession.put_away_earlier_run(folder, config.run.id)
+            async with monitoring(config, role, key.hotkey, stopping) as emit:
+                living = _live(config, validator, conduct, equip, key, emit)
+                if isinstance(outcome := await beside(stopping.signalled(emit), living), str):
+                    return emit(Stopped(outcome))
+                config = succession.commit_to(outcome, config, emit)
+            gc.collect()  # The earlier run's model must be gone before the next one is loaded.
 
 
 async def _live(
     config: NodeConfig, validator: bool, conduct: Conduct, equip: Equip, key: Key, emit: Watchdog
-) -> str:
+) -> str | Move:
+    """Returns why the node is done, or the run that it goes on to."""
     folder = folder_of(config)
     hub = HubClient(config.hub.endpoint, secret(config.hub.token), config.hub.timeout)
     async with AsyncExitStack() as stack:
@@ -136,10 +144,16 @@ async def _live(
         guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round)
         dialling = dial_back.watch(run, connection, peers, emit, identity)
         checking = watch.keep_checking(connection.reached)
-        await beside(
-            together(_keep_alive(transport, emit), dialling, checking, *guards),
-            participant.take_part(identity, while_playing=connection.paced()),
-        )
+        follows = config.run.follow_successor and run.spec.owner
+        lookout = succession.Succession(run, hub, folder, emit)
+        playing: Coroutine[Any, Any, Move | None]
+        playing = participant.take_part(identity, while_playing=connection.paced())
+        if follows:
+            playing = beside(lookout.overtaken(connection), playing)
+        chores = together(_keep_alive(transport, emit), dialling, checking, *guards)
+        move = await beside(chores, playing)
+    if follows:
+        return move or await lookout.named()
     if participant.follower.head.state == run.spec.genesis.state:
         emit(Trouble("learning", f"the run has ended with its model unchanged. {idleness.REMEDY}"))
         return "the run's rounds are used up, and it has learned nothing"

@@ -15,7 +15,7 @@ from node.data.v1 import local as local_v1
 from node.data.v1.remote import RemoteCorpus
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
-from node.protocol.spec import DataSpec, SourceSpec
+from node.protocol.spec import DataSpec, RunSpec, SourceSpec
 from node.protocol.wire import canonical, digest_of
 
 CACHE_MB = 256
@@ -52,7 +52,9 @@ class DataAccess:
 
     def for_run(self, run: Run, genesis: Path, round_number: int = 1) -> Corpus:
         """The data of this round. `genesis` is a folder with the run's tokenizer."""
-        spec, tokenizer = run.rules(round_number).spec, Tokenizer.of_run(run, genesis)
+        return self.for_spec(run.rules(round_number).spec, Tokenizer.of_run(run, genesis))
+
+    def for_spec(self, spec: RunSpec, tokenizer: Tokenizer) -> Corpus:
         if spec.protocol > 1:
             return combined(spec.data, [self._open(spec.data, s, tokenizer) for s in spec.data.mix])
         corpus = self.open_v1(spec.data, tokenizer, spec.genesis.data)

@@ -23,6 +23,16 @@ class PinnedSource(NamedTuple):
     path: Path | None
     """Where its files are on this machine, if it is local."""
 
+    @property
+    def files(self) -> dict[str, Path]:
+        """The local files that were read, by a place in a node's `data` where they are found."""
+        if not (path := self.path):
+            return {}
+        place = own_place(self.spec)
+        return {
+            f"{place}/{name}": path / name if path.is_dir() else path for name in self.tally.files
+        }
+
 
 @dataclass(frozen=True)
 class Pinned:
@@ -30,16 +40,6 @@ class Pinned:
     """To be published: with commits and digests, and without the paths of this machine."""
     corpus: Corpus
     sources: list[PinnedSource]
-
-    @property
-    def files(self) -> dict[str, Path]:
-        """The local files that were read, by a place in a node's `data` where they are found."""
-        return {
-            f"{own_place(source.spec)}/{name}": path / name if path.is_dir() else path
-            for source in self.sources
-            if (path := source.path)
-            for name in source.tally.files
-        }
 
 
 def pin(

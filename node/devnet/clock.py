@@ -12,9 +12,12 @@ NOMINAL_BLOCK_TIME = 1.0
 class Clock:
     """Makes the ledger's blocks, and wakes the clients that wait for one."""
 
-    def __init__(self, ledger: Ledger, block_time: float | None, max_hold: float) -> None:
+    def __init__(
+        self, ledger: Ledger, block_time: float | None, max_hold: float, min_block_time: float = 0
+    ) -> None:
         """With no `block_time`, a busy client holds the chain for up to `max_hold` seconds."""
         self._ledger, self._block_time, self._max_hold = ledger, block_time, max_hold
+        self._min_block_time = min_block_time
         self._clients: set[object] = set()
         self._waiting: set[object] = set()
         self._overdue: set[object] = set()
@@ -62,6 +65,8 @@ class Clock:
             self._sealed = asyncio.Event()
 
     async def _demand(self) -> None:
+        if self._min_block_time:
+            await asyncio.sleep(self._min_block_time)
         while not self._waiting:
             await self._change()
         with suppress(TimeoutError):

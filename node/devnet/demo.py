@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from node.data.reading import characters_in
@@ -20,6 +21,7 @@ from node.devnet.settings import MAX_UIDS
 from node.devnet.summary import round_summary
 from node.devnet.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
 from node.protocol.errors import ConfigError, MusterError
+from node.protocol.outlook import changes_of
 from node.protocol.reasons import Status
 from node.protocol.record import Record
 from node.protocol.run import tag
@@ -31,10 +33,12 @@ from node.store.files import write_bytes
 from node.store.folder import Folder
 
 MARKER = ".muster-demo"
-CONTENTS = ("devnet", "nodes", "genesis", "checkpoint", "miner_checkpoint")
-FILES = ("genesis.txt", "summary.json", "run.toml")
+CONTENTS = ("devnet", "nodes", "genesis", "checkpoint", "miner_checkpoint", "owner")
+FILES = ("genesis.txt", "summary.json", "run.toml", "owner.toml")
 PATIENCE_SECONDS = 180
 MAX_IDLE_ROUNDS = 10
+PAUSED_ROUND_SECONDS = 2
+"""While the owner has paused the run, its empty rounds need not race by."""
 
 Say = Callable[[str], None]
 
@@ -71,7 +75,8 @@ async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
     usual = DataSpec()
     sequences = (characters or characters_in(data)) // usual.sequence_length
     held_out = max(1, min(usual.held_out, sequences // 8))
-    async with swarm.running(swarm.recipe(data, plan.rounds, data={"held_out": held_out})):
+    recipe = swarm.recipe(data, plan.rounds, owner=swarm.owner.hotkey, data={"held_out": held_out})
+    async with swarm.running(recipe):
         spec = swarm.run.spec
         say(f"Run {swarm.run.id[:12]} at {swarm.address}: {spec.genesis.parameters:,} parameters")
         say("UIDs: " + ", ".join(f"{uid} {seat.kind}" for uid, seat in enumerate(swarm.seats)))
@@ -79,6 +84,8 @@ async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
         await swarm.start_all(strict=False)
         if swarm.events(0, "started"):
             say(f"Status page: {swarm.page(0)}")
+        files = (quote(str(swarm.folder / name)) for name in ("run.toml", "owner.toml"))
+        say("To steer it, edit and run: muster amend {} --config {}".format(*files))
         watcher = Watcher(swarm, say)
         await watcher.follow()
         return await watcher.conclude()
@@ -132,17 +139,27 @@ class Watcher:
 
     async def follow(self) -> None:
         """Play until the run's last record is decided. A round that is not decided is void."""
-        swarm, spec = self._swarm, self._swarm.run.spec
+        swarm, ended = self._swarm, False
         self._say(f"round 0  loss {self._summary['initial_loss']:.3f}")
         number = progress = progressed_in = 0
-        while progress < spec.rounds:
-            number += 1
+        while not ended:
+            number, known = number + 1, len(swarm.run.amendments)
             await self.play(number)
+            if (
+                swarm.run.rules(number).spec.paused
+                or progress >= swarm.run.rules(number).spec.rounds
+            ):
+                progressed_in = number
+                await asyncio.sleep(PAUSED_ROUND_SECONDS)
             if self.records and (record := self.records[-1]).round == number:
                 self._say(self._line(record))
                 await self._write()
                 if record.progress > progress:
                     progress, progressed_in = record.progress, number
+                ended = swarm.run.is_over(number, progress)
+                for change in changes_of(swarm.run)[known:]:
+                    told = f"amendment {change.number}, from round {change.holds_from}"
+                    self._say(f"{told}: {'; '.join(change.lines)}")
             else:
                 self._say(f"round {number}  void")
             if number - progressed_in >= MAX_IDLE_ROUNDS:
@@ -154,7 +171,7 @@ class Watcher:
     async def play(self, number: int) -> None:
         """Let the chain run to the end of this round, and collect its record if it has one."""
         swarm = self._swarm
-        for block in range(await swarm.chain.head(), swarm.run.spec.schedule.round(number).tally):
+        for block in range(await swarm.chain.head(), swarm.run.round(number).tally):
             await self._hold_for_validators()
             await swarm.chain.wait(block + 1)
         await _patiently(swarm.play(number))

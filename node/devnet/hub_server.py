@@ -16,6 +16,7 @@ from node.devnet.repos import Repos
 from node.devnet.tokens import Tokens
 from node.protocol.commitment import REPO_PATTERN
 from node.protocol.errors import printable
+from node.publishing.shared_data import PRIVATE
 
 _INLINE_BYTES = 1 << 20
 _REPO = "{kind:(?:datasets/)?}{namespace}/{name}"
@@ -44,7 +45,10 @@ async def bad_requests(request: web.Request, handler: Handler) -> web.StreamResp
 
 
 class HubServer:
-    """The devnet's Hub. Anyone may read, and writing takes the token of the repo's namespace."""
+    """The devnet's Hub. Writing takes the token of the repo's namespace.
+
+    Anyone may read, except that a repo whose name ends in `.private` takes some token.
+    """
 
     def __init__(self, repos: Repos, tokens: Tokens) -> None:
         self._repos, self._tokens = repos, tokens
@@ -80,6 +84,8 @@ class HubServer:
         """The repo and the commit that a request is about."""
         if write:
             self._authorize(request, request.match_info["namespace"])
+        elif request.match_info["name"].endswith(PRIVATE):
+            self._authorize(request)
         repo = _key(**{k: request.match_info[k] for k in _NAMING})
         if not self._repos.resolve(repo, "main"):
             raise _missing("Repo")

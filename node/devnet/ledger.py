@@ -217,6 +217,11 @@ class Ledger:
         self._save(state)
         return uid
 
+    def seat_of(self, hotkey: str) -> tuple[int, int] | None:
+        """A hotkey's UID and stake, with the writes that no block shows yet."""
+        neurons = enumerate(self._at(self.head + 1)["neurons"])
+        return next(((uid, n["total_stake"]) for uid, n in neurons if n["hotkeys"] == hotkey), None)
+
     def nonce(self, hotkey: str) -> int:
         return int(self._at(self.head + 1)["nonces"].get(hotkey, 0))
 

@@ -19,6 +19,7 @@ from node.devnet import bodies
 from node.devnet.chain_server import ChainServer
 from node.devnet.clock import Clock
 from node.devnet.hub_server import Handler, HubServer, bad_requests
+from node.devnet.invites import InviteServer
 from node.devnet.ledger import Ledger
 from node.devnet.repos import Repos
 from node.devnet.tokens import Tokens
@@ -47,6 +48,8 @@ class Options:
     """Requests a second from one address, to the chain."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Changes to the chain's `Settings`."""
+    min_block_time: float = 0
+    """Keeps the empty rounds of a paused or waiting run from racing by on demand."""
 
 
 @asynccontextmanager
@@ -62,11 +65,12 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
     ):
         tokens, clock = (
             Tokens.in_folder(folder),
-            Clock(ledger, options.block_time, options.max_hold),
+            Clock(ledger, options.block_time, options.max_hold, options.min_block_time),
         )
         chain = ChainServer(ledger, clock, tokens, options.rate_limit)
         app = web.Application(middlewares=[_drop_stalled_readers, bad_requests])
         app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, tokens).routes()])
+        app.add_routes(InviteServer(folder / "invites", ledger, tokens).routes())
         app.on_shutdown.append(chain.close)
         patience = bodies.PATIENCE_SECONDS
         runner = web.AppRunner(

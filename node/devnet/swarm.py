@@ -28,6 +28,7 @@ from node.protocol.run import Run, tag
 from node.protocol.spec import Recipe
 from node.publishing import archive
 from node.store.database import KEPT_RECORDS, Database
+from node.store.files import write_bytes
 from node.store.folder import Folder
 
 VALIDATOR, MINER, IDLE, ABSENT = "validator", "miner", "idle", "absent"
@@ -73,6 +74,8 @@ class Swarm:
     ) -> None:
         self.folder, self.seats, self.seed = folder.resolve(), list(seats), seed
         self.keys = [Key.from_phrase(f"muster demo {seed} {uid}") for uid in range(len(seats))]
+        self.owner = Key.from_phrase(f"muster demo {seed} owner")
+        """For a recipe that names it as `owner`."""
         self.children = Children()
         self._fork = fork
 
@@ -115,6 +118,8 @@ class Swarm:
                 self.chain = SubtensorChain(self.connection, recipe.netuid, self.run.id)
                 for uid in self.daemons:
                     self._configure(uid, recipe.data.path, tokens)
+                if recipe.owner:
+                    self._configure_owner(recipe.data.path, tokens)
                 yield self
         finally:
             await self.children.stop()
@@ -175,6 +180,19 @@ class Swarm:
         config["hub"] = {key: value for key, value in config["hub"].items() if value}
         (home / "config.toml").write_text(tomli_w.dumps(config), "utf-8")
 
+    def _configure_owner(self, data: str | None, tokens: Tokens) -> None:
+        """Write owner.toml, for `muster amend` and the owner's other commands."""
+        self.owner.save(self.folder / "owner" / "wallets", "demo", "default")
+        config = {
+            "network": self.address,
+            "folder": "owner",
+            **({"data": data} if data else {}),
+            "run": {"repo": GENESIS_REPO, "id": self.run.id},
+            "wallet": {"path": "owner/wallets", "name": "demo"},
+            "hub": {"token": tokens.host},
+        }
+        write_bytes(self.folder / "owner.toml", tomli_w.dumps(config).encode(), mode=0o600)
+
     def command(self, uid: int) -> list[object]:
         """The arguments of `muster` that run this UID's daemon."""
         kind = self.seats[uid].kind
@@ -234,8 +252,10 @@ class Swarm:
 
     async def play(self, number: int) -> None:
         """Let the chain run to a round's tally, and wait until every live node has seen it."""
-        await self.chain.wait(self.run.spec.schedule.round(number).tally)
+        await self.chain.wait(self.run.round(number).tally)
         await self.until(lambda: all(self._has_seen(uid, number) for uid in self.daemons))
+        if self.run.spec.owner and (records := self.records(number - 1)):
+            self.run.take_over(self.run.amended(records[-1].amendments))
 
     def _has_seen(self, uid: int, number: int) -> bool:
         events = (event for name in ("applied", "void") for event in self.events(uid, name))

@@ -247,6 +247,18 @@ class Amended(Event):
 
 
 @dataclass(frozen=True)
+class Lingering(Event):
+    template = "the run has ended; waiting for its owner to name a successor"
+
+
+@dataclass(frozen=True)
+class Moved(Event):
+    template = "moving to the run's successor, {run:.12} in {repo}"
+    run: str
+    repo: str
+
+
+@dataclass(frozen=True)
 class Restored(Event):
     template = "took the state of round {round} from {source}"
     round: int

@@ -34,6 +34,7 @@ from node.protocol.calls import Method
 from node.protocol.commitment import Commitment
 from node.protocol.run import Run
 from node.protocol.schedule import Round
+from node.protocol.spec import RunSpec
 from node.protocol.subnet import Subnet
 from node.protocol.wire import Signer, Verify
 from node.publishing.publisher import Publisher
@@ -85,6 +86,8 @@ class Equipment:
     encoder: Encoder | None = None
     open_data: OpenData | None = None
     """For data that an amendment brings."""
+    opened: RunSpec | None = None
+    """The amended spec whose data `corpus` is, if that is not the run's first."""
     report: Equipped | None = None
     """What the models run on, for the log."""
 
@@ -236,7 +239,7 @@ class Participant:
         parts = equipment.judge, self.training.model if self.training else None
         return DataChanges(
             run=self._run,
-            corpus=equipment.corpus,
+            spec=equipment.opened or self._run.spec,
             open_data=equipment.open_data,
             users=[part.use for part in parts if part],
             emit=self._io.emit,

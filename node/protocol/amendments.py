@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_jsonable_python
 
 from node.protocol.errors import Malformed, printable
-from node.protocol.spec import RunSpec
+from node.protocol.spec import DataSpec, RunSpec
 from node.protocol.wire import Digest, Document, Model, Signed, canonical, parse, unseal
 
 NOTICE_ROUNDS = 2
@@ -92,6 +92,11 @@ def differences(old: RunSpec, new: RunSpec) -> dict[str, tuple[Any, Any]]:
 
 def is_about_data(key: str) -> bool:
     return key.startswith("data.") or key == DATA_PIN
+
+
+def data_of(spec: RunSpec) -> tuple[DataSpec, str]:
+    """Equal for two specs that train on the same sequences. The digest omits a mix's weights."""
+    return spec.data, spec.genesis.data
 
 
 def refuse_fixed(old: RunSpec, new: RunSpec) -> None:

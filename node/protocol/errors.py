@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 LONGEST_WAIT = 3600
 """The most seconds for which a server's request to wait is honoured."""
+_INVITE = re.compile(r"(?i)muster\d[a-z2-7]{20,}|\b(?=[a-z]*[2-7])[a-z2-7]{70,}")
+"""An invite, or a long part of one."""
 
 
 class MusterError(Exception):
@@ -67,6 +69,7 @@ def redacted(text: str, secrets: Iterable[str] = ()) -> str:
     for value in secrets:
         text = text.replace(value, "***")
     text = re.sub(r"\bhf_[A-Za-z0-9]{20,}", "***", text)  # A Hub token, typed in the wrong place.
+    text = _INVITE.sub("***", text)
     text = re.sub(r"(?<=://)[^\s/]*@", "***@", text)
     return re.sub(
         r"(?i)(\bwss?://[^\s/?]+/|://[^\s?]{1,2000}\?)[^\s'\"]*[^\s'\":;,]", r"\1***", text

@@ -263,10 +263,7 @@ class Head:
 
     @property
     def final(self) -> bool:
-        """A run whose rounds are used up goes on if an adopted amendment will extend it."""
-        now = self.run.stage(self.round)
-        lengths = (stage.spec.rounds for stage in self.run.stages if stage.first >= now.first)
-        return now.spec.ended or self.progress >= max(lengths)
+        return self.run.is_over(self.round, self.progress)
 
     @property
     def tokens(self) -> int:

@@ -87,6 +87,15 @@ class Run:
         stage = self.stages[bisect_right(self.stages, block, 1, key=lambda s: s.opens) - 1]
         return stage.spec.schedule.round_at(block)
 
+    def is_over(self, round_number: int, progress: int) -> bool:
+        """Whether a record of this round, with this progress, is the last.
+
+        A run whose rounds are used up goes on if an adopted amendment will extend it.
+        """
+        now = self.stage(round_number)
+        lengths = (stage.spec.rounds for stage in self.stages if stage.first >= now.first)
+        return now.spec.ended or progress >= max(lengths)
+
     def ends_by(self, round_number: int) -> bool:
         """Whether any record of this round is the run's last. If not, `Head.final` can tell."""
         return not self.rules(round_number).waits and round_number >= self.spec.rounds

@@ -327,6 +327,17 @@ class Recipe(Model):
     def step_tokens(self) -> int:
         return self.training.batch_size * self.data.sequence_length
 
+    @property
+    def hotkey_lists(self) -> dict[str, tuple[str, ...]]:
+        """Every hotkey that the spec names, by its key."""
+        return {
+            "owner": (self.owner,) if self.owner else (),
+            "blocked": self.blocked,
+            "scoring.trusted": self.scoring.trusted,
+            "validators.first": self.validators.first,
+            "validators.allowed": self.validators.allowed,
+        }
+
     def is_checkpoint(self, progress: int) -> bool:
         """Whether the state is published after this many of the run's `rounds`."""
         return progress % self.checkpoint_every == 0 or progress >= self.rounds

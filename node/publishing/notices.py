@@ -4,15 +4,19 @@ The Hub is only a letter box. Everything in it is signed, and an amendment count
 until a decided record carries it.
 """
 
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from node.protocol.adoption import adopt
 from node.protocol.amendments import Amendment
-from node.protocol.errors import Refused
+from node.protocol.errors import NeedsOperator, Refused
 from node.protocol.run import Run
+from node.protocol.successor import Successor, read_successor
 from node.protocol.wire import Verify
 from node.runtime.ports import Hub
 from node.store.files import write_bytes
+
+SUCCESSOR = "successor"
 
 
 def path_of(run: Run, name: object) -> str:
@@ -28,18 +32,24 @@ async def read(hub: Hub, run: Run, name: object, scratch: Path) -> bytes | None:
     repo, path = run.spec.genesis.repo, path_of(run, name)
     try:
         await hub.download(repo, "main", [path], scratch, Amendment.max_bytes)
+    except NeedsOperator:
+        raise
     except Refused:
         return None
     return (scratch / path).read_bytes()
 
 
-async def with_next_amendment(
+async def posted_amendments(
     hub: Hub, run: Run, round_number: int, verify: Verify, scratch: Path
-) -> Run | None:
-    """The run as it would be if a record of this round adopted the next posted amendment.
+) -> AsyncIterator[Run]:
+    """The run as it would be after each further amendment, if a record of this round adopted them.
 
-    None if the owner has posted no more. Raises Malformed if what is posted cannot be adopted.
+    Raises Malformed at one that cannot be adopted.
     """
-    if not (run.spec.owner and (raw := await read(hub, run, len(run.amendments) + 1, scratch))):
-        return None
-    return adopt(run, round_number, [raw.decode(errors="replace")], verify)
+    while run.spec.owner and (raw := await read(hub, run, len(run.amendments) + 1, scratch)):
+        yield (run := adopt(run, round_number, [raw.decode(errors="replace")], verify))
+
+
+async def posted_successor(hub: Hub, run: Run, verify: Verify, scratch: Path) -> Successor | None:
+    raw = await read(hub, run, SUCCESSOR, scratch) if run.spec.owner else None
+    return read_successor(raw, run, verify) if raw else None

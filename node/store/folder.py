@@ -33,6 +33,8 @@ class Folder:
         self.pid = path / "pid"
         self.role = path / "role"
         self.tokens = path / "tokens"
+        self.shared_data = path / "shared-data"
+        self.earlier_runs = path / "earlier-runs"
         self.devices = path / "model_device_summary.json"
         self.http = path / "http"
         self.paused = path / "paused"

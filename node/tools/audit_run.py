@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Mapping
-from pathlib import Path
 
 from node.chain.keys import verify
 from node.data.opening import DataAccess
@@ -23,8 +22,8 @@ from node.reduce.exchange import exchange_for
 from node.reduce.state import State
 from node.runtime.ports import Chain
 from node.store import history
-from node.store.checkpoint import base_of
 from node.tools.audit_checkpoint import Say, audit_checkpoint, require_pieces
+from node.tools.audit_judges import Judges
 from node.tools.published import Published, require_parent
 
 WEIGHT_HISTORY = 32
@@ -49,8 +48,7 @@ class Audit:
         _, state = archive.read_genesis(genesis, self._run.id)
         self._say(f"the starting weights are those of run {self._run.id}")
         count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
-        possible = kept and (data.path or not self._run.spec.data.is_local)
-        judge, rejudged = self._load_judge(data, genesis) if possible else None, 0
+        judges, rejudged = Judges(self._run, data, genesis, self._say), 0
         for number in published.rounds():
             record = await published.record(number)
             if record.body.parent_round > self.head.round:
@@ -61,7 +59,8 @@ class Audit:
             try:
                 check_adoption(self.head, record.body, verify)
                 _check_verdicts(self.head, record.body)
-                if judge and published.has(number, history.UPDATES):
+                spec = self.head.run.rules(number).spec
+                if published.has(number, history.UPDATES) and (judge := judges.for_spec(spec)):
                     await self._rejudge(judge, record.body, state)
                     rejudged += 1
                 state = await self._apply(record.body, state)
@@ -83,15 +82,6 @@ class Audit:
             self._say(f"not checked: the judging of {kept} rounds, which needs --data")
         if count > kept:
             self._say(f"not checked: the judging of {count - kept} rounds without their updates")
-
-    def _load_judge(self, data: DataAccess, genesis: Path) -> Judge:
-        from node.training.devices import any_device
-        from node.training.gradients import GradientMeter
-        from node.training.model import LanguageModel
-
-        corpus, spec = data.for_run(self._run, genesis), self._run.spec
-        model = LanguageModel.load(base_of(genesis, spec), any_device(), spec.lora)
-        return Judge(self._run, corpus, GradientMeter(model), verify)
 
     async def _rejudge(self, judge: Judge, record: Record, state: State) -> None:
         blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)

@@ -7,7 +7,7 @@ from node.observe.events import Emit
 from node.protocol.errors import Unavailable
 from node.protocol.record import Head
 from node.protocol.wire import Verify
-from node.publishing.notices import with_next_amendment
+from node.publishing.notices import posted_amendments
 from node.runtime.ports import Hub
 from node.runtime.reports import tolerating
 from node.store.folder import Folder
@@ -33,8 +33,8 @@ class LetterBox:
         with tolerating(self.emit, "looking for amendments"), self.folder.scratch() as scratch:
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS):
-                    while further := await with_next_amendment(
-                        self.hub, run, round_number, self.verify, scratch
+                    async for further in posted_amendments(
+                        self.hub, parent.run, round_number, self.verify, scratch
                     ):
                         run = further
             except TimeoutError:

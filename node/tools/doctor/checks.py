@@ -1,7 +1,6 @@
 """The checks in order. One that rests on a failed one is unknown, not failed."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +12,7 @@ from node.chain.keys import Key
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig, secret
 from node.daemon import startup
-from node.daemon.equipment import check_ranks, data_access, open_device
+from node.daemon.equipment import check_ranks, open_device
 from node.daemon.monitor import broker_of
 from node.hub.client import HubClient
 from node.observe.secrecy import masked
@@ -28,8 +27,9 @@ from node.reduce.vectors import Allocator
 from node.runtime.registration import registered
 from node.store import checkpoint
 from node.store.folder import Folder
-from node.tools.doctor import machine, reach, settings
+from node.tools.doctor import machine, reach, run_data, settings
 from node.tools.doctor.report import Diagnosis, Result, Unknown, passed
+from node.tools.live import read_live
 from node.tools.status import ask_daemon
 from node.training.needs import Needs
 
@@ -136,7 +136,11 @@ class Doctor:
         config = checkpoint.read_config(self._genesis)
         self._needs = Needs(spec, config, pinned.parameters, pinned.frozen)
         detail = f"{spec.name} on subnet {spec.netuid}, {pinned.parameters:,} parameters"
-        if run.ends_by(run.round_at((self._head or 0) - 1).number - 1):
+        over = run.ends_by(run.round_at((self._head or 0) - 1).number - 1)
+        if spec.owner and self._head is not None:  # Later checks go by the amended rules.
+            live = await read_live(self._hub, self._view(), run, self._scratch)
+            self._run, over = live.run, live.head.final
+        if over:
             return Diagnosis(Result.WARN, f"{detail}; its last round is over", "Join another run.")
         return passed(detail)
 
@@ -202,13 +206,8 @@ class Doctor:
         config = self._config
         if not (self._validator or config.trains(False)):
             return passed("a node that does not train needs none")
-        startup.check_data(config)
-        # Fill the node's own token cache if possible, so that its start need not tokenize again.
-        folder = Folder(config.folder)
-        usable = os.access(folder.path, os.W_OK) and folder.is_ours() and not folder.in_use()
-        cache = Folder(config.folder if usable else self._scratch).tokens
-        data_access(config, cache).for_run(_given(self._run, "run"), self._genesis)
-        return passed("the data and the tokenizer give the run's tokens")
+        run = _given(self._run, "run")
+        return run_data.check(config, run, self._head or 0, self._genesis, self._scratch)
 
     def _device(self) -> Diagnosis:
         config, validator, folder = self._config, self._validator, Folder(self._config.folder)

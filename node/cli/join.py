@@ -1,0 +1,77 @@
+"""`muster join`, which takes a partner from an invite to a node that is ready to start."""
+
+import os
+import sys
+from pathlib import Path
+from shlex import quote
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from node.cli import control
+from node.cli.common import Commands, Options, add, add_wallet, overrides, path, progress, run_async
+from node.protocol.errors import ConfigError, MusterError
+
+if TYPE_CHECKING:
+    from node.tools.steering.invite import Invite
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add(commands, "join", join, "set this machine up for a run, from its owner's invite")
+    option = parser.add_argument
+    option("invite", nargs="+", metavar="INVITE", help="the invite, a file that holds it, or -")
+    option("--config", type=path, metavar="FILE", help="the config to write (default: ROLE.toml)")
+    option("--data", type=path, metavar="PATH", help="your copy of the data, if no devnet has it")
+    option("--folder", type=path, metavar="PATH", help="for its state (default: beside FILE)")
+    option("--announce", metavar="IP", help="this machine's address, to take connections on")
+    option("--follow-successor", action="store_true", help="move on to the owner's next run")
+    add_wallet(parser)
+
+
+def join(options: Options) -> None:
+    invite = _read(options.invite)
+
+    from node.devnet.joining import Joining
+
+    file = options.config or path(f"{invite.role}.toml")
+    chosen = overrides(options) | {
+        "data": options.data and options.data.resolve(),
+        "folder": options.folder.resolve() if options.folder else f"{file.stem}-state",
+        "p2p.announce": options.announce,
+        "run.follow_successor": options.follow_successor,
+    }
+    given = {key: value is True or str(value) for key, value in chosen.items() if value}
+    joining = Joining(invite, file, given, progress)
+    with TemporaryDirectory() as scratch:
+        joined = run_async(joining.set_up(Path(scratch)))
+    rows = control.examine(joined.config, invite.role, announce=False, aloud=True)
+    failed = [row["check"] for row in rows if row["result"] == "fail"]
+    if joined.awaits_permit and "permit" in failed:
+        failed.remove("permit")
+        print("\nThe invite gave the hotkey stake, and its permit comes at the next epoch.")
+    if joined.how_to_register:
+        failed = [name for name in failed if name != "registration"]
+        print("\nRegister the hotkey. That costs TAO, so muster leaves it to you:\n")
+        print("".join(f"  {command}\n" for command in joined.how_to_register), end="")
+    where = f"--config {quote(str(file))}"
+    if failed:
+        raise MusterError(
+            f"failed: {', '.join(failed)}. Mend that, and run `muster doctor {where}`"
+        )
+    print(f"\nStart the node with: muster {invite.role} {where}")
+
+
+def _read(words: list[str]) -> "Invite":
+    """An invite that a mail has wrapped comes as several words."""
+    from node.config.files import read_at_most
+    from node.data.text import decode_text
+    from node.tools.steering.invite import MAX_INVITE_BYTES, Invite, holds_invite
+
+    if (typed := " ".join(words)) == "-":
+        return Invite.decode(sys.stdin.read(MAX_INVITE_BYTES))
+    if os.path.exists(file := path(typed)):
+        return Invite.decode(
+            decode_text(read_at_most(file, "saved invite", MAX_INVITE_BYTES), file)
+        )
+    if not holds_invite(typed):  # It is not repeated, as it may be a part of an invite.
+        raise ConfigError("that is neither a file nor an invite, which begins with muster1")
+    return Invite.decode(typed)
