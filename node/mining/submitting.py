@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from node.following.follower import Follower
 from node.mining.local_model import Diverged, LocalModel
-from node.mining.saved_work import restore_work, save_work
+from node.mining.saved_work import Work, restore_update, restore_work, secure_update
 from node.mining.training_loop import DIVERGED
 from node.observe.events import Committed, Emit, Trouble
 from node.peers.announcer import Announcer
@@ -49,11 +49,14 @@ class Submitter:
         self._manifest: Signed[Manifest] | None = None
         self._checkpoint: tuple[Head, State, Claim] | None = None
         self._added_lead = 0
+        self._unsaved: Work | None = None
+        self._saving: asyncio.Task[None] | None = None
 
     def restore(self, model: LocalModel, verify: Verify) -> None:
         """Take up the work that was saved before a restart."""
-        with tolerating(self.emit, "loading the saved work"):
-            restore_work(self.folder, self.database, verify, model)
+        for restore in (restore_work, restore_update):
+            with tolerating(self.emit, "loading the saved work"):
+                restore(self.folder, self.database, verify, model)
         self._manifest = model.submission.manifest if model.submission else None
 
     def manifest_of(self, now: Round) -> Signed[Manifest] | None:
@@ -81,7 +84,10 @@ class Submitter:
         try:
             await self.follower.save()  # The work is of no use without the state that it is on.
             await asyncio.to_thread(self.database.add_pieces, pieces, now.number)
-            await asyncio.to_thread(save_work, self.folder, self.database, model)
+            await self.saved()
+            self._unsaved = await asyncio.to_thread(
+                secure_update, self.folder, self.database, model
+            )
         except OSError:
             model.submission = None  # Committing what cannot be delivered would earn a FAIL.
             raise
@@ -106,6 +112,19 @@ class Submitter:
         write = {"committing": lambda: self.announcer.submit(pointer)}
         if await before_deadline(self.chain, self.emit, now.commit, write):
             self.emit(Committed(now.number, manifest.digest, steps_in(manifest.body.claim)))
+        if work := self._unsaved:
+            self._unsaved, self._saving = None, asyncio.ensure_future(self._save(work))
+
+    async def _save(self, work: Work) -> None:
+        with tolerating(self.emit, "saving the work"):
+            await asyncio.to_thread(self.folder.save_work, *work)
+
+    async def saved(self) -> None:
+        """Returns when the work behind the last commitment is on disk, or has failed to be."""
+        if self._saving:
+            await asyncio.wait([self._saving])
+            self._saving, saving = None, self._saving
+            saving.result()
 
     async def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
         """Let peers fetch the update, now that it is too late for them to commit to a copy.

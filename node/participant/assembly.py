@@ -185,6 +185,7 @@ class Participant:
         finally:
             if self.training:
                 await self.training.close()
+                await self._submitter.saved()
             if self._data:
                 await self._data.close()
 

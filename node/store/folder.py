@@ -40,6 +40,7 @@ class Folder:
         self.paused = path / "paused"
         self.state = path / "state.safetensors"
         self.work = path / "work.safetensors"
+        self.manifest = path / "manifest.json"
         self._scratch = path / "scratch"
         self.vectors = self._scratch / "vectors"
         self.allocator = Allocator(self.vectors, vector_bytes)

@@ -19,7 +19,7 @@ A100 = Flops(bf16=125e12, fp32=14e12)
 
 # A host's seconds for each trained parameter.
 SUBMITTING = 30e-9
-"""Copying the weights and the optimizer's state off the device, encoding, and saving."""
+"""Copying the weights and the optimizer's state off the device, encoding, and saving the update."""
 LOADING = 10e-9
 """Putting the next state, with the overlapped steps on top, onto the device."""
 APPLYING = 40e-9
