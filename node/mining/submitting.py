@@ -121,9 +121,9 @@ class Submitter:
 
     async def saved(self) -> None:
         """Returns when the work behind the last commitment is on disk, or has failed to be."""
-        if self._saving:
-            await asyncio.wait([self._saving])
-            self._saving, saving = None, self._saving
+        if saving := self._saving:
+            await asyncio.wait([saving])
+            self._saving = None
             saving.result()
 
     async def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
