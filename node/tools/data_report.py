@@ -15,6 +15,8 @@ from node.protocol.errors import printable
 from node.protocol.spec import Recipe
 
 MANY_EPOCHS = 4
+MOST_OF_A_ROUND = 1 / 4
+"""The share of the data beyond which one update's sequences no longer stand out from the rest."""
 _LISTED_FILES = 8
 _SPAN_CHARACTERS = 400
 Report = dict[str, Any]
@@ -40,7 +42,16 @@ def report(data: Pinned, recipe: Recipe, miners: int = 1) -> Report:
         "miners": miners,
         "run_tokens": drawn * recipe.data.sequence_length,
         "sources": sources,
+        "advised_max_batch_size": _advised_max_batch_size(recipe, sources),
     }
+
+
+def _advised_max_batch_size(recipe: Recipe, sources: list[Report]) -> int | None:
+    """None if even the fastest miner's round leaves most of the data unseen."""
+    training = recipe.training
+    room = sum(source["sequences"] - source["held_out"] for source in sources if source["share"])
+    advised = max(training.batch_size, int(MOST_OF_A_ROUND * room / training.inner_steps))
+    return advised if advised < training.batch_sizes[-1] else None
 
 
 def _source(source: PinnedSource, share: float, drawn: int) -> Report:
@@ -99,6 +110,11 @@ def lines(found: Report, listed_files: int | None = None) -> list[str]:
         for number, sample in enumerate(source.get("samples", ()), 1):
             shown.append(f"  Sample {number}:")
             shown += [indent(_span_line(Span(**span)), "    ") for span in sample]
+    if advised := found["advised_max_batch_size"]:
+        shown.append(
+            "Warning: a fast miner would see much of the data in every round, and its work could "
+            f"not be proven. Lower training.max_batch_size to {advised}, or add data."
+        )
     about = "about " * any(source["estimated"] for source in found["sources"])
     return [
         *shown,

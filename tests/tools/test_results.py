@@ -279,6 +279,17 @@ def test_data_shows_each_source_and_the_mask(chat_model, tmp_path):
     assert "masked  '<|im_start|>user" in shown and "\x1b" not in shown and "a@b.org" not in shown
 
 
+def test_data_advises_a_batch_that_leaves_most_of_it_unseen(tmp_path):
+    (tmp_path / "a.txt").write_text("0123456789abcdef" * 1004 + "0")
+    fields = SECOND | {"model": {"config": {"model_type": "llama"}, "tokenizer": "bytes"}}
+    del fields["lora"]
+    fields["data"] = {"path": "a.txt", "sequence_length": 16, "held_out": 4}
+    for most, warned in (25, False), (26, True):
+        fields["training"] = {"inner_steps": 10, "batch_size": 2, "max_batch_size": most}
+        (spec := tmp_path / "run.toml").write_text(tomli_w.dumps(fields))
+        assert ("Lower training.max_batch_size to 25," in muster("data", spec)) == warned
+
+
 def test_tasks_of_local_files_are_scored_once(runs, tmp_path):
     if not (extra := Path(sys.prefix) / "tasks").is_dir():
         pytest.skip("needs lm-evaluation-harness, which .ci/run installs")
