@@ -6,7 +6,7 @@ from node.following.aggregate import Aggregate
 from node.protocol.record import Outcome, Record
 from node.protocol.run import Run
 from node.protocol.wire import Signed
-from node.reduce.exchange import exchange_for
+from node.reduce.exchange import exchange_stepping
 from node.reduce.outer import OuterStep
 from node.reduce.state import State
 from node.store.database import Database
@@ -16,7 +16,8 @@ class NextState:
     """Takes the outer step from the old state into a new one, and leaves the old one as it is."""
 
     def __init__(self, run: Run, database: Database, old: State, record: Signed[Record]) -> None:
-        self._exchange, self._old = exchange_for(run, record.body.round), old
+        self._exchange = exchange_stepping(run, record.body.round, record.body.entries)
+        self._old = old
         self.aggregate = Aggregate(record, database)
         self.needs_aggregate = record.body.outcome is Outcome.APPLIED
         """False if no update was accepted, or if the aggregate was rolled back."""

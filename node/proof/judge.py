@@ -20,7 +20,7 @@ from node.protocol.turns import EVERY_TURN, reach_of, turn_of
 from node.protocol.v1 import figures as v1_figures
 from node.protocol.v2 import figures as v2_figures
 from node.protocol.wire import Verify, digest_of
-from node.reduce.exchange import Part
+from node.reduce.exchange import Part, exchange_stepping
 from node.reduce.state import State
 
 Probe = v1_figures.Probe | v2_figures.Probe
@@ -171,7 +171,8 @@ class Judge:
         outcome, state, trial, pieces = Outcome.EMPTY, inputs.state, Trial(parent.loss), []
         if accepted:
             pieces = exchange.per_piece(reduce)
-            outcome, state = Outcome.APPLIED, exchange.step(inputs.state, pieces)
+            stepping = exchange_stepping(parent.run, inputs.round, verdicts.entries)
+            outcome, state = Outcome.APPLIED, stepping.step(inputs.state, pieces)
             trial = self._trial(inputs, state)
             if their_trial:
                 rules.check_trial(their_trial, trial)

@@ -83,6 +83,10 @@ class Rules(ABC):
         """The hotkeys whose well-formed updates are not probed, however much time there is."""
         return {}
 
+    def outer_momentum(self, entries: Sequence[Entry]) -> float:
+        """That of the step along the aggregate of a record with these entries."""
+        return self.spec.exchange.outer_momentum
+
     def run_totals(self, parent: Head, entries: Sequence[Entry], outcome: Outcome) -> RunTotals:
         return RunTotals()
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
-from node.protocol.record import Outcome, Record
+from node.protocol.record import Entry, Outcome, Record
 from node.protocol.run import Run
 from node.protocol.spec import ExchangeSpec
 from node.protocol.units import FACTOR_UNIT, NORM_UNIT
@@ -215,8 +215,15 @@ _shared_exchange = lru_cache(maxsize=4)(Exchange)
 
 
 def exchange_for(run: Run, round_number: int) -> Exchange:
-    """The codec and the outer step that hold in this round."""
+    """For encoding and reducing in this round. The outer step needs `exchange_stepping`."""
     return _shared_exchange(run.rules(round_number).spec.exchange, run.spec.genesis.parameters)
+
+
+def exchange_stepping(run: Run, round_number: int, entries: Sequence[Entry]) -> Exchange:
+    """As `exchange_for`, with the outer step that a record with these entries takes."""
+    rules = run.rules(round_number)
+    spec = rules.spec.exchange.model_copy(update={"outer_momentum": rules.outer_momentum(entries)})
+    return _shared_exchange(spec, run.spec.genesis.parameters)
 
 
 def _reduce_sparse(codec: Sparse, total: Vector, parts: Iterable[Part], width: int) -> bytes:

@@ -18,7 +18,7 @@ from node.protocol.rules import RunTotals, Trial
 from node.protocol.tally import active, hinges_on_unread_votes, tally, upgrade_notice
 from node.protocol.wire import unseal
 from node.publishing import archive
-from node.reduce.exchange import exchange_for
+from node.reduce.exchange import exchange_for, exchange_stepping
 from node.reduce.state import State
 from node.runtime.ports import Chain
 from node.store import history
@@ -118,7 +118,8 @@ class Audit:
         if record.outcome is Outcome.APPLIED:
             blobs = await self._published.part(record.round, history.AGGREGATE, history.Bundle)
             require_pieces(blobs, record.aggregate, "the aggregate")
-        state = exchange_for(self.head.run, record.round).apply(state, record, blobs.__getitem__)
+        exchange = exchange_stepping(self.head.run, record.round, record.entries)
+        state = exchange.apply(state, record, blobs.__getitem__)
         if state.digest != record.state:
             raise Malformed("the aggregate does not lead to the state on record")
         return state

@@ -11,6 +11,7 @@ from node.protocol.units import MICRO
 from node.protocol.v1.agreement import MAX_LOSS_GAP
 from node.protocol.v1.rules import Protocol1
 from node.protocol.v2 import admission, agreement
+from node.protocol.v2.momentum import swarm_momentum
 from node.protocol.v2.resting import at_rest
 from node.protocol.v2.swaps import is_blocked
 from node.protocol.v2.verdicts import give_verdicts
@@ -37,6 +38,9 @@ class Protocol2(Protocol1):
         self, parent: Head, block_hash: str, sound: Sequence[Finding]
     ) -> dict[str, Reason]:
         return admission.passed_over(self.spec, parent, block_hash, sound)
+
+    def outer_momentum(self, entries: Sequence[Entry]) -> float:
+        return swarm_momentum(self.spec.exchange, [entry.verdict.share for entry in entries])
 
     def run_totals(self, parent: Head, entries: Sequence[Entry], outcome: Outcome) -> RunTotals:
         learned = parent.progress + (outcome is Outcome.APPLIED)
