@@ -105,10 +105,10 @@ def test_both_checkpoints_carry_the_metadata_and_pass_the_audit(demo):
         config = json.loads(Path(summary[name], "config.json").read_text())
         assert config["all_reduce_scores"] == summary["rounds"][played]["statuses"]
         assert config["last_allreduce_block"] == 1 + ROUND_BLOCKS * (ROUNDS + 1 + played)
-        assert (config["inner_step"], config["block_list"]) == (
-            15,
-            [1 + ROUND_BLOCKS * (ROUNDS - 1)],
-        )
+        # The overlapped steps use blocks of the round before, and the rest that round's last one.
+        *overlapped, own = config["block_list"]
+        assert (config["inner_step"], own) == (15, ROUND_BLOCKS * (ROUNDS - 1))
+        assert overlapped and all(own - ROUND_BLOCKS < block < own for block in overlapped)
         done = muster("audit", summary[name])
         assert done.returncode == 0 and "not checked: the chain's votes" in done.stdout
 
