@@ -1,5 +1,6 @@
 """From a row to the document that it holds: a text or a chat."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ from node.data.tally import Tally
 from node.protocol.spec import Origin
 
 _CHAT_COLUMNS = ("messages", "conversations")
-_TOOLS = "tools"
+_TEXT, _TOOLS = Origin().column, "tools"
 _MAX_NOTED_COLUMNS = 64
+_NOT_BLANK = re.compile(r"\ufeff*+\s*+\S")
 
 
 class Document(NamedTuple):
@@ -20,7 +22,7 @@ class Document(NamedTuple):
 
 def content_columns(origin: Origin) -> tuple[str, ...]:
     """Where a row's document may stand, best first. Chats are found without a setting."""
-    usual = origin.column == Origin().column and not origin.prompt
+    usual = origin.column == _TEXT and not origin.prompt
     return (origin.column, *(_CHAT_COLUMNS if usual else ()))
 
 
@@ -37,20 +39,28 @@ def documents_in(rows: Iterable[Row], origin: Origin, tally: Tally) -> Iterator[
     """Rows with nothing to learn are counted in the tally. A row that is wrong is a ValueError."""
     columns = content_columns(origin)
     for where, value in rows:
-        if inner := _wrapped_rows(value, columns):
+        if _is_only_text(value, origin):  # Most rows of the Hub's Parquet, which must be quick.
+            content = value[origin.column]
+        elif inner := _wrapped_rows(value, columns):
             yield from documents_in(
                 (Row(f"row {number} at {where}", each) for number, each in enumerate(inner, 1)),
                 origin,
                 tally,
             )
             continue
-        content = _content(where, value, origin, columns, tally)
+        else:
+            content = _content(where, value, origin, columns, tally)
         if reason := _useless(content, origin):
             tally.skipped_rows[reason] += 1
         elif isinstance(content, str) and len(content) > MAX_ROW_CHARACTERS:
             raise too_long(where)
         else:
             yield Document(where, content)
+
+
+def _is_only_text(row: Any, origin: Origin) -> bool:
+    usual = type(row) is dict and len(row) == 1 and not origin.prompt
+    return usual and type(row.get(origin.column)) is str and origin.column == _TEXT
 
 
 def _wrapped_rows(value: Any, columns: tuple[str, ...]) -> list[Any] | None:
@@ -98,9 +108,11 @@ def _content(
 
 def _useless(content: str | Chat, origin: Origin) -> str | None:
     if isinstance(content, str):
-        return None if content.lstrip("\ufeff").strip() else "empty"
+        return None if _NOT_BLANK.match(content) else "empty"
     if not content.messages:
         return "empty"
+    if origin.prompt and not content.messages[0]["content"].strip():
+        return "an answer without a question"
     if len(content.messages) > MAX_MESSAGES or content.characters > MAX_CHAT_CHARACTERS:
         return f"a chat of over {MAX_MESSAGES} messages or {MAX_CHAT_CHARACTERS:,} characters"
     return None if content.answered or origin.loss == "all" else "a chat without an answer"

@@ -131,7 +131,11 @@ def _as_text(raw: IO[bytes], may_be_binary: bool) -> Iterator[IO[str]]:
     if b"\0" in start and not utf16:
         if may_be_binary:
             raise _Binary("binary, not text")
-        raise ValueError("it is binary, or not UTF-8 text; save the file as UTF-8")
+        line = start.count(b"\n", 0, start.index(b"\0")) + 1
+        raise ValueError(
+            f"line {line} holds a NUL byte, so the file is binary, damaged or not UTF-8 text: "
+            "remove the byte, or save the file as UTF-8"
+        )
     text = io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig")
     try:
         yield text

@@ -81,7 +81,10 @@ COPIES = {
     "sharegpt.json": (json.dumps([sharegpt(row["messages"]) for row in CHATS]).encode(), {}),
     "chats.parquet": (parquet(CHATS), {}),
     "cells.csv": (table([{"messages": json.dumps(row["messages"])} for row in CHATS]), {}),
-    "questions.csv": (table(QUESTIONS), {"prompt": "q", "column": "a"}),
+    "questions.csv": (
+        table([*QUESTIONS, {"q": " ", "a": "Unasked"}]),
+        {"prompt": "q", "column": "a"},
+    ),
 }
 
 

@@ -20,15 +20,13 @@ def rows(text: IO[str]) -> Iterator[Row]:
     window = _Window(text)
     while start := window.peek():
         if start != "[":
-            yield window.value()
+            yield window.row()
             continue
         window.skip()
         while (following := window.peek()) != "]":
             if not following:
                 raise ValueError(f"it ends at line {window.line}, in the middle of a list")
-            yield window.value()
-            if window.peek() == ",":
-                window.skip()
+            yield window.row()
         window.skip()
 
 
@@ -60,7 +58,14 @@ class _Window:
             if self._at < len(self._held) or not self._grow():
                 return self._held[self._at : self._at + 1]
 
-    def value(self) -> Row:
+    def row(self) -> Row:
+        """The next value. A comma may follow it, whether or not it is in a list."""
+        found = self._value()
+        if self.peek() == ",":
+            self.skip()
+        return found
+
+    def _value(self) -> Row:
         where = f"line {self.line}"
         value: Any
         while True:

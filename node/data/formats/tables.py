@@ -14,6 +14,8 @@ from node.data.formats.columns import MAX_ROW_CHARACTERS, Row, find, lacks, plai
 DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 """For a table of one column, whose text may hold any of the others without quotes."""
+_FENCE = "```"
+"""A table that was copied from a chat or a web page often stands between two of these."""
 _HEADER_LINES = 32
 _MAX_HEADER_CHARACTERS = 1 << 16
 
@@ -49,7 +51,7 @@ def rows(
         widest = max(candidates, key=len)
         raise ValueError(f"its header {lacks(columns[0], widest)}")
     skipped["above the header"] += sum(bool(title.strip()) for title in titles)
-    delimiter, names = header
+    (delimiter, names), fenced = header, any(title.startswith(_FENCE) for title in titles)
     # Where the header has a space after each delimiter, the rows have one before their quotes.
     padded = f"{delimiter} " in line
     reader = csv.reader(
@@ -66,6 +68,8 @@ def rows(
             if number and any(map(str.strip, cells)):
                 if [plain_name(cell[:100]) for cell in cells[:width]] == plain:
                     skipped["the header again"] += 1
+                elif fenced and cells == [_FENCE]:
+                    skipped["a Markdown fence"] += 1
                 else:
                     _check_width(cells, width, where)
                     yield Row(where, dict(zip(names[:width], cells, strict=False)))
