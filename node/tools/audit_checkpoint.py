@@ -13,6 +13,7 @@ from node.store import checkpoint, history
 from node.store.checkpoint import Contents, read_part
 from node.store.files import digest_file
 from node.tools.published import read_record, require_parent
+from node.tools.runs import require_run
 
 Say = Callable[[str], None]
 
@@ -21,7 +22,8 @@ def audit_checkpoint(
     folder: Path, say: Say, run_id: str | None = None, agreed: bool = False
 ) -> Head:
     """Raises Malformed with the first thing that does not hold. `agreed` rules out a miner's."""
-    run = Run.read(read_part(folder, checkpoint.RUN), run_id)
+    run = Run.read(read_part(folder, checkpoint.RUN))
+    require_run(run, run_id)
     head, contents = Head(run), None
     if (folder / checkpoint.CONTENTS).exists() or (folder / checkpoint.RECORD).exists():
         contents = unseal(Contents, read_part(folder, checkpoint.CONTENTS), verify).body

@@ -17,6 +17,12 @@ MAX_RUNS = 64
 """The most runs of one repo that are compared in search of the newest."""
 
 
+def require_run(run: Run, wanted: str | None) -> None:
+    """`wanted` is a run's id, or the start of it."""
+    if not run.id.startswith((wanted or "").strip().lower()):
+        raise Malformed(printable(f"the run spec is that of run {run.id}, not of {wanted}"))
+
+
 async def find_run(hub: Hub, repo: str, wanted: str | None, scratch: Path) -> Run:
     """The run whose id begins as `wanted` does or, without that, the one that started last."""
     tags = {short: name for name in await hub.tags(repo) if (short := run_of_tag(name))}
@@ -27,8 +33,7 @@ async def find_run(hub: Hub, repo: str, wanted: str | None, scratch: Path) -> Ru
             problem = "several runs that begin with" if fitting else "no checkpoint of run"
             raise ConfigError(printable(f"{repo} has {problem} {wanted}, but {', '.join(tags)}"))
         run = await download_run(hub, repo, None, next(iter(fitting), "main"), scratch)
-        if not run.id.startswith(start):
-            raise Malformed(printable(f"the run spec is that of run {run.id}, not of {wanted}"))
+        require_run(run, wanted)
         return run
     # Of runs with the same first block, the one that was pushed to last is taken.
     runs = [await download_run(hub, repo, None, "main", scratch)]
