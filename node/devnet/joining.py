@@ -118,9 +118,13 @@ class Joining:
         self.say("Fetching the model")
         await startup.load_genesis(config, folder, desk.hub, report)
         async with desk.connect() as connection:
-            if self.invite.secret:
-                await connection.wait_for_writes()
             live = await desk.live(connection)
+            final_by = live.subnet.block + live.settings.finality_lag + 1
+            while self.invite.secret and key.hotkey not in live.subnet.by_hotkey:
+                if live.subnet.block >= final_by:
+                    raise ConfigError("the devnet's chain does not show the registration")
+                await connection.wait(live.subnet.block + 1)
+                live = await desk.live(connection)
         if config.data == folder.shared_data:
             self.say("Fetching the data")
             folder.shared_data.mkdir(exist_ok=True)
