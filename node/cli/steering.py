@@ -79,6 +79,7 @@ def amend(options: Options) -> None:
             ready = await amending.draft(desk, key, live, recipe, options.at, options.same_data)
             if not ready:
                 print(f"{options.spec} is as the run is, or is set to become. Nothing to publish.")
+                print("".join(f"{line}\n" for line in amending.so_far(live)), end="")
                 return None
             _show(ready, live.round)
             if options.yes:  # An on-demand devnet holds the round for as long as we are connected.
@@ -97,7 +98,7 @@ def amend(options: Options) -> None:
             if not _confirmed():
                 raise MusterError("nothing was published: answer yes, or give --yes")
             run_async(publish_if_current(*prepared))
-    print("Published. It counts once a decided record carries it, as `muster status` will show.")
+    print("Published. It counts once a record adopts it: run this again to see whether one has.")
 
 
 def _show(ready: "Draft", now: int) -> None:

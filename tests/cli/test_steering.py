@@ -139,7 +139,7 @@ def test_each_edit_becomes_an_amendment_with_just_its_differences(lab):
     assert "training.learning_rate: 0.006 -> 0.003" in shown and "0.003 in place of 0.006" in shown
     shown = lab.amend(paused=True, rounds=80, blocked=[key("cheat").hotkey])[1]
     assert "Amendment 2, from round 3" in shown and f'blocked: + "{key("cheat").hotkey}"' in shown
-    assert "learning" not in shown and "Nothing to publish" in lab.amend()[1]
+    assert "learning" not in shown and "Amendment 2 is not adopted yet: rounds" in lab.amend()[1]
 
     amended = lab.live().run
     rules = [amended.rules(number).spec for number in (2, 3, 9)]

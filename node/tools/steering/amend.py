@@ -19,7 +19,7 @@ from node.protocol.amendments import (
     refuse_fixed,
 )
 from node.protocol.errors import ConfigError, Malformed, MusterError
-from node.protocol.outlook import describe
+from node.protocol.outlook import changes_of, describe
 from node.protocol.run import Run
 from node.protocol.spec import RAO_PER_TAO, Recipe, RunSpec
 from node.protocol.tally import eligible
@@ -96,6 +96,14 @@ async def draft(
     return Draft(signed, first, describe(old, new), notes, files)
 
 
+def so_far(live: Live) -> Iterator[str]:
+    """A line for each amendment."""
+    for change in changes_of(live.run):
+        adopted = change.number <= len(live.head.run.amendments)
+        state = f"holds from round {change.holds_from}" if adopted else "is not adopted yet"
+        yield f"Amendment {change.number} {state}: {'; '.join(change.lines)}"
+
+
 def require_current(ready: Draft, live: Live) -> None:
     """Raises if the run has ended, or has been amended, since the draft was made."""
     number = ready.amendment.body.number
@@ -164,6 +172,8 @@ def _check_validators(after: Run, live: Live, first: int) -> None:
 def _notes(live: Live, after: Run, first: int, at: int | None) -> Iterator[str]:
     """What the differences alone would not tell the owner."""
     old, new = live.run.rules(first).spec, after.rules(first).spec
+    if not live.head.record and live.round > NOTICE_ROUNDS:
+        yield "No published record was found. Only running validators can adopt an amendment."
     if live.unusable:
         yield f"It replaces a posted amendment that validators cannot adopt: {live.unusable}."
     if at is not None and at < first:

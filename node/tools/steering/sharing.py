@@ -17,6 +17,8 @@ from node.tools.steering.desk import Desk
 
 async def share(desk: Desk, specs: Iterable[RunSpec], say: Callable[[str], None]) -> None:
     """Push the files of each local source that the devnet lacks, and no other file."""
+    if desk.run.spec.protocol == 1 and desk.run.spec.data.is_local:
+        return say("A devnet serves no data of protocol 1. Send it, for `muster join --data PATH`.")
     there = await shared_data.listing(desk.hub, desk.config, desk.run)
     done = {name.partition("/")[0] for name in there}
     for spec in specs:
