@@ -11,7 +11,9 @@ from node.observe.events import Amended, Applied, Judged, Recorded, Trouble, Voi
 from node.protocol.adoption import next_amendment
 from node.protocol.amendments import DATA_PIN
 from node.protocol.commitment import Pointer
+from node.protocol.messages import steps_in
 from node.protocol.rewards import weights
+from node.protocol.spec import TrainingSpec
 from node.protocol.wire import seal
 from node.store import history
 from tests.support import applied, key, reasons, succeeded, troubles
@@ -245,3 +247,31 @@ def test_what_the_owner_did_not_sign_is_reported_and_never_adopted(owned):
 
     w.play(script())
     assert "amendment 1 is forged" in troubles(w.actors[0]) and not w.run.amendments
+
+
+def test_batch_bounds_and_scoring_change_from_their_round_on(owned):
+    w = owned("validator", "miner", "miner", rounds=4)
+    changes = {"training.min_batch_size": 4, "training.max_batch_size": 16}
+
+    async def script():
+        Owner(w).amend(changes | {"scoring.max_updates": 1})
+        w.start()
+        await w.finished(5)
+
+    w.play(script())
+    seen = records(w.actors[0])
+    assert [len(record.accepted) for record in seen.values()] == [2, 2, 1, 1]
+    per_step = [
+        e.verdict.claimed / steps_in(e.finding.claim) / 16 for n in (2, 4) for e in seen[n].accepted
+    ]
+    assert per_step[:2] == [8, 8] and 8 < per_step[2] <= 16
+
+
+def test_a_stable_rate_lets_a_run_be_extended_and_then_annealed():
+    spec = TrainingSpec(
+        learning_rate=1, inner_steps=10, warmup_steps=4, decay_rounds=2, final_fraction=0.2
+    )
+    assert [spec.rate(step, 10) for step in (0, 3, 50, 80, 90, 100)] == pytest.approx(
+        [0.25, 1, 1, 1, 0.6, 0.2]
+    )
+    assert [spec.rate(step, 20) for step in (50, 80, 180, 190)] == pytest.approx([1, 1, 1, 0.6])
