@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -117,3 +118,14 @@ def test_installing_works_after_a_try_without_the_venv_package(tmp_path):
 
     assert "install python3-venv" in try_with(lacking)
     assert "No matching distribution found for a-package" in try_with(sys.executable)
+
+
+def test_the_wheel_holds_every_file_of_the_package(tmp_path):
+    shutil.copytree(ROOT / "node", tmp_path / "node", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    files = {p.relative_to(tmp_path).as_posix() for p in tmp_path.glob("node/**/*") if p.is_file()}
+    options = "--no-deps", "--no-build-isolation", "--no-index", "--wheel-dir", tmp_path
+    output(sys.executable, "-m", "pip", "wheel", *options, tmp_path)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert files - set(wheel.namelist()) == set()
