@@ -25,6 +25,7 @@ from node.devnet import reference, server
 from node.devnet.tokens import Tokens
 from node.observe import secrecy
 from node.protocol.errors import ConfigError
+from node.tools.steering.invite import Invite
 from tests.support import ZEROS, key, muster
 
 HALVES = "Qz7mK2pXw9LdRb4T", "Vn3sJ8cYe5HgUa6F"
@@ -45,6 +46,11 @@ def commands(node=None, words=()):
 
 
 COMMANDS = {" ".join(words): (words, node) for words, node in commands()}
+NEED_NO_HUB = {
+    *("demo", "init", "config check", "config show", "status", "pause", "resume", "bench", "plan"),
+    *(name for name in COMMANDS if name.startswith(("deny", "devnet"))),
+} - {"devnet adversary"}
+"""Every other command must get as far as the Hub here, or its test would show little."""
 
 
 class Servers:
@@ -96,10 +102,10 @@ def bounded():
             signal.signal(number, handler)
 
 
-def write_files(folder, servers, hub, token):
+def write_files(folder, chain, hub, token):
     key("v").save(folder, "w", "default")
     config = {
-        "network": servers.chain,
+        "network": chain,
         "folder": "state",
         "run": {"repo": "a/b", "id": ZEROS},
         "wallet": {"path": ".", "name": "w"},
@@ -136,20 +142,26 @@ def command_line(words, node, known):
 def output_of(name, servers, folder, capfd, source, typed):
     """All that the command prints and logs, when a secret comes from this source."""
     words, node = COMMANDS[name]
-    hub, environment = servers.hub, {}
+    hub, chain, environment = servers.hub, servers.chain, {}
     if source == "address":
         hub = hub.replace("://", f"://me:{typed}@")
+    elif source == "chain address":
+        chain = chain.replace("://", f"://me:{typed}@")
     elif source == "credential":
         environment["CREDENTIALS_DIRECTORY"] = str(folder)
         (folder / "hub.token").write_text(typed)
     elif source != "file":
         environment = {source: typed, "MUSTER_MQTT__USERNAME": "me"}
-    write_files(folder, servers, hub, typed if source == "file" else None)
+    write_files(folder, chain, hub, typed if source == "file" else None)
+    flags = node._option_string_actions
     known = dict.fromkeys(("repo", "repos", "source", "run_repo"), "a/b")
-    known |= {"config": "node.toml", "file": "node.toml", "network": servers.chain, "hub": hub}
-    if "--table" not in node._option_string_actions:
-        known["spec"] = "run.toml" if "--repo" in node._option_string_actions else "node.toml"
-    if source == "MUSTER_HUB__TOKEN" and "--repo" in node._option_string_actions:
+    known |= {"config": "node.toml", "file": "node.toml", "network": chain, "hub": hub}
+    known["invite"] = Invite(network=servers.chain, repo="a/b", run=ZEROS).encode()
+    if name not in NEED_NO_HUB:
+        known |= {"spec": "run.toml", "out": "out", "run_id": "1" * 64}
+    if "--hub" not in flags:
+        known["data_hub"] = hub
+    if source == "MUSTER_HUB__TOKEN" and "--repo" in flags:
         del known["config"]
     capfd.readouterr()
     with (
@@ -165,7 +177,7 @@ def output_of(name, servers, folder, capfd, source, typed):
 
 SOURCES = (
     *("MUSTER_HUB__TOKEN", "MUSTER_WALLET__PASSWORD", "MUSTER_MQTT__PASSWORD", "HF_TOKEN"),
-    *("file", "credential", "address"),
+    *("file", "credential", "address", "chain address"),
 )
 
 
@@ -177,6 +189,7 @@ SOURCES = (
 @example(source="file", before="", inside="\x0b", after="")
 @example(source="address", before="", inside=" ", after="")
 @example(source="address", before="", inside="", after="")
+@example(source="chain address", before="", inside="", after="")
 def test_no_command_prints_a_secret(
     name, servers, tmp_path_factory, monkeypatch, capfd, source, before, inside, after
 ):
@@ -186,14 +199,13 @@ def test_no_command_prints_a_secret(
     assert printed and not [half for half in HALVES if half[:8] in printed or half[8:] in printed]
 
 
-@pytest.mark.parametrize(
-    "name", ["genesis", "inspect", "audit", "eval", "explain", "doctor", "miner", "validator"]
-)
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - NEED_NO_HUB))
 def test_a_token_with_a_line_end_is_sent_without_it(name, servers, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     servers.heard.clear()
-    output_of(name, servers, tmp_path, capfd, "MUSTER_HUB__TOKEN", f'\ufeff"{SECRET}" \r')
-    assert set(servers.heard) == {f"Bearer {SECRET}"}
+    source = "file" if name == "join" else "MUSTER_HUB__TOKEN"  # It refuses the variable.
+    printed = output_of(name, servers, tmp_path, capfd, source, f'\ufeff"{SECRET}" \r')
+    assert set(servers.heard) == {f"Bearer {SECRET}"}, printed
 
 
 def test_a_stray_character_inside_a_token_is_named():
