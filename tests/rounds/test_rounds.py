@@ -286,6 +286,16 @@ def test_nothing_leaves_the_hub_unless_the_operator_says_so(world, keep, left):
     assert history.rounds_with(w.run.id, history.AGGREGATE, repo["main"]) == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_validators_first_checkpoint_clears_what_an_earlier_run_left(world):
+    w = world("validator", "miner", rounds=2, checkpoint_every=1)
+    earlier = dict.fromkeys(("muster/run.json", "adapter_config.json", "notes.txt"), b"earlier")
+    repo = w.repos["validator-0/model"] = {"main": earlier, "0123456789ab.9.0": earlier}
+    play_through(w)
+    assert history.checkpoints(w.run.id, repo) == [(1, 0), (2, 0)]
+    assert "adapter_config.json" not in repo["main"] and "notes.txt" in repo["main"]
+    assert "adapter_config.json" in repo["0123456789ab.9.0"]
+
+
 def test_a_short_outage_of_the_data_costs_no_round(world, monkeypatch):
     def failing_once(name):
         real, failures = getattr(LocalCorpus, name), [Unavailable("the Hub is down")]

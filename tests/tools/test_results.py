@@ -22,12 +22,19 @@ import torch
 import transformers
 
 from node.config.files import load_recipe
+from node.data.pinning import pin
+from node.data.tokens import Tokenizer
 from node.devnet import reference
 from node.devnet.rehearsal import Rehearsal
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
+from node.proof.losses import held_out_loss
+from node.protocol.adoption import next_amendment
+from node.protocol.amendments import Adopted, changes_between
 from node.protocol.errors import ConfigError
+from node.protocol.record import Head
 from node.protocol.run import tag
+from node.protocol.wire import seal
 from node.publishing.leftovers import leftovers
 from node.store import checkpoint, history
 from node.store.files import write_bytes
@@ -45,6 +52,7 @@ SECOND = {
     "name": "second",
     "netuid": 1,
     "rounds": 2,
+    "owner": key("owner").hotkey,
     "model": {"pretrained": PUBLISHED_REPO, "revision": tag(FIRST, 10)},
     "lora": {"rank": 4},
     "data": {"path": "data.txt", "sequence_length": 16, "held_out": 16},
@@ -165,6 +173,29 @@ def test_each_run_of_a_repo_can_be_named_and_the_newest_is_the_default(runs, tmp
         tag(second, r.round): [pytest.approx(r.loss / 1e6, abs=1e-4)] for r in runs.records
     }
     assert f"run {FIRST[:12]}: 1 tags" in muster(*evaluate, "--run", FIRST[:6])
+
+
+def test_a_tag_is_measured_on_the_data_of_its_round(runs, tmp_path):
+    game, spec = runs.game, runs.game.run.spec
+    other = spec.data.model_copy(update={"path": str(STDLIB / "typing.py"), "digest": None})
+    data = pin(other, Tokenizer.of_run(game.run, runs.start), None)
+    pins = spec.genesis.model_copy(update={"data": data.corpus.digest})
+    changes = changes_between(spec, spec.model_copy(update={"data": data.spec, "genesis": pins}))
+    signed = seal(next_amendment(game.run, changes, 2), key("owner")).raw.decode()
+    amended = {"amendments": (Adopted(signed=signed, holds_from=2),)}
+    head = Head(game.run, seal(runs.records[-1].model_copy(update=amended), game.validator))
+    checkpoint.write_checkpoint(
+        out := tmp_path / "out", runs.start, head, game.state, key("v"), None
+    )
+    name = tag(game.run.id, 2)
+    asyncio.run(runs.hub.push("o/amended", checkpoint.files_in(out), "Round", name))
+    found = muster_json(
+        *("eval", "o/amended", "--network", runs.address),
+        *("--data", other.path, "--out", tmp_path / "r.json"),
+    )
+    expected = held_out_loss(game.model, data.corpus, game.state.weights) / 1e6
+    assert found["o/amended"][name] == [pytest.approx(expected, abs=1e-4)]
+    assert abs(expected - runs.records[-1].loss / 1e6) > 0.01
 
 
 def test_the_ledger_adds_up_the_records(runs):
