@@ -13,10 +13,10 @@ from node.config.schema import P2pConfig
 from node.devnet.rate_limit import RateLimit
 from node.devnet.sim import network
 from node.devnet.sim import world as simulation
+from node.devnet.sim.world import cast
 from node.observe.events import Judged, Trouble, Void
 from node.protocol.schedule import Schedule
 from tests.chain.runtime_node import RuntimeNode
-from tests.support import succeeded
 
 pytestmark = pytest.mark.downloads
 ROUNDS, TEMPO = 5, 460
@@ -27,7 +27,12 @@ def test_six_nodes_share_one_request_a_second_and_are_paid_as_explained(
 ):
     random.seed(0)
     default = Schedule(start_block=20).model_dump()
-    w = world(*["validator"] * 3, *["miner"] * 3, lag=2, rounds=ROUNDS, schedule=default)
+    nodes = cast(*["validator"] * 3, *["miner"] * 3)
+    # Trusted miners earn exactly what they claim, so any work that the chain costs them shows.
+    scoring = {"trusted": [actor.key.hotkey for actor in nodes[3:]]}
+    w = world(*nodes, lag=2, rounds=ROUNDS, schedule=default, scoring=scoring)
+    w.folder(nodes[5]).path.mkdir()
+    (paused := w.folder(nodes[5]).paused).touch()
     w.chain.ledger.change(tempo=TEMPO, commit_reveal=True)
     node, limit = RuntimeNode(w.chain, monkeypatch, tmp_path), RateLimit(1)
     node.refuse = lambda name, method: limit.delay("their one address")
@@ -49,6 +54,8 @@ def test_six_nodes_share_one_request_a_second_and_are_paid_as_explained(
             w.start()
             for number in range(1, ROUNDS + 2):
                 await w.chain.reached(w.round(number).opens)
+                if number == 2:
+                    paused.unlink()
                 totals.append({name: sent.total() for name, sent in node.requests.items()})
             await w.finished(ROUNDS + 2)
         await w.chain.reached((w.chain.final // TEMPO + 2) * TEMPO)
@@ -63,5 +70,4 @@ def test_six_nodes_share_one_request_a_second_and_are_paid_as_explained(
         assert most < 100 and node.dials[actor.name] == 1
     paid = [neuron.incentive for neuron in w.chain.subnet(w.chain.final).neurons]
     assert paid == pytest.approx([a.seen(Judged)[-1].weight for a in w.actors], abs=1e-4)
-    assert all(succeeded(miner) == [1, 2, 3, 4, 5] for miner in w.actors[3:])
-    assert min(paid[3:]) > 0.2
+    assert paid == pytest.approx([0, 0, 0, 5 / 14, 5 / 14, 4 / 14], abs=1e-4)
