@@ -16,8 +16,8 @@ from node.protocol.v2.pay import averaged_rounds
 
 VOTE_BYTES = 160
 """A validator's usual commitment: a vote, an IPv4 address and a repo's name of 38 characters."""
-JOINING_ROUNDS = 2
-"""A newcomer misses the round in which it registers, and may need another to start up."""
+START_UP_BLOCKS = 300
+"""An hour for a newcomer to download the run. It also misses the round that is then under way."""
 CLOSE_ENOUGH = 0.95
 """Of a veteran's score. The fading average of protocol 1 never reaches all of it."""
 END_THE_BURN = "The subnet's owner must turn off its commitment burn: muster writes only free ones."
@@ -100,8 +100,8 @@ def _to_budget(spec: Recipe, settings: SubnetSettings) -> Iterator[Objection]:
 
 def rounds_within_immunity(spec: Recipe, settings: SubnetSettings) -> int:
     """How many of a newcomer's rounds the chain is sure to pay by before its immunity ends."""
-    blocks = settings.immunity - settings.pay_delay
-    return max(0, blocks // spec.schedule.round_blocks - JOINING_ROUNDS)
+    blocks = settings.immunity - settings.pay_delay - START_UP_BLOCKS
+    return max(0, blocks // spec.schedule.round_blocks - 1)
 
 
 def _to_immunity(spec: Recipe, settings: SubnetSettings) -> Iterator[Objection]:

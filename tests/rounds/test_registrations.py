@@ -8,7 +8,7 @@ from node.chain.keys import Key
 from node.config.files import load_recipe
 from node.devnet.sim.world import Actor, cast
 from node.observe.events import Judged, Void
-from node.protocol.subnet_fit import sized_for_immunity
+from node.protocol.subnet_fit import START_UP_BLOCKS, sized_for_immunity
 from tests.support import reasons, succeeded, usual_settings
 
 RUNS = Path(__file__).parents[2] / "configs/runs"
@@ -77,11 +77,13 @@ def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world, protoco
 
     async def script():
         w.start()
-        await w.chain.reached(w.round(5).commit)  # Too late for this round.
+        # At the worst time: its start-up ends just after a round has opened.
+        await w.chain.reached(w.round(4).opens - START_UP_BLOCKS)
         await w.crash(actors[3])
         w.register(newcomer)
         w.actors[3] = newcomer
         await w.chain.reached(since := w.chain.ledger.head + 1)
+        await w.chain.reached(w.round(4).commit)  # The toy would do a round's work in no time.
         w.start(newcomer)
         await w.chain.reached(since + settings.immunity)
         paid = [neuron.incentive for neuron in w.chain.subnet(w.chain.final).neurons]

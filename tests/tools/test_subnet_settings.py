@@ -104,7 +104,7 @@ def test_every_shipped_run_fits_a_new_subnet(path):
 
 
 def test_an_average_that_the_owner_has_chosen_is_kept_and_warned_of():
-    spec, short = make_run(protocol=2, scoring={"average_rounds": 10}).spec, {"immunity": 1700}
+    spec, short = make_run(protocol=2, scoring={"average_rounds": 10}).spec, {"immunity": 1850}
     assert subnet_fit.sized_for_immunity(spec, usual_settings(**short)) == spec
     (objection,) = subnet_fit.to_run(spec, usual_settings(**short))
     assert "only 50% of an equal veteran's" in objection.cause
