@@ -106,6 +106,12 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def as_seen_from(config: Path, data: Path) -> Path:
+    """Relative if it lies beside the config, so that both can be moved or mounted elsewhere."""
+    place, home = data.parent.resolve() / data.name, config.parent.resolve()
+    return place.relative_to(home) if place.is_relative_to(home) else place
+
+
 def at_least(least: T, kind: Callable[[str], T]) -> Callable[[str], T]:
     def number(text: str) -> T:
         value: Any = kind(text)

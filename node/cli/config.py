@@ -1,7 +1,6 @@
 """`muster init`, `muster config check` and `muster config show`, for a node's config file."""
 
 import json
-from pathlib import Path
 
 from node.cli.common import (
     Commands,
@@ -9,6 +8,7 @@ from node.cli.common import (
     add,
     add_json,
     add_overrides,
+    as_seen_from,
     overrides,
     path,
     print_json,
@@ -49,7 +49,7 @@ def init(options: Options) -> None:
     given = {
         "run.repo": options.run_repo,
         "run.id": options.run_id,
-        "data": options.data and _as_seen_from(file, options.data),
+        "data": options.data and as_seen_from(file, options.data),
         "folder": options.folder.resolve() if options.folder else f"{file.stem}-state",
         "hub.repo": options.hub_repo,
         "p2p.announce": options.announce,
@@ -64,12 +64,6 @@ def init(options: Options) -> None:
     missing = [key for key in ("network", "run.repo", "run.id") if key not in values]
     first = f"Fill in {', '.join(missing)}, and then run" if missing else "Next"
     print(f"Wrote {file}. {first}: muster doctor --role {options.role} --config {file}")
-
-
-def _as_seen_from(file: Path, data: Path) -> Path:
-    """Relative if it lies beside the config, so that both can be moved or mounted elsewhere."""
-    place, home = data.parent.resolve() / data.name, file.parent.resolve()
-    return place.relative_to(home) if place.is_relative_to(home) else place
 
 
 def check(options: Options) -> None:

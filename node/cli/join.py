@@ -8,7 +8,17 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from node.cli import control
-from node.cli.common import Commands, Options, add, add_wallet, overrides, path, progress, run_async
+from node.cli.common import (
+    Commands,
+    Options,
+    add,
+    add_wallet,
+    as_seen_from,
+    overrides,
+    path,
+    progress,
+    run_async,
+)
 from node.protocol.errors import ConfigError, MusterError
 
 if TYPE_CHECKING:
@@ -34,7 +44,7 @@ def join(options: Options) -> None:
 
     file = options.config or path(f"{invite.role}.toml")
     chosen = overrides(options) | {
-        "data": options.data and options.data.resolve(),
+        "data": options.data and as_seen_from(file, options.data),
         "folder": options.folder.resolve() if options.folder else f"{file.stem}-state",
         "p2p.announce": options.announce,
         "run.follow_successor": options.follow_successor,
