@@ -12,7 +12,7 @@ from node.chain.keys import Key
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig, secret
 from node.daemon import startup
-from node.daemon.equipment import check_ranks, open_device
+from node.daemon.equipment import check_ranks, open_device, ranks
 from node.daemon.monitor import broker_of
 from node.hub.client import HubClient
 from node.observe.secrecy import masked
@@ -221,6 +221,8 @@ class Doctor:
 
         from node.tools.doctor import step
 
+        if ranks()[1] > 1:
+            return step.without_a_step(config, "the doctor does not shard a model")
         if not (self._run and self._needs):
             return step.without_a_step(config, "the run is not here")
         # A GPU that runs out of memory says so. The host's kernel would kill the doctor.

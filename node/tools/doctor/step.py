@@ -16,7 +16,7 @@ from node.reduce.layout import layer_of
 from node.reduce.vectors import Allocator
 from node.runtime.faults import OutOfMemory
 from node.tools.doctor.report import Diagnosis, Result, passed
-from node.training.devices import described, has_bf16
+from node.training.devices import described, has_bf16, pick_device
 from node.training.model import LanguageModel
 
 _LARGE = 50_000_000
@@ -24,7 +24,7 @@ _LARGE = 50_000_000
 
 
 def without_a_step(config: NodeConfig, why: str) -> Diagnosis:
-    return passed(f"{_name(equipment.open_device(config))}; no step was taken, as {why}")
+    return passed(f"{_name(pick_device(config.training.device))}; no step was taken, as {why}")
 
 
 def with_a_step(
