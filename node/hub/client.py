@@ -22,6 +22,10 @@ from node.runtime.retries import failure_of, growing_pause
 T = TypeVar("T")
 WAITS = 3
 """How often one call waits out a rate limit, where its caller does not retry."""
+_FIND_THE_DATA = (
+    "Check the data set's name and revision, hub.data_endpoint or --data-hub, and that the token "
+    "may read it."
+)
 
 
 class HubClient:
@@ -61,7 +65,12 @@ class HubClient:
     def guarded(self, repo: str, work: Callable[[], T]) -> T:
         """Make a blocking call about the run's data, and wait out any rate limit on the way."""
         retrying = tenacity.Retrying(sleep=time.sleep, **_as_the_hub_asks(WAITS))
-        result: T = retrying(self._sorted, repo, work, True, None)
+        try:
+            result: T = retrying(self._sorted, repo, work, True, None)
+        except NeedsOperator:
+            raise
+        except Refused as error:  # No other repo can stand in for it, so waiting will not help.
+            raise NeedsOperator(str(error), _FIND_THE_DATA) from None
         return result
 
     def _sorted(self, repo: str, work: Callable[[], T], essential: bool, folder: Path | None) -> T:
@@ -92,7 +101,11 @@ class HubClient:
             if tag:
                 self.api.create_tag(repo, tag=tag, revision=commit.oid)
 
-        await self._run(repo, push, essential=True)
+        try:
+            await self._run(repo, push, essential=True)
+        except Refused:
+            self._created.discard(repo)  # It may have been deleted since.
+            raise
 
     async def tags(self, repo: str) -> list[str]:
         """A repo's tags, or none if it does not exist."""

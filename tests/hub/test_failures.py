@@ -71,6 +71,32 @@ async def test_a_peers_closed_repo_raises_no_alert(tmp_path):
     assert type(caught.value) is Refused
 
 
+@pytest.mark.parametrize("code", ["RepoNotFound", "RevisionNotFound", "EntryNotFound"])
+async def test_a_data_set_that_is_not_there_is_no_outage(code):
+    async with refusing(404, said("Not found here", code)) as address:
+        data = DataSet(HubClient(address, "key"), "a/data", "c" * 40)
+        for call in (data.commit, data.files, lambda: data.read("part.parquet", 0, 3)):
+            with pytest.raises(NeedsOperator, match=r"Not found here.*hub\.data_endpoint"):
+                await asyncio.to_thread(call)
+
+
+async def test_a_repo_that_was_deleted_is_made_again(files):
+    made = []
+
+    async def answer(request):
+        if not request.path.endswith("/create"):
+            return web.Response(status=404, headers=said("Repository not found", "RepoNotFound"))
+        made.append(request.path)
+        return web.json_response({"url": f"{request.url.origin()}/{REPO}"})
+
+    async with serving(answer) as address:
+        hub = HubClient(address, "key")
+        for _ in range(2):
+            with pytest.raises(Refused):
+                await hub.push(REPO, files, "x")
+    assert len(made) == 2
+
+
 async def test_a_revoked_token_is_not_taken_for_an_empty_repo():
     async with refusing(401, said("Invalid credentials in Authorization header")) as address:
         with pytest.raises(NeedsOperator):
