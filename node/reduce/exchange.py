@@ -29,6 +29,8 @@ from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator, Computed, Ranged
 T = TypeVar("T")
 MAX_VALUE = 2.0**16
 """No real update comes near this, and below it no sum can overflow."""
+_CACHED_VALUES = 1 << 15
+"""A change is computed so many values at a time, which then stay in the core's own cache."""
 
 
 CODECS: dict[str, Codec] = {"2bit": TwoBit(), "thin": Sparse(), "fp32": Float32()}
@@ -114,7 +116,9 @@ class Exchange:
             where = self.ranges[index]
             if encoder and self._spec.codec == "2bit":
                 return encoder.two_bit(change[where], residual[where], float(decay), left[where])
-            kernels.carry(residual[where], decay, change[where], left[where])
+            for start in range(where.start, where.stop, _CACHED_VALUES):
+                part = slice(start, min(start + _CACHED_VALUES, where.stop))
+                kernels.carry(residual[part], decay, change[part], left[part])
             self._codec.add(data := self._codec.encode(left[where]), np.float32(-1), left[where])
             return data
 
