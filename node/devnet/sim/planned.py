@@ -15,18 +15,21 @@ from node.observe.events import Recorded
 from node.protocol.messages import sequences_in
 from node.protocol.record import Outcome
 from node.reduce.exchange import exchange_for
+from node.tools.planning.goodput import work
 from node.tools.planning.links import PAYLOAD_SHARE
 from node.tools.planning.scenario import Scenario
 
-SMALLEST_TOY_BATCH = 2
+SLOWEST_TOY_BATCH = 4
+"""The toy's sequences in a step of the slowest miner."""
 
 
 def simulated_goodput(folder: Path, scenario: Scenario, rounds: int = 2) -> float:
     """Over this many rounds, after a first one in which nothing can overlap."""
     spec, swarm, training = scenario.spec, scenario.swarm, scenario.spec.training
-    scale = max(1.0, training.batch_sizes[0] / SMALLEST_TOY_BATCH)
+    steps_taken, tokens = work(scenario, min(swarm.speeds))
+    scale = max(1.0, tokens / max(1, steps_taken) / spec.data.sequence_length / SLOWEST_TOY_BATCH)
     sizes = {
-        key: round(size / scale)
+        key: max(1, round(size / scale))
         for key in ("min_batch_size", "batch_size", "max_batch_size")
         if (size := getattr(training, key))
     }
