@@ -81,8 +81,8 @@ def test_the_figures_of_a_run_that_works(tmp_path, capsys):
 
     assert found["miner_upload_mbit"] == mbit(UPDATE, 20)
     assert found["miner_download_mbit"] == mbit(UPDATE * 63 / 64, 110)
-    assert found["validator_download_mbit"] == mbit(64 * UPDATE, 40)
-    assert found["validator_upload_mbit"] == mbit(48 * UPDATE, 40)
+    assert found["validator_download_mbit"] == mbit(1.2 * 64 * UPDATE, 40)
+    assert found["validator_upload_mbit"] == mbit(1.2 * 48 * UPDATE, 40)
     text = in_process(capsys, *arguments)[1]
     assert "No problems" in text and "7.5 days" in text
     assert tomllib.loads(text[text.index("protocol = ") :]) == found["suggested"]["spec"]

@@ -5,9 +5,15 @@ This is the steady state of a run of honest miners, from its second round on.
 
 from statistics import fmean
 
+import numpy as np
+
 from node.mining.pacing import SPARE_STEPS
 from node.tools.planning.links import bytes_after_tally, seconds_to_carry
 from node.tools.planning.scenario import Scenario
+
+_ARRIVING = (0.65, 1.05), (0, 1)
+"""The share of updates that arrive whole, by the share that a validator's link could carry. They
+come side by side, so few are complete if time runs out. This is fitted to simulated rounds."""
 
 
 def own_seconds(scenario: Scenario) -> float:
@@ -49,7 +55,9 @@ def averaged_updates(scenario: Scenario) -> int:
     if seconds_to_carry(scenario, "miner", scenario.update_bytes) > uploading:
         return 0
     receiving = scenario.seconds(now.offered - now.commit) if swarm.validators > 1 else uploading
-    arrived = int(receiving / seconds_to_carry(scenario, "validator", scenario.update_bytes))
+    updates = scenario.delivered * scenario.update_bytes
+    room = receiving / seconds_to_carry(scenario, "validator", updates)
+    arrived = round(scenario.delivered * float(np.interp(room, *_ARRIVING)))
     if (count := min(scenario.judged, arrived)) < scenario.spec.scoring.min_miners:
         return 0
     if scenario.shares:

@@ -8,6 +8,8 @@ from node.tools.planning.scenario import Scenario
 
 PAYLOAD_SHARE = 0.9
 """Of a link's rate. The rest goes to headers and to pauses between calls."""
+REPEATED = 1.2
+"""On a link with little time to spare, some pieces come both from their miner and from a peer."""
 GROUP_BYTES, BYTES_PER_TOKEN = 3e6, 9
 """Of data on the Hub, by FineWeb-Edu: a miner downloads whole groups, and trains on a third."""
 
@@ -94,6 +96,7 @@ def _of_validators(scenario: Scenario) -> list[Transfer]:
     updates, what = count * scenario.update_bytes, f"{count} updates"
     if scenario.shares:  # Miners are spread over the validators, who share until they take stock.
         receiving = sending = seconds((now.offered if others else now.deliver) - now.commit)
+        updates *= REPEATED if others else 1
         sent, key = updates * others / (others + 1), "schedule.deliver_blocks"
     else:  # The best-ranked validator gets all, and has half a slot to send them to the others.
         receiving = seconds(now.deliver - now.commit)
