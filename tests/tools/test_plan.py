@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
+from node.config.files import load_recipe
 from node.devnet.reference import amended
 from node.devnet.sim.planned import simulated_goodput
 from node.protocol.spec import Recipe
@@ -163,3 +164,11 @@ def test_the_simulator_bears_out_the_goodput(tmp_path, training):
     few = {"inner_steps": 25, "min_batch_size": 1024, "max_batch_size": 65_536}
     planned = scenario({"miners": 4}, training=few | training)
     assert simulated_goodput(tmp_path, planned, 1) == pytest.approx(goodput(planned), abs=0.02)
+
+
+@pytest.mark.parametrize(("miners", "validators"), [(64, 3), (256, 12)])
+def test_the_shipped_llama_keeps_every_gpu_busy(miners, validators):
+    shipped = replace(usual(), spec=load_recipe(LLAMA))
+    for speed in (10_000, 24_000, 50_000, 200_000):
+        planned = replace(shipped, swarm=Swarm(miners, validators, (speed,)))
+        assert not problems(planned) and goodput(planned) >= 0.9
