@@ -38,7 +38,9 @@ class Announcer:
         self._decided = decided if identity.validator and decided.round else None
         subnet = await newest_subnet(self._chain)
         if self._written is None:
-            self._written = registered(subnet, self._hotkey, self._run.spec.netuid).commitment
+            # What it finds counts as its own last write, so nothing older is taken for another's.
+            me = registered(subnet, self._hotkey, self._run.spec.netuid)
+            self._written, self._written_at = me.commitment, me.commitment_block
             self._own.append(self._written)
         old = self._written or identity
         wanted = replace(identity, submission=old.submission, vote=old.vote, decided=old.decided)

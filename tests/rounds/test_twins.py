@@ -56,3 +56,21 @@ def test_a_node_that_is_overwritten_twice_under_its_own_peer_key_stops(world):
     with pytest.raises(ConfigError, match="also runs elsewhere"):
         w.play(script())
     assert succeeded(miner)[:2] == [1, 2]
+
+
+def test_a_restarted_node_does_not_take_its_own_older_commitment_for_anothers(world):
+    """The commit block shows its first peer key, and it starts for a third time under a second."""
+    w = world("validator", "miner", rounds=2)
+    miner = w.actors[1]
+
+    async def script():
+        w.start()
+        for blocks, lost in ((2, 1), (12, 0)):
+            await w.chain.reached(w.round(1).commit + blocks)
+            await w.crash(miner)
+            miner.peer_keys_lost += lost
+            w.start(miner)
+        await w.finished(3)
+
+    w.play(script())
+    assert succeeded(miner) == [1, 2]
