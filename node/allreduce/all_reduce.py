@@ -75,7 +75,8 @@ class AllReduce:
             await self.chain.wait(now.deliver)  # Until then, miners' links are busy delivering.
             with suppress(Unavailable):
                 work = fetch_ahead(fetcher, self.database, now.number, updates, owned)
-                await self.chain.before(now.tally, work)
+                # An on-demand chain must move on meanwhile, or the validators could not judge.
+                await self.chain.before(now.tally, together(work, self.chain.wait(now.judged)))
 
     async def fill(self, aggregate: Aggregate, deadline: int) -> None:
         """Reduce the pieces that this node owns, and collect the others."""
