@@ -106,7 +106,7 @@ def _report(found: Any) -> None:
     source = "as measured" if found["judging_measured"] else "estimated for an A100"
     rows = {
         "Run": "{run}, with {parameters:,} parameters".format_map(found),
-        "Swarm": f"{found['miners']} miners at {speed} tokens/s; {found['validators']} validating",
+        "Swarm": f"{found['miners']} mining at {speed} tokens/s, {found['validators']} validating",
         "Goodput": "{goodput:.2f}, with {averaged_updates} updates averaged".format_map(found),
         "Round": f"{figure(found['round_seconds'])} s, of which {found['settling_share']:.0%} is "
         f"settling; all {found['inner_steps']} steps take "
