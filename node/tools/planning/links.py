@@ -93,10 +93,10 @@ def _of_miners(scenario: Scenario) -> list[Transfer]:
 def _of_validators(scenario: Scenario) -> list[Transfer]:
     now, seconds, spec = scenario.round, scenario.seconds, scenario.spec
     count, others = scenario.delivered, scenario.swarm.validators - 1
-    updates, what = count * scenario.update_bytes, f"{count} updates"
+    repeated = REPEATED if scenario.shares and others else 1.0
+    updates, what = repeated * count * scenario.update_bytes, f"{count} updates"
     if scenario.shares:  # Miners are spread over the validators, who share until they take stock.
         receiving = sending = seconds((now.offered if others else now.deliver) - now.commit)
-        updates *= REPEATED if others else 1
         sent, key = updates * others / (others + 1), "schedule.deliver_blocks"
     else:  # The best-ranked validator gets all, and has half a slot to send them to the others.
         receiving = seconds(now.deliver - now.commit)
