@@ -51,7 +51,7 @@ class Agreement:
 class _Received:
     """What has come in so far in one round, by hotkey."""
 
-    round: int
+    round: Round
     presences: dict[str, Presence] = field(default_factory=dict)
     accusations: dict[str, dict[str, str]] = field(default_factory=dict)
     """By the digest of the record that they are about, as some may come before we have applied
@@ -73,7 +73,7 @@ class Inbox:
     verify: Verify
 
     def __post_init__(self) -> None:
-        self._newest = _Received(0)
+        self._newest = _Received(self.run.round(0))
         self._expected: tuple[object, frozenset[str]] = None, frozenset()
         self.handlers: dict[Method, Handler] = {
             Method.HEARTBEAT: self._heartbeat,
@@ -133,10 +133,17 @@ class Inbox:
         self._received(now).presences[hotkey] = presence
 
     def _received(self, now: Round) -> _Received:
-        """Only the newest round's is kept. A late call for an older one gets a throwaway."""
-        if now.number > self._newest.round:
-            self._newest = _Received(now.number)
-        return self._newest if now.number == self._newest.round else _Received(now.number)
+        """Only the newest round's is kept. A late call for an older one gets a throwaway.
+
+        Calls may come before this node has learned of an amendment to the schedule. What it has
+        kept under the wrong blocks is dropped.
+        """
+        if now != (kept := self._newest.round):
+            newer = now.number > kept.number or kept != self.run.round(kept.number)
+            if not (newer and now == self.run.round(now.number)):
+                return _Received(now)
+            self._newest = _Received(now)
+        return self._newest
 
     async def round_and_block(self) -> tuple[Round, int]:
         block = await self.chain.head()

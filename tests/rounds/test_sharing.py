@@ -3,6 +3,8 @@
 import asyncio
 import tomllib
 import traceback
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -131,6 +133,26 @@ def test_a_validator_that_restarts_after_its_receipt_still_shares_the_update(wor
         return home.participant.follower.head.record.body.accepted
 
     assert [entry.finding.uid for entry in w.play(script())] == [3]
+
+
+@pytest.mark.parametrize("number", [1, 3])
+def test_calls_answered_under_an_outdated_schedule_leave_nothing_behind(world, number):
+    """As by a validator that has lost its state, and with it an amendment."""
+    w = world("validator", "miner", rounds=2)
+    outdated = copy(w.run)
+    object.__setattr__(outdated, "round", lambda n: replace(w.round(n), commit=2))
+
+    async def script():
+        w.start()
+        await w.chain.reached(10)
+        inbox = w.actors[0].participant.role.inbox
+        run, inbox.run = inbox.run, outdated
+        await inbox.stock(outdated.round(number))
+        inbox.run = run
+        await w.finished(3)
+
+    w.play(script())
+    assert succeeded(w.actors[1]) == [1, 2]
 
 
 def test_at_full_size_the_load_is_even_and_each_miner_uploads_once(tmp_path):
