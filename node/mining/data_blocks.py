@@ -17,10 +17,11 @@ class DataBlocks:
         self.hashes: dict[int, str] = {}
         self.newest, self._seen_at = -1, 0.0
 
-    async def read(self, claim: Claim = ()) -> None:
-        """The newest two blocks, and the one that the claim is on."""
+    async def read(self, claim: Claim = (), oldest: bool = False) -> None:
+        """The newest two blocks, the one that the claim is on, and with `oldest` that one too."""
         head = await self._chain.head()
         blocks = {head, max(head - 1, min(head, self._oldest)), *(s.block for s in claim[-1:])}
+        blocks |= {min(head, self._oldest)} if oldest else set()
         self.hashes |= {block: await self._chain.block_hash(block) for block in sorted(blocks)}
         if head != self.newest:
             self.newest, self._seen_at = head, asyncio.get_running_loop().time()

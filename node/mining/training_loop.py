@@ -69,12 +69,16 @@ class TrainingLoop:
         spec, model, clock = self.run.rules(now.number).spec, self.model, asyncio.get_running_loop()
         sizes, stopped = spec.training.batch_sizes, overlap.stop if overlap else asyncio.Event()
         # A devnet that makes its blocks on demand has no pace to keep.
-        block_seconds = await self.chain.block_seconds() if len(sizes) > 1 else None
+        timed = await self.chain.block_seconds()
+        block_seconds = timed if len(sizes) > 1 else None
         if overlap and not block_seconds:
             steps = overlap.steps
         # A round's own steps keep one block behind, so that the overlapped steps, which need a
         # block of their own, can start on the newest at once.
         lag = int(spec.training.overlap_steps > 0 and not overlap)
+        # Blocks on demand race ahead during overlap. On the oldest, a seed decides the data.
+        if on_oldest := bool(overlap and not timed):
+            lag = until
         blocks = DataBlocks(self.chain, oldest)
         progress = _Progress(self.emit, now.number, spec.data.sequence_length, model)
 
@@ -112,7 +116,7 @@ class TrainingLoop:
 
         if await self.chain.head() < oldest:
             await beside(_until_set(stopped), self.chain.wait(oldest))
-        await blocks.read(model.claim)
+        await blocks.read(model.claim, on_oldest)
         progress.start()
         try:
             await beside(blocks.follow(), take_steps())
