@@ -82,3 +82,13 @@ def test_the_docs_name_every_key_and_reason():
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     text = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert [name for name in (*leaves, *Reason) if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "samples"),
+    [({}, 192), ({"protocol": 1}, 48), ({"scoring": {"samples": 48}}, 48), ({"exchange": {}}, 48)],
+)
+def test_thin_updates_get_more_samples_unless_the_spec_says_otherwise(changes, samples):
+    fields = {"name": "a", "netuid": 1, "rounds": 1, "model": {"config": {}}}
+    fields |= {"validators": {"first": ["5" * 48]}, "exchange": {"codec": "thin"}}
+    assert Recipe.model_validate(fields | changes).scoring.samples == samples

@@ -275,7 +275,7 @@ class Recipe(Model):
     data: DataSpec = DataSpec()
     training: TrainingSpec = Field(TrainingSpec(), validate_default=True)
     exchange: ExchangeSpec = ExchangeSpec()
-    scoring: ScoringSpec = ScoringSpec()
+    scoring: ScoringSpec = Field(ScoringSpec(), validate_default=True)
     schedule: Schedule = Field(Schedule(), validate_default=True)
     validators: ValidatorSpec
 
@@ -289,6 +289,15 @@ class Recipe(Model):
     @classmethod
     def _has_its_protocols_phases(cls, schedule: Schedule, info: ValidationInfo) -> Schedule:
         return schedule if info.data.get("protocol") == 1 else schedule.with_new_phases()
+
+    @field_validator("scoring")
+    @classmethod
+    def _samples_suit_the_codec(cls, scoring: ScoringSpec, info: ValidationInfo) -> ScoringSpec:
+        """A thin update shows about half the effect, which takes four times the samples."""
+        thin = getattr(info.data.get("exchange"), "codec", None) == "thin"
+        if not thin or info.data.get("protocol") == 1 or "samples" in scoring.model_fields_set:
+            return scoring
+        return scoring.model_copy(update={"samples": 4 * scoring.samples})
 
     @field_validator("training")
     @classmethod
