@@ -31,6 +31,12 @@ QUICK = {
     "scoring": {"samples": 24},
 }
 
+LARGER = {
+    "data": {"sequence_length": 32},
+    "training": {"batch_size": 12},
+    "scoring": {"samples": 48},
+}
+
 
 def rehearsal(folder, *honest, **changes):
     changes = reference.amended(QUICK, changes)
@@ -49,9 +55,8 @@ def family(name):
 def credits(game, rounds):
     records = [game.play() for _ in range(rounds)]
     paid = np.sum([[entry.verdict.credit for entry in r.entries] for r in records], axis=0)
-    return dict(
-        zip(game.players, paid / (rounds * 24 * game.run.spec.data.sequence_length), strict=True)
-    )
+    offered = rounds * game.run.spec.training.inner_steps * game.run.spec.step_tokens
+    return dict(zip(game.players, paid / offered, strict=True))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -96,7 +101,7 @@ def test_the_two_halves_add_up_to_a_rows_gradient(tmp_path, name):
 def game(tmp_path_factory):
     """Three honest miners, and a model that is past its first rounds."""
     folder = tmp_path_factory.mktemp("genesis")
-    game = rehearsal(folder, "a", "b", "c", data={"sequence_length": 32})
+    game = rehearsal(folder, "a", "b", "c", **LARGER)
     for _ in range(5):
         game.play()
     return game
