@@ -7,9 +7,7 @@ from node.protocol.messages import Claim, steps_in
 from node.protocol.outlook import Outlook, outlook_of
 from node.protocol.record import Head
 from node.protocol.run import tag
-from node.protocol.units import MICRO
-
-CHAIN_BLOCK_SECONDS = 12
+from node.protocol.units import BLOCK_SECONDS, MICRO
 
 
 def model_card(head: Head, claim: Claim | None) -> str:
@@ -54,10 +52,10 @@ def model_card(head: Head, claim: Claim | None) -> str:
 def _time_left(outlook: Outlook) -> str:
     if not (rounds := outlook.rounds_left):
         return "none"
-    hours = outlook.blocks_left * CHAIN_BLOCK_SECONDS / 3600
+    hours = outlook.blocks_left * BLOCK_SECONDS / 3600
     return (
         f"{rounds:,} round{'s' * (rounds != 1)}, or {outlook.blocks_left:,} blocks "
-        f"({hours:,.1f} hours at {CHAIN_BLOCK_SECONDS} s a block)"
+        f"({hours:,.1f} hours at {BLOCK_SECONDS} s a block)"
         + ", once the run resumes"
         * outlook.resting
     )

@@ -14,11 +14,11 @@ from node.devnet.sim.world import MINER, VALIDATOR, World, cast
 from node.protocol.errors import Unavailable
 from node.protocol.record import Record
 from node.protocol.tally import tally
+from node.protocol.units import BLOCK_SECONDS
 from node.reduce.exchange import exchange_for
 
 UPDATE_BYTES = 292e6
 MINER_BITS, VALIDATOR_BITS = 100e6, 1e9
-BLOCK_SECONDS = 12.0
 PROBE_SECONDS = 6.0
 """An estimate for one A100, which nobody has measured."""
 ROWS_PER_PROBE = 48
