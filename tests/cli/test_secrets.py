@@ -159,6 +159,8 @@ def output_of(name, servers, folder, capfd, source, typed):
     known["invite"] = Invite(network=servers.chain, repo="a/b", run=ZEROS).encode()
     if name not in NEED_NO_HUB:
         known |= {"spec": "run.toml", "out": "out", "run_id": "1" * 64}
+    elif name == "bench":
+        known["spec"] = "node.toml"  # Without a spec, it would measure the demo's model at length.
     if "--hub" not in flags:
         known["data_hub"] = hub
     if source == "MUSTER_HUB__TOKEN" and "--repo" in flags:
