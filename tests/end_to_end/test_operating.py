@@ -56,9 +56,11 @@ async def test_a_node_is_watched_paused_and_told_of_its_closed_port(tmp_path, mo
     ]
     swarm = Swarm(tmp_path, seats, 0, fork=True)
     topic = f"muster/{swarm.keys[1].hotkey}"
+    # Overlapped steps would be submitted in the round after the pause, if any came before it.
+    recipe = swarm.recipe(STDLIB / "argparse.py", 99, training={"overlap_steps": 0}, **SMALL)
     with systemd, mosquitto(broker):
         async with (
-            swarm.running(swarm.recipe(STDLIB / "argparse.py", 99, **SMALL)),
+            swarm.running(recipe),
             aiomqtt.Client("127.0.0.1", broker) as listener,
         ):
             await listener.subscribe("#", qos=1)
