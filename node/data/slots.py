@@ -31,6 +31,8 @@ from node.protocol.wire import canonical, digest_of
 
 SAMPLED_GROUPS = 16
 """The most groups that are downloaded for the sample of one update."""
+GROUPS_AHEAD = 32
+"""The most groups that a miner prepares for its next batch."""
 ROWS_PER_DRAWN_GROUP = 4
 """Decoys come a few from each group, which shows how much the rows of one group are alike."""
 HELD_OUT_GROUPS = 4
@@ -58,7 +60,7 @@ class SlottedCorpus:
         self._groups, self._origin = groups, origin
         self._length, self._tokenizer = length, tokenizer
         self._texts: LRUCache[Place, GroupText] = LRUCache(cache_bytes, lambda t: t.characters)
-        self._visits: LRUCache[tuple[Stream, int], Future[_Visit]] = LRUCache(4 * DOWNLOADS)
+        self._shares: LRUCache[tuple[Stream, int], Future[Batch]] = LRUCache(GROUPS_AHEAD + 2)
         self._lock, self._pool = threading.Lock(), ThreadPoolExecutor(DOWNLOADS)
         self._slot = 0
         self._reserved: dict[Place, int] = {}
@@ -171,12 +173,15 @@ class SlottedCorpus:
             f"no group has the {self.group_sequences} sequences needed{self._groups.fault}"
         )
 
-    def _opening(self, stream: Stream, number: int) -> Future[_Visit]:
-        """Starts the download, unless it is under way or done."""
+    def _share(self, stream: Stream, number: int) -> Batch:
+        return self._sequences(self._open(stream, number), range(self.group_sequences))
+
+    def _preparing(self, stream: Stream, number: int) -> Future[Batch]:
+        """Starts to download and tokenize a stream's share of a group, unless that has begun."""
         with self._lock:
-            known = self._visits.get((stream, number))
+            known = self._shares.get(key := (stream, number))
             if not known or (known.done() and known.exception()):
-                known = self._visits[stream, number] = self._pool.submit(self._open, stream, number)
+                known = self._shares[key] = self._pool.submit(self._share, stream, number)
             return known
 
     def _sequences(self, visit: _Visit, offsets: Sequence[int]) -> Batch:
@@ -185,16 +190,14 @@ class SlottedCorpus:
         return as_batch(np.array([text.sequence(at, self._slot, self._length) for at in starts]))
 
     def assigned(self, stream: Stream, counters: range) -> Batch:
-        size, parts = self.group_sequences, []
+        """The next batch is made while this one is trained on, so that the device need not wait."""
+        size = self.group_sequences
         numbers = range(counters.start // size, (counters.stop - 1) // size + 1)
-        for number in numbers:
-            visit = self._opening(stream, number)
-            for ahead in range(1, min(len(numbers), DOWNLOADS) + 1):
-                self._opening(stream, number + ahead)
-            first = number * size
-            offsets = range(max(0, counters.start - first), min(size, counters.stop - first))
-            parts.append(self._sequences(visit.result(), offsets))
-        return np.concatenate(parts)
+        shares = [self._preparing(stream, number) for number in numbers]
+        for number in range(numbers.stop, numbers.stop + min(len(numbers), GROUPS_AHEAD)):
+            self._preparing(stream, number)
+        rows = np.concatenate([share.result() for share in shares])
+        return rows[counters.start % size :][: len(counters)]
 
     def sample(self, claimed: Claimed, size: int, seed: str) -> Sample:
         """From a few groups, spread evenly over the claim."""

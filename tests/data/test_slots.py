@@ -1,6 +1,7 @@
 """A large data set on the Hub, of which protocol 2 tokenizes only the sequences that it needs."""
 
 import random
+from concurrent.futures import wait
 
 import numpy as np
 import pytest
@@ -48,8 +49,21 @@ def test_a_sequence_is_a_stretch_of_the_text_and_none_is_held_out():
     assert np.array_equal(corpus.assigned(STREAM, range(30, 70)), batch[30:70])
 
 
+def test_a_miners_next_batch_is_ready_before_it_is_asked_for(monkeypatch):
+    corpus, expected = node(Repo(FILES)), node(Repo(FILES)).assigned(STREAM, range(600))
+    corpus.assigned(STREAM, range(300))
+    wait(list(corpus._shares.values()))
+
+    def fail(*_):
+        raise Unavailable("nothing more is tokenized")
+
+    monkeypatch.setattr(corpus, "_sequences", fail)
+    assert np.array_equal(corpus.assigned(STREAM, range(300, 600)), expected[300:])
+
+
 def test_a_validator_tokenizes_little_more_than_its_sample(monkeypatch):
-    trained = node(Repo(FILES)).assigned(STREAM, range(3000))
+    trained = (miner := node(Repo(FILES))).assigned(STREAM, range(3000))
+    wait(list(miner._shares.values()))  # What it tokenizes ahead must not be counted below.
     validator, characters, encode = node(repo := Repo(FILES)), [], Tokenizer.encode
 
     def counted(self, texts):
