@@ -227,7 +227,8 @@ class ScoringSpec(Model):
     """With fewer well-formed updates than this, a round judges none, and the run waits."""
     samples: int = Field(48, ge=8, le=4096)
     grace_rounds: int = Field(5, ge=0)
-    """Only protocol 1 uses it. Protocol 2 averages every update that is not refuted."""
+    """Protocol 1 averages unproven updates only in these. Protocol 2 always does, and uses this
+    only to put off the warning that nobody is paid."""
     clip_ratio: float = Field(1.5, ge=1, le=100)
     harm_margin: float = Field(0.01, ge=0)
     max_loss_rise: float = Field(0.1, ge=0)
