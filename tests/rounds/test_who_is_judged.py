@@ -30,6 +30,9 @@ def test_where_the_cap_binds_proven_hotkeys_come_first(world):
     assert reasons(w.actors[1])[4] == reasons(w.actors[2])[4] == "accepted"
     assert succeeded(w.actors[1]) == succeeded(w.actors[2]) == [1, 2, 3, 4, 5, 6, 7]
     assert {reasons(late)[n] for late in w.actors[3:] for n in (6, 7)} == {"over_cap"}
+    # Strangers who are passed over do not scale up the credit of those who never are.
+    record = w.actors[0].participant.follower.head.record.body
+    assert all(record.standings[a.key.hotkey].credit <= 7 * 256 for a in w.actors[1:3])
 
 
 def test_a_hotkey_that_keeps_wasting_time_sits_out_ever_longer(world):

@@ -87,8 +87,9 @@ def give_verdicts(
     averaged = {key: cases[key].tokens for key, ruling in rulings.items() if ruling.weight}
     accepted = [key for key in averaged if rulings[key].reason is Reason.ACCEPTED]
     if sum(averaged[key] for key in accepted) >= LEAST_PROVEN_SHARE * sum(averaged.values()):
-        # Updates over the cap are not judged. The rounds in which they are pay for the others.
-        over_cap = sum(finding.obstacle is Reason.OVER_CAP for finding in findings)
+        # Proven miners share the places under the cap, and their judged rounds pay for the others.
+        passed_over = (finding for finding in findings if finding.obstacle is Reason.OVER_CAP)
+        over_cap = sum(is_established(spec, parent, finding) for finding in passed_over)
         odds = 1 + over_cap / spec.scoring.max_updates
         rulings |= {key: _pay(cases[key], rulings[key], odds) for key in accepted}
 
