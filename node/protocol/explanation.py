@@ -98,7 +98,7 @@ def _pay(entry: Entry, standing: Standing | None, pending: int) -> str:
     if not (
         claimed and isinstance(standing, v2.Standing) and entry.verdict.status is Status.SUCCESS
     ):
-        waiting = f" Claims of {pending:,} tokens await proof." if pending else ""
+        waiting = f" Claims of {pending:,} tokens are not paid yet." if pending else ""
         return (f"Credited with {paid:,} tokens." if paid else "No credit.") + waiting
     level, confidence = credit.level(standing.account, doubt=1), credit.confidence(standing.account)
     if entry.verdict.reason is Reason.GRACE:

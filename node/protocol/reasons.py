@@ -113,7 +113,7 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     Reason.UNPROVEN: Meaning(
         Status.FAIL,
-        "The update fits the assigned data no better than other data, while peers' updates do.",
+        "Beside its peers' updates, this one shows far less work on its data than it claims.",
         "Train the whole model on all the data that the block_list assigns.",
     ),
     Reason.HARMFUL: Meaning(
@@ -128,13 +128,14 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     Reason.PROBATION: Meaning(
         Status.NON_PARTICIPATING,
-        "The evidence of work is not yet enough.",
+        "The update is left out until there is enough evidence of work.",
         "Keep training: the credit follows once the work is proven.",
     ),
     Reason.OVER_CAP: Meaning(
         Status.NON_PARTICIPATING,
         "There were more updates than a round judges, and this one was not drawn.",
-        "Nothing: the rounds in which it is drawn pay for the others.",
+        "Once it is proven, its drawn rounds pay for the others. Until then, the run's owner may "
+        "have to raise scoring.max_updates.",
     ),
     Reason.OUT_OF_TIME: Meaning(
         Status.NON_PARTICIPATING,
