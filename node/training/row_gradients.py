@@ -8,7 +8,7 @@ import torch
 from node.data.corpus import Batch
 from node.training.model import LanguageModel
 
-TOKENS_PER_PASS = 1024
+TOKENS_PER_PASS = 512
 Stacks = list[torch.Tensor]
 """For each parameter, its gradients: of one row's two halves, then of the next row's, and so on."""
 
