@@ -14,6 +14,7 @@ from node.data.corpus import (
     digest_tokens,
     spread,
 )
+from node.data.token_file import StoredTokens
 from node.data.tokens import Tokens
 from node.protocol.draws import draw, sample
 from node.protocol.errors import ConfigError
@@ -29,13 +30,13 @@ class LocalCorpus:
 
     def __init__(
         self,
-        tokens: Tokens,
+        tokens: Tokens | StoredTokens,
         spec: DataSpec,
         source: str = "the data set",
         digest: str | None = None,
         least: int = MIN_TRAINING_SEQUENCES,
     ) -> None:
-        """With the tokens' `digest` given, a mapped file of them is not paged in to find it."""
+        """With the tokens' `digest` given, a file of them is not read whole to find it."""
         count = count_sequences(tokens, spec.sequence_length)
         if count < (needed := spec.held_out + least):
             raise ConfigError(
@@ -43,7 +44,7 @@ class LocalCorpus:
                 f"tokens, and the run needs {needed} ({spec.held_out} of them held out)"
             )
         self._tokens, self._length = tokens, spec.sequence_length
-        self.digest = digest or digest_tokens(tokens)
+        self.digest = digest or digest_tokens(tokens[:])
         held_out = sample(spec.held_out, count, "held out", self.digest)
         self.held_out = cut(tokens, self._length, held_out)
         self._size = count - spec.held_out

@@ -1,6 +1,7 @@
-"""A file of tokens, four bytes each, which is mapped and not loaded."""
+"""A file of tokens, four bytes each, of which only the stretches in use are read."""
 
-import mmap
+import os
+import weakref
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -10,8 +11,23 @@ from blake3 import blake3
 from node.data.tokens import Tokens
 
 
+class StoredTokens:
+    """Sliced like an array. A mapping would take megabytes of memory for each place it touched."""
+
+    def __init__(self, file: IO[bytes], count: int) -> None:
+        self._descriptor, self._count = os.dup(file.fileno()), count
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, where: slice) -> Tokens:
+        start, stop, _ = where.indices(self._count)
+        return np.frombuffer(os.pread(self._descriptor, 4 * (stop - start), 4 * start), "<u4")
+
+
 class TokenFile(NamedTuple):
-    tokens: Tokens
+    tokens: StoredTokens
     digest: str
 
     @classmethod
@@ -22,11 +38,7 @@ class TokenFile(NamedTuple):
         hasher = blake3()
         while chunk := file.read(1 << 20):
             hasher.update(chunk)
-        if not (count := file.tell() // 4):
-            return cls(np.zeros(0, np.uint32), hasher.hexdigest())
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.madvise(mmap.MADV_RANDOM)
-        return cls(np.frombuffer(mapped, np.uint32, count), hasher.hexdigest())
+        return cls(StoredTokens(file, file.tell() // 4), hasher.hexdigest())
 
     @classmethod
     def kept(cls, path: Path, digest: str) -> "TokenFile | None":

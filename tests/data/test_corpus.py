@@ -1,11 +1,13 @@
 import codecs
 
 import numpy as np
+import psutil
 import pytest
 
 from node.data import pinning
-from node.data.corpus import Stream
+from node.data.corpus import Stream, cut
 from node.data.local import LocalCorpus
+from node.data.token_file import TokenFile
 from node.data.tokens import Tokenizer, byte_tokenizer
 from node.data.v1 import pinning as pinning_v1
 from node.protocol.errors import ConfigError
@@ -83,6 +85,17 @@ def test_an_assignment_depends_on_the_run_the_hotkey_the_block_and_the_counter()
     ]
     found = {corpus.assigned(Stream(*names), range(n, n + 1))[0, 0] for *names, n in inputs * 2}
     assert len(found) == 5
+
+
+def test_sequences_from_all_over_a_file_of_tokens_leave_none_of_it_in_memory(tmp_path):
+    np.arange(16 << 20, dtype="<u4").tofile(tmp_path / "tokens")
+    with (tmp_path / "tokens").open("rb") as file:
+        tokens = TokenFile.of(file).tokens
+    cut(tokens, 8, [0])
+    before = psutil.Process().memory_info().shared
+    batch = cut(tokens, 8, range(0, 2 << 20, 1024))
+    assert batch[-1].tolist() == list(range(2047 * 8192, 2047 * 8192 + 9))
+    assert psutil.Process().memory_info().shared - before < 4 << 20
 
 
 def test_the_published_tokenizer_gives_byte_tokens():
