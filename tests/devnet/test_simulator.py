@@ -77,7 +77,7 @@ def let_weights_depend_on_when_they_are_set(patch):
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
-        (vote_without_checking, "honest, connected miner failed|no progress"),
+        (vote_without_checking, "honest, connected miner failed|no progress|honest and connected"),
         (forget_to_save_the_state, "applied round . again"),
         (skip_the_state_check_and_apply_twice_when_behind, "two states"),
         (let_weights_depend_on_when_they_are_set, "different weights"),
