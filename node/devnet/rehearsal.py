@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -54,9 +54,12 @@ class Rehearsal:
         bf16: bool = False,
         seed: int | None = None,
     ) -> None:
-        """`seed` decides the keys and the blocks. It is the recipe's, unless given."""
+        """`seed` decides the keys, the blocks and the miners' data. By default, the recipe does."""
         made = create(recipe, "rehearsal/genesis", folder, data_hub)
         self.run, self.state = made.run, made.state
+        if seed is not None:
+            # The id assigns the data, and a real one hashes a loss that differs between machines.
+            self.run = replace(self.run, id=digest_of(canonical(["rehearsal", seed])))
         self.model, self.corpus = made.model, made.corpus
         self.head, self._bf16 = Head(self.run), bf16
         self._seed = recipe.seed if seed is None else seed

@@ -156,7 +156,7 @@ def test_the_proof_holds_for_chats(tmp_path, tokenizer, book_weight):
         scoring={"samples": 24},
     )
     (tmp_path / "run").mkdir()
-    game = Rehearsal(recipe, tmp_path / "run")
+    game = Rehearsal(recipe, tmp_path / "run", seed=0)
     game.join("a")
     game.join("b")
     game.join("cheat", CHEATS["wrong-data"])

@@ -40,9 +40,8 @@ LARGER = {
 
 def rehearsal(folder, *honest, **changes):
     changes = reference.amended(QUICK, changes)
-    game = Rehearsal(
-        reference.recipe(STDLIB / "email", [key("v").hotkey], 30, 0, **changes), folder
-    )
+    recipe = reference.recipe(STDLIB / "email", [key("v").hotkey], 30, 0, **changes)
+    game = Rehearsal(recipe, folder, seed=0)
     for name in honest:
         game.join(name)
     return game
@@ -61,7 +60,9 @@ def credits(game, rounds):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_proves_honest_work_and_no_other(tmp_path, name):
-    game = rehearsal(tmp_path, "a", "b", model=family(name), data={"sequence_length": 32})
+    # An expert sees only some of the tokens, so a steady effect takes more of them.
+    sizes = LARGER if name == "mixtral" else {"data": LARGER["data"]}
+    game = rehearsal(tmp_path, "a", "b", model=family(name), **sizes)
     game.join("idle", CHEATS["wrong-data"])
     paid = credits(game, 3)
     assert min(paid["a"], paid["b"]) > 0.9 and paid["idle"] == 0
