@@ -48,6 +48,14 @@ def pytest_runtest_setup(item):
         os.environ.update({name: value} if value is not None else {})
 
 
+@pytest.fixture(autouse=True)
+def secrets_of_its_own(monkeypatch):
+    """A process masks every secret that it has seen, which would garble a later test's output."""
+    from node.observe import secrecy
+
+    monkeypatch.setattr(secrecy, "_admitted", set())
+
+
 @pytest.fixture
 def world(tmp_path):
     """Makes a simulated world from the kinds of its nodes, or from actors."""
