@@ -95,8 +95,7 @@ async def _live(
         await watch.check_at_start()
         loading = partial(asyncio.to_thread, equip, config, validator, run, genesis, verify)
         equipment = await at_start(emit, "opening the data", loading)
-        if equipment.report:
-            emit(equipment.report)
+        equipped = equipment.report
         await asyncio.to_thread(importlib.import_module, "node.p2p.transport")
         from node.p2p.transport import Libp2pTransport
 
@@ -135,6 +134,8 @@ async def _live(
         shown = f"{address.ip} port {address.port}" if address else "none, outbound only"
         role, page = "validator" if validator else "miner", folder.http.read_text().strip()
         emit(Started(role, me.uid, key.hotkey, run.id, shown, run.spec.name, run.spec.rounds, page))
+        if equipped:
+            emit(equipped)
         identity = Commitment(run.id[:16], peer, validator, address, config.hub.repo or "")
 
         async def next_round() -> None:
