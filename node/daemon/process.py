@@ -142,7 +142,12 @@ async def _live(
             block = await patiently(emit, "reaching the chain", chain.head)
             await connection.reached(run.round_at(block).tally)
 
-        guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round)
+        async def trim_every_round() -> None:
+            while True:
+                await next_round()
+                await asyncio.to_thread(startup.return_freed_memory)
+
+        guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round), trim_every_round()
         dialling = dial_back.watch(run, connection, peers, emit, identity)
         checking = watch.keep_checking(connection.reached)
         follows = config.run.follow_successor and run.spec.owner

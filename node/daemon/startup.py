@@ -76,6 +76,16 @@ def keep_freed_memory() -> None:
         tune(_M_TRIM_THRESHOLD, 64 << 20)
 
 
+def return_freed_memory() -> None:
+    """Give the system back what glibc holds on to.
+
+    It keeps a heap for each thread, and judging falls to another thread from round to round. So a
+    node that computes on the CPU would otherwise grow by one round's activations for each thread.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def announced(config: NodeConfig, listening: Address) -> Address | None:
     p2p = config.p2p
     ip = p2p.announce or listening.ip
