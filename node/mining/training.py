@@ -76,7 +76,8 @@ class Training:
         async def train() -> None:
             with tolerating(self.emit, "training"):
                 if self.model.steps < overlap.steps:
-                    oldest = await self.loop.oldest_block(now)
+                    # The next update builds on this round's record, and may claim no older block.
+                    oldest = max(await self.loop.oldest_block(now), now.opens)
                     await self.loop.train(now, steps, oldest, until, overlap)
 
         following = self.run.stage(now.number + 1)
