@@ -59,12 +59,14 @@ class Case:
     model: str
     warm_up: int
     mix: int
+    held_out: int
 
     def rehearsal(self, sequences: int, steps: int, **training: int) -> Rehearsal:
         torch.set_num_threads(1)
         keep_freed_memory()
+        data = {"include": ["*.txt"], "held_out": self.held_out, "sequence_length": self.length}
         changes = {
-            "data": {"include": ["*.txt"], "held_out": 16, "sequence_length": self.length},
+            "data": data,
             "training": {"batch_size": sequences // steps, "inner_steps": steps} | training,
             "exchange": {"codec": self.codec},
             "scoring": {"samples": self.samples},
@@ -120,7 +122,7 @@ def loss(case: Case) -> Json:
     for name in MIXES[case.mix - 1] if case.mix else ():
         game.join(name, CHEATS[name])
     played = play_out(game, case.rounds)
-    # The run's own held-out set is small, to save time in every round.
+    # The run's own held-out set is small by default, to save time in every round.
     unseen = game.corpus.draw(FINAL_SEQUENCES, "final loss", "").batch
     return {"played": played, "loss": float(game.model.measure(game.state.weights, unseen).mean())}
 
