@@ -116,6 +116,15 @@ def test_claiming_few_steps_does_not_excuse_a_weak_effect():
     assert total(head, 0) < 0.01 * 20 * ROUND_TOKENS / 15
 
 
+@pytest.mark.parametrize("steps", [12, 14])
+@pytest.mark.parametrize("compute", [0.6, 1.0])
+def test_leaving_out_a_few_steps_buys_no_leeway_for_the_others(steps, compute):
+    weak_peers = [probed(uid, 0.8) for uid in (1, 2, 3)]
+    head = rounds(START, 40, probed(0, 0.8 * sqrt(compute * 15 / steps), steps=steps), *weak_peers)
+    fair = compute * steps / 15 * total(head, 1)
+    assert (0.99 if compute == 1 else 0) * fair <= total(head, 0) <= 1.1 * fair
+
+
 @pytest.mark.parametrize("effect", [1.0, 3.0])
 def test_noise_leaves_equal_miners_equal_and_none_out(effect):
     random, head, left_out = Random(0), START, 0

@@ -59,12 +59,14 @@ class FullWork:
         # noise to its scores. That matters the more, the weaker the effect of full work is.
         stray = 2 * self.tokens / (self.strength * self.strength)
         short = 1 / sqrt(1 + stray * max(0, self.steps / claim.steps - 1))
+        # It costs at most the fourth root of the steps' share, so leaving out one step buys little.
+        short = max(short, sqrt(sqrt(min(1, claim.steps / self.steps))), WEAKEST_SHORT_CLAIM)
         # Strength varies a little with the batch size too. This asks 4% less for each factor of 4.
         batches = claim.tokens * self.steps, self.tokens * claim.steps
         alike = min(batches) / max(batches)
         for _ in range(5):
             alike = sqrt(alike)
-        return MICRO * self.strength * max(short, WEAKEST_SHORT_CLAIM) * alike / sqrt(claim.tokens)
+        return MICRO * self.strength * short * alike / sqrt(claim.tokens)
 
 
 def full_work(proven: Sequence[Claim]) -> FullWork | None:
