@@ -125,6 +125,14 @@ def test_leaving_out_a_few_steps_buys_no_leeway_for_the_others(steps, compute):
     assert (0.99 if compute == 1 else 0) * fair <= total(head, 0) <= 1.1 * fair
 
 
+@pytest.mark.parametrize(("codec", "least", "most"), [("2bit", 0.99, 1), ("thin", 0, 0.7)])
+def test_only_a_dense_codec_gives_short_claims_leeway(codec, least, most):
+    start = Head(make_run(protocol=2, exchange={"codec": codec}))
+    weak_peers = [probed(uid, 1.0) for uid in (1, 2, 3)]
+    head = rounds(start, 20, probed(0, 0.8 * sqrt(3), steps=5), *weak_peers)
+    assert least <= 3 * total(head, 0) / total(head, 1) <= most
+
+
 @pytest.mark.parametrize("effect", [1.0, 3.0])
 def test_noise_leaves_equal_miners_equal_and_none_out(effect):
     random, head, left_out = Random(0), START, 0

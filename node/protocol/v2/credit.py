@@ -36,6 +36,8 @@ class Claim:
     tokens: int
     steps: int
     test: WorkTest
+    thin: bool
+    """Whether the run's codec is `thin`."""
 
     def strength(self, doubt: float = 0) -> float:
         """The effect, scaled so that honest claims of all sizes have about the same.
@@ -55,18 +57,25 @@ class FullWork:
 
     def expected_effect(self, claim: Claim) -> float:
         """That of an honest claim of this size, in millionths."""
-        # An update of fewer steps than its peers' drifts another way than they do, which adds
-        # noise to its scores. That matters the more, the weaker the effect of full work is.
-        stray = 2 * self.tokens / (self.strength * self.strength)
-        short = 1 / sqrt(1 + stray * max(0, self.steps / claim.steps - 1))
-        # It costs at most the fourth root of the steps' share, so leaving out one step buys little.
-        short = max(short, sqrt(sqrt(min(1, claim.steps / self.steps))), WEAKEST_SHORT_CLAIM)
         # Strength varies a little with the batch size too. This asks 4% less for each factor of 4.
         batches = claim.tokens * self.steps, self.tokens * claim.steps
         alike = min(batches) / max(batches)
         for _ in range(5):
             alike = sqrt(alike)
-        return MICRO * self.strength * short * alike / sqrt(claim.tokens)
+        return MICRO * self.strength * self._leeway(claim) * alike / sqrt(claim.tokens)
+
+    def _leeway(self, claim: Claim) -> float:
+        """The share of the strength that is asked of a claim of fewer steps than its peers'.
+
+        Such an update drifts another way than theirs, which adds noise to its scores. That matters
+        the more, the weaker the effect of full work is. Thin updates have shown no such loss.
+        """
+        if claim.thin or claim.steps >= self.steps:
+            return 1.0
+        stray = 2 * self.tokens / (self.strength * self.strength)
+        left = 1 / sqrt(1 + stray * (self.steps / claim.steps - 1))
+        # Without the fourth root as a floor, leaving out one step would buy all of the leeway.
+        return max(left, sqrt(sqrt(claim.steps / self.steps)), WEAKEST_SHORT_CLAIM)
 
 
 def full_work(proven: Sequence[Claim]) -> FullWork | None:

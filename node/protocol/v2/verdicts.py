@@ -118,7 +118,8 @@ def give_verdicts(
 
 def _open_case(spec: RunSpec, finding: Finding, probe: Probe, before: Standing) -> _Case:
     tokens, account = tokens_of(spec, finding), before.account
-    claim = Claim(tokens, steps_in(finding.claim), probe.work) if probe.work else None
+    thin = spec.exchange.codec == "thin"
+    claim = Claim(tokens, steps_in(finding.claim), probe.work, thin) if probe.work else None
     if claim:
         account = credit.with_evidence(account, claim)
     recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
