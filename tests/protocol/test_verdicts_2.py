@@ -86,6 +86,20 @@ def test_good_rounds_do_not_pay_for_an_idle_one():
     assert (verdict(head, 0).reason, total(head, 0)) == ("unproven", 10 * ROUND_TOKENS)
 
 
+def test_one_weak_round_that_shows_work_does_not_undo_a_proof():
+    head = decide(rounds(START, 10, probed(0), *PEERS), [probed(0, 3.3 * ERROR), *PEERS])
+    assert verdict(head, 0).reason == "accepted"
+
+
+@pytest.mark.parametrize("good", [1, 4, 9, 12, 19])
+def test_weak_rounds_among_good_ones_earn_no_more_than_their_compute(good):
+    head, effect = START, 3.01 * ERROR
+    for _ in range(3):
+        head = decide(rounds(head, good, probed(0), *PEERS), [probed(0, effect), *PEERS])
+    compute = (good + (effect / 3) ** 2) / (good + 1)
+    assert total(head, 0) <= 1.1 * compute * total(head, 1)
+
+
 @pytest.mark.parametrize("compute", [0.1, 0.25, 0.5, 0.75, 0.85, 0.95])
 def test_an_overstated_claim_earns_no_more_than_its_compute(compute):
     head = rounds(START, 20, probed(0, 3 * sqrt(compute)), *PEERS)

@@ -142,6 +142,14 @@ def is_refuted(account: Account) -> bool:
     return confidence(account) < PROVEN and level(account, CLEARLY) < REFUTED
 
 
+def is_idle(alone: Account) -> bool:
+    """Whether one round's test undoes a miner's earlier proof. Clear signs of work prevent that.
+
+    Now and then an honest update looks weak by chance. It then only lowers the miner's level.
+    """
+    return is_refuted(alone) and confidence(alone) < CLEARLY
+
+
 def paid_share(shown_level: float) -> float:
     """Doing a share x of a claim reaches a level of about sqrt(x), so the square would be fair.
 
