@@ -27,6 +27,8 @@ from node.protocol.errors import Malformed, Unavailable, printable
 PROTOCOL = "/muster/call/1"
 CALLS_PER_PEER = 24
 IDLE_SECONDS = 0.25
+KEPT_CONNECTIONS = 1024
+BACKLOG, ACCEPTED_AT_ONCE = 4096, 8
 _DONE, _MORE = b"\1", b"\2"
 _FAILURES = (OSError, EOFError, Malformed, ControlFailure, DispatchFailure, P2PDaemonError)
 
@@ -37,12 +39,16 @@ Handle = Callable[[str, bytes], Awaitable[bytes]]
 logging.getLogger("hivemind").setLevel(logging.CRITICAL)
 
 
-class _NoRelay(P2P):  # type: ignore[misc]
-    """p2pd ignores `-relay=0`, and would relay for strangers. Only its config file stops that."""
+class _Daemon(P2P):  # type: ignore[misc]
+    """p2pd, with the settings that hivemind has no arguments for."""
 
     @staticmethod
     def _make_process_args(*arguments: Any, **flags: Any) -> Any:
-        return P2P._make_process_args(*arguments, **flags, f=Path(__file__).with_name("p2pd.json"))
+        # p2pd ignores `-relay=0`, and would relay for strangers. Only its config file stops that.
+        flags["f"] = Path(__file__).with_name("p2pd.json")
+        # Without a manager of its own it gets libp2p's, which cuts 193 or more connections to 160.
+        flags |= {"connManager": True, "connLo": KEPT_CONNECTIONS, "connHi": 2 * KEPT_CONNECTIONS}
+        return P2P._make_process_args(*arguments, **flags)
 
 
 class Libp2pTransport:
@@ -53,6 +59,7 @@ class Libp2pTransport:
         self.listen = listen
         self._identity, self._max_bytes, self._timeout = identity, max_bytes, timeout
         self._limits, self._pace = Limits(), Pace()
+        self._turnstile = asyncio.Lock()
         self._gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._second, self._dialled = 0, set[tuple[str, Address]]()
         self._idle: dict[str, dict[Stream, asyncio.TimerHandle]] = {}
@@ -63,23 +70,19 @@ class Libp2pTransport:
         self._admit, self._handle = admit, handle
         os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # Keeps two nodes off one port.
         try:
-            # The defaults would probe the router and drop connections.
-            self._p2p = p2p = await _NoRelay.create(
+            # The defaults would probe the router.
+            self._p2p = p2p = await _Daemon.create(
                 host_maddrs=[_multiaddr(self.listen)],
                 identity_path=str(self._identity),
                 auto_nat=False,
                 nat_port_map=False,
                 use_relay=False,
-                conn_manager=False,
                 check_if_identity_free=False,
                 dht_mode="client",
                 startup_timeout=60,
             )
             control = p2p._client.control
-            # hivemind's own listener has a backlog of 100, and bursts beyond it vanish.
-            self._server = await asyncio.start_unix_server(
-                self._accept, control.listen_maddr["unix"], backlog=4096
-            )
+            self._server = await _listen(control.listen_maddr["unix"], self._accept)
             await control.stream_handler(PROTOCOL, None)
             _, addresses = await control.identify()
         except _FAILURES as error:
@@ -168,7 +171,9 @@ class Libp2pTransport:
                 async with asyncio.timeout(self._timeout):
                     caller = await _caller(reader)
                 while await self._serve(caller, reader, writer):
-                    await asyncio.sleep(0)  # Calls that are already buffered would hog the loop.
+                    # Buffered calls start one by one, or a crowd's would hog the loop.
+                    async with self._turnstile:
+                        await asyncio.sleep(0)
         finally:
             _close(writer)
 
@@ -195,6 +200,17 @@ class Libp2pTransport:
         writer.write(len(body).to_bytes(4) + body)
         await writer.drain()
         self.sent += 4 + len(body)
+
+
+async def _listen(
+    path: str, accept: Callable[[StreamReader, StreamWriter], Awaitable[None]]
+) -> asyncio.Server:
+    """In place of hivemind's own listener, which loses the streams of a burst beyond 100."""
+    server = await asyncio.start_unix_server(accept, path, backlog=ACCEPTED_AT_ONCE)
+    # asyncio accepts a whole backlog without a pause, so only the kernel is told of the long one.
+    with server.sockets[0].dup() as listener:
+        listener.listen(BACKLOG)
+    return server
 
 
 async def _caller(reader: StreamReader) -> str:

@@ -3,12 +3,16 @@
 import asyncio
 import os
 import signal
+import socket
 import threading
+from contextlib import ExitStack
 from ipaddress import IPv4Address
 
+import psutil
 import pytest
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 
+from node.devnet.settings import MAX_UIDS
 from node.devnet.sim.time import VirtualLoop
 from node.p2p import limits
 from node.p2p.identity import answers_as, new_identity, public_key
@@ -183,6 +187,22 @@ async def test_a_dial_back_tells_the_node_from_another_on_its_port(peer, silent_
     assert await answers_as(a.listen, a.key, 60)
     assert not await answers_as(b.listen, a.key, 60)
     assert not await answers_as(Address(a.listen.ip, silent_port), a.key, 0.1)
+
+
+async def test_p2pd_is_told_to_keep_a_connection_to_and_from_every_uid(peer):
+    """It would drop them only after a minute, so scripts/bench-delivery tries the real thing."""
+    command = psutil.Process((await peer())._p2p._child.pid).cmdline()
+    flags = dict(word.split("=", 1) for word in command if "=" in word)
+    assert flags["-connManager"] == "1" and int(flags["-connLo"]) >= 2 * MAX_UIDS
+
+
+async def test_a_burst_of_new_streams_waits_until_the_node_accepts_them(peer):
+    path = (await peer())._server.sockets[0].getsockname()
+    with ExitStack() as stack:
+        waiting = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(MAX_UIDS)]
+        for each in waiting:
+            each.setblocking(False)
+        assert {each.connect_ex(path) for each in waiting} == {0}
 
 
 async def test_a_stranger_is_offered_no_relay(peer):
