@@ -17,8 +17,11 @@ from node.protocol.tally import active
 from node.protocol.wire import Signed, Verify, unseal
 from node.runtime.ports import Chain
 from node.runtime.retries import before_deadline
-from node.runtime.tasks import each, together
+from node.runtime.tasks import PARALLEL, each, together
 from node.store.database import Database
+
+STREAMS_PER_VALIDATOR = 256
+"""A round's miners share so many among them. More would only queue, and burden the validator."""
 
 
 @dataclass
@@ -30,6 +33,8 @@ class _Errand:
     """In the order in which to try them."""
     stakes: dict[str, int]
     """Of the active ones."""
+    streams: int
+    """How many pieces are sent to a validator at once."""
     receipts: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
     cause: object = "no validator is active"
@@ -38,6 +43,10 @@ class _Errand:
         """Whether these hold half of the stake, so that one is honest if most of the stake is."""
         held = sum(self.stakes.get(hotkey, 0) for hotkey in validators)
         return 2 * held >= sum(self.stakes.values())
+
+
+def streams_for(miners: int, validators: int) -> int:
+    return max(1, min(PARALLEL, STREAMS_PER_VALIDATOR * validators // max(1, miners)))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -57,9 +66,11 @@ class Delivery:
 
     async def deliver(self, now: Round, subnet: Subnet, manifest: Signed[Manifest]) -> None:
         stakes = {neuron.hotkey: neuron.stake for neuron in active(self.run, subnet, now.number)}
-        errand = _Errand(manifest, self.peers.other_validators(subnet), stakes)
+        shares = self.run.rules(now.number).shares
+        streams = streams_for(len(subnet.submissions(now.number)), len(stakes) if shares else 1)
+        errand = _Errand(manifest, self.peers.other_validators(subnet), stakes, streams)
         upload = {"delivering": partial(self._to_one, errand)}
-        if not self.run.rules(now.number).shares:
+        if not shares:
             await before_deadline(self.chain, self.emit, now.deliver, upload)
             return
         errand.validators = self._own_order(now, subnet, errand)
@@ -95,7 +106,7 @@ class Delivery:
 
     async def _try(self, errand: _Errand, hotkey: str) -> bool:
         try:
-            receipt = await self.upload(errand.manifest, hotkey)
+            receipt = await self.upload(errand.manifest, hotkey, errand.streams)
         except (Unavailable, Malformed) as error:
             errand.failed.add(hotkey)
             errand.cause = error
@@ -105,7 +116,9 @@ class Delivery:
         errand.receipts.add(hotkey)
         return True
 
-    async def upload(self, manifest: Signed[Manifest], hotkey: str) -> Signed[Receipt]:
+    async def upload(
+        self, manifest: Signed[Manifest], hotkey: str, streams: int = PARALLEL
+    ) -> Signed[Receipt]:
         """Offer the manifest, send the pieces that are wanted, and offer it again for a receipt."""
         digests = manifest.body.pieces
 
@@ -115,7 +128,7 @@ class Delivery:
 
         reply, wanted = await self.peers.call(hotkey, Method.OFFER, payload=manifest.raw)
         if not reply.document:
-            await each([i for i, flag in enumerate(wanted[: len(digests)]) if flag], put)
+            await each([i for i, flag in enumerate(wanted[: len(digests)]) if flag], put, streams)
             reply, _ = await self.peers.call(hotkey, Method.OFFER, payload=manifest.raw)
         receipt = unseal(Receipt, (reply.document or "").encode(), self.verify)
         if (receipt.body.signer, receipt.body.manifest) != (hotkey, manifest.digest):

@@ -11,7 +11,7 @@ import pytest
 
 from node.devnet.sim.full_size import play_round
 from node.devnet.sim.world import cast
-from node.mining.delivery import Delivery
+from node.mining.delivery import Delivery, streams_for
 from node.observe.events import Applied, Delivered, Reduced, Void
 from node.protocol.calls import Method
 from node.protocol.commitment import NIL
@@ -204,3 +204,11 @@ def test_no_piece_is_looked_up_read_or_written_on_the_event_loop(world, monkeypa
 
     (w := world(*THREE, "miner", "miner")).play(script())
     assert not [line for line in on_the_loop if "piece" in line or "document" in line]
+
+
+@pytest.mark.parametrize(
+    ("miners", "validators", "streams"),
+    [(4, 1, 8), (64, 3, 8), (253, 3, 3), (255, 1, 1), (1000, 1, 1), (4, 0, 1), (0, 3, 8)],
+)
+def test_miners_deliver_over_fewer_streams_in_a_crowd(miners, validators, streams):
+    assert streams_for(miners, validators) == streams
