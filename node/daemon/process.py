@@ -67,6 +67,7 @@ async def serve(
                 if isinstance(outcome := await beside(stopping.signalled(emit), living), str):
                     return emit(Stopped(outcome))
                 config = succession.commit_to(outcome, config, emit)
+            gc.unfreeze()
             gc.collect()  # The earlier run's model must be gone before the next one is loaded.
 
 
@@ -126,6 +127,9 @@ async def _live(
         with tolerating(emit, "recalling earlier rounds"):
             for record in await asyncio.to_thread(database.decided, 0, RECALLED_ROUNDS, True):
                 emit(Recorded(record.body))
+        # Each full search of the libraries' objects for garbage would stall the loop for 0.3 s.
+        gc.collect()
+        gc.freeze()
         stack.push_async_callback(transport.stop)
         await transport.start(peers.admits, service.handle)
         database.set_number(startup.PORT, transport.listen.port)

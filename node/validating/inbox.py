@@ -75,6 +75,8 @@ class Inbox:
     def __post_init__(self) -> None:
         self._newest = _Received(self.run.round(0))
         self._expected: tuple[object, frozenset[str]] = None, frozenset()
+        self._reading = asyncio.Lock()
+        """A queue of manifests for the threads would leave the loop little of Python's one lock."""
         self.handlers: dict[Method, Handler] = {
             Method.HEARTBEAT: self._heartbeat,
             Method.OFFER: self._offer,
@@ -180,7 +182,9 @@ class Inbox:
             # Each fault is noted before its check, so that it stands if the check raises.
             faults[sender] = Reason.BAD_MANIFEST
             read = partial(read_document, self.run, self.verify, Manifest, payload)
-            if (manifest := await asyncio.to_thread(read)).body.signer != sender:
+            async with self._reading:
+                manifest = await asyncio.to_thread(read)
+            if manifest.body.signer != sender:
                 raise Refused("the manifest is not yours")
             faults[sender] = Reason.NOT_AS_COMMITTED
             if manifest.digest != stock.committed[sender]:
