@@ -15,7 +15,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from hivemind.p2p import P2P, P2PDaemonError, PeerID
-from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, DispatchFailure, read_pbmsg_safe
+from hivemind.p2p.p2p_daemon_bindings.utils import (
+    ControlFailure,
+    DispatchFailure,
+    raise_if_failed,
+    read_pbmsg_safe,
+    write_pbmsg,
+)
 from hivemind.proto import p2pd_pb2
 from hivemind.utils.multiaddr import Multiaddr
 
@@ -162,8 +168,7 @@ class Libp2pTransport:
         if address and (peer, address) not in self._dialled:
             await p2p._client.connect(peer_id, [Multiaddr(_multiaddr(address))])
             self._dialled.add((peer, address))
-        _, reader, writer = await p2p._client.stream_open(peer_id, (PROTOCOL,))
-        return reader, writer
+        return await _new_stream(p2p, peer_id)
 
     async def _accept(self, reader: StreamReader, writer: StreamWriter) -> None:
         try:
@@ -200,6 +205,21 @@ class Libp2pTransport:
         writer.write(len(body).to_bytes(4) + body)
         await writer.drain()
         self.sent += 4 + len(body)
+
+
+async def _new_stream(p2p: Any, peer: PeerID) -> Stream:
+    """As hivemind's `stream_open`, which leaves its socket open if the peer cannot be reached."""
+    reader, writer = await p2p._client.control.daemon_connector.open_connection()
+    try:
+        wanted = p2pd_pb2.StreamOpenRequest(peer=peer.to_bytes(), proto=[PROTOCOL])
+        request = p2pd_pb2.Request(type=p2pd_pb2.Request.STREAM_OPEN, streamOpen=wanted)
+        await write_pbmsg(writer, request)
+        await read_pbmsg_safe(reader, response := p2pd_pb2.Response())
+        raise_if_failed(response)
+    except BaseException:
+        _close(writer)
+        raise
+    return reader, writer
 
 
 async def _listen(
