@@ -18,7 +18,7 @@ def switch_to_release_1(folder: Path) -> None:
     """
     command = ["git", "-C", str(ROOT), "archive", COMMIT, "node", "configs"]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
-        archive.extractall(folder, filter="data")
+        archive.extractall(folder)
     sys.path.insert(0, str(folder))
     os.environ["PYTHONPATH"] = str(folder)
     # Without this, huggingface_hub calls huggingface.co even when it is pointed at a devnet.

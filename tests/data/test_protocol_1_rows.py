@@ -120,7 +120,8 @@ def rows_of(batch):
 
 def test_evidence_is_assigned_data_and_decoys_and_held_out_rows_are_not(tmp_path):
     source = Folder({name: path.read_bytes() for name, path in fineweb(tmp_path).items()})
-    corpus = RemoteCorpus(source, REMOTE, BYTES, 10**6)
+    # Shorter rows may hold only common words, and so be equal by chance.
+    corpus = RemoteCorpus(source, REMOTE.model_copy(update={"sequence_length": 64}), BYTES, 10**6)
     assigned, decoys = corpus.evidence([(STREAM, 40)], 24, "seed")
     trained = rows_of(corpus.assigned(STREAM, range(40)))
     assert len(decoys) == len(rows_of(assigned)) >= 20 and len(trained) == 40

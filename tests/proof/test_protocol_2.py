@@ -60,8 +60,8 @@ def credits(game, rounds):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_proves_honest_work_and_no_other(tmp_path, name):
-    # An expert sees only some of the tokens, so a steady effect takes more of them.
-    sizes = LARGER if name == "mixtral" else {"data": LARGER["data"]}
+    # Experts and state-space layers have a weaker effect, which takes more tokens to be steady.
+    sizes = LARGER if name in ("mixtral", "mamba") else {"data": LARGER["data"]}
     game = rehearsal(tmp_path, "a", "b", model=family(name), **sizes)
     game.join("idle", CHEATS["wrong-data"])
     paid = credits(game, 3)

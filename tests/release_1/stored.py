@@ -16,7 +16,7 @@ only what both releases have.
 import asyncio
 import io
 import json
-import tarfile
+import shutil
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
@@ -43,8 +43,7 @@ def muster_json(*arguments):
 
 
 def unpack(name, folder):
-    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(FIXTURES / f"{name}.tar.xz", folder)
     return folder
 
 
