@@ -76,7 +76,7 @@ class Inbox:
         self._newest = _Received(self.run.round(0))
         self._expected: tuple[object, frozenset[str]] = None, frozenset()
         self._reading = asyncio.Lock()
-        """A queue of manifests for the threads would leave the loop little of Python's one lock."""
+        """Manifests are checked one at a time, or their threads would hog the GIL."""
         self.handlers: dict[Method, Handler] = {
             Method.HEARTBEAT: self._heartbeat,
             Method.OFFER: self._offer,

@@ -60,7 +60,7 @@ def credits(game, rounds):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_proves_honest_work_and_no_other(tmp_path, name):
-    # Experts and state-space layers have a weaker effect, which takes more tokens to be steady.
+    # With experts or state-space layers, three rounds of pay are steady only on more tokens.
     sizes = LARGER if name in ("mixtral", "mamba") else {"data": LARGER["data"]}
     game = rehearsal(tmp_path, "a", "b", model=family(name), **sizes)
     game.join("idle", CHEATS["wrong-data"])
