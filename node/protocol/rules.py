@@ -54,6 +54,8 @@ class Rules(ABC):
     record_format: ClassVar[int] = 1
     shares: ClassVar[bool] = False
     """Whether validators agree on what arrived before they judge, and judge against a deadline."""
+    ranks_by_stake: ClassVar[bool] = False
+    """Whether a validator ranks first as often as its share of the stake, or as any other does."""
     pays_validators: ClassVar[bool] = True
     """Whether a validator that trains gets chain weight, although the chain drops its own."""
     waits: ClassVar[bool] = False

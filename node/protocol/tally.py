@@ -4,7 +4,7 @@ from collections import Counter
 
 from node.protocol import formats
 from node.protocol.commitment import NIL, Pointer
-from node.protocol.draws import shuffled
+from node.protocol.draws import shuffled_by_weight
 from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.spec import RAO_PER_TAO
@@ -50,15 +50,20 @@ def active(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
 
 
 def ranked(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
-    """Those who offer to validate, in the order that the block's hash draws, active ones first."""
-    offers = [
-        n.hotkey
+    """Those who offer to validate, in the order that the block's hash draws, active ones first.
+
+    A liar can void a round in which it ranks first. A draw by stake keeps a minority from getting
+    that place in most rounds by splitting its stake over many hotkeys.
+    """
+    rules = run.rules(round_number)
+    offers = {
+        n.hotkey: n.stake if rules.ranks_by_stake else 1
         for n in subnet.neurons
-        if eligible(run.rules(round_number), n) and n.commitment and n.commitment.validator
-    ]
+        if eligible(rules, n) and n.commitment and n.commitment.validator
+    }
     counted = {n.hotkey for n in active(run, subnet, round_number)}
-    order = sorted(shuffled(offers, "rank", subnet.hash), key=lambda key: key not in counted)
-    return [subnet.by_hotkey[hotkey] for hotkey in order]
+    drawn = shuffled_by_weight(offers, "rank", subnet.hash)
+    return [subnet.by_hotkey[key] for key in sorted(drawn, key=lambda key: key not in counted)]
 
 
 def record_keepers(run: Run, subnet: Subnet) -> list[Neuron]:

@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -5,6 +6,7 @@ from pydantic import ValidationError
 
 from node.protocol import formats
 from node.protocol.commitment import NIL, Commitment, Pointer, unreadable_format
+from node.protocol.draws import shuffled
 from node.protocol.run import Run
 from node.protocol.schedule import Schedule
 from node.protocol.spec import RAO_PER_TAO, ValidatorSpec
@@ -84,6 +86,26 @@ def test_ranks_change_with_the_block_and_put_the_active_first():
         for h in range(20)
     }
     assert orders == {(0, 1, 2), (1, 0, 2)}
+
+
+def rankings(run, stakes, blocks):
+    neurons = [voter(uid, stake, (8, A)) for uid, stake in enumerate(stakes)]
+    subnets = (at_tally(9, *neurons, block_hash=str(block)) for block in range(blocks))
+    return [[neuron.uid for neuron in ranked(run, subnet, 9)] for subnet in subnets]
+
+
+@pytest.mark.parametrize("stakes", [(55, 45), (30, 25, *[5] * 9), (*[5] * 11, 45), (55, 0, 45)])
+def test_a_validator_ranks_first_as_often_as_its_share_of_the_stake(stakes):
+    firsts = Counter(order[0] for order in rankings(make_run(protocol=2), stakes, 2000))
+    shares = [firsts[uid] / 20 for uid in range(len(stakes))]
+    assert shares == pytest.approx(stakes, abs=3.5)  # Three standard deviations, at the most.
+
+
+def test_protocol_1_draws_the_ranks_of_release_1_whatever_the_stakes():
+    stakes = (90, 5, 1, 4)
+    uids = {key(uid).hotkey: uid for uid in range(len(stakes))}
+    drawn = [shuffled(uids, "rank", str(block)) for block in range(200)]
+    assert rankings(RUN, stakes, 200) == [[uids[hotkey] for hotkey in order] for order in drawn]
 
 
 def test_after_pruning_a_standing_vote_and_a_named_record_add_up():

@@ -1,6 +1,7 @@
 """Peers that break no rule that can be proven, but drag their feet or play both sides."""
 
 import asyncio
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,9 +21,9 @@ from node.validating.ballot import Ballot
 from tests.support import applied, play_through, succeeded, troubles, when
 
 
-def small_third_validator():
+def with_dishonest_third_validator(stake):
     actors = cast("validator", "validator", "validator", "miner", "miner")
-    actors[2].stake, actors[2].honest = 1, False
+    actors[2].stake, actors[2].honest = stake, False
     return actors
 
 
@@ -30,7 +31,7 @@ def small_third_validator():
 def test_a_validator_that_takes_updates_and_then_dawdles_cannot_fail_their_miners(
     world, delay, answers
 ):
-    w = world(*small_third_validator(), rounds=6, seed=1, exchange={"piece_size": 256})
+    w = world(*with_dishonest_third_validator(1), rounds=6, seed=1, exchange={"piece_size": 256})
     queue = asyncio.Lock()
 
     async def script():
@@ -55,7 +56,7 @@ def test_a_validator_that_takes_updates_and_then_dawdles_cannot_fail_their_miner
 def test_a_proposer_that_shows_its_record_to_half_and_then_retracts_voids_nothing(
     world, monkeypatch
 ):
-    w = world(*small_third_validator(), rounds=6, seed=1)
+    w = world(*with_dishonest_third_validator(999), rounds=6, seed=1)
     traitor, shut_out = w.actors[2], []
 
     class TwoFaced(Ballot):
@@ -84,6 +85,47 @@ def test_a_proposer_that_shows_its_record_to_half_and_then_retracts_voids_nothin
     monkeypatch.setattr("node.validating.round.Ballot", TwoFaced)
     w.play(script())
     assert shut_out and applied(w.actors[0]) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_proposer_that_moves_its_vote_voids_only_the_rounds_in_which_it_ranks_first(
+    world, monkeypatch
+):
+    w = world(*with_dishonest_third_validator(1001), rounds=4, seed=1)
+    liar, miner, led, shut_out = w.actors[2], w.actors[3], [], []
+
+    class Shifty(Ballot):
+        async def vote(self):
+            if self.hotkey != liar.key.hotkey:
+                return await super().vote()
+            if self.ranking[0] == self.hotkey:
+                led.append(self.now.number)
+            shut_out[:] = [hotkey for hotkey in self.ranking if hotkey != self.hotkey][:1]
+            proposals = self.proposals
+            await self._cast(await proposals.propose())
+            await self.chain.wait(self.now.slots[-1] - 4)
+            # A record in which nobody was heard from is another one, and just as valid.
+            proposals._own, proposals._arrivals = None, replace(proposals._arrivals, presences={})
+            await self._cast(await proposals.propose())
+            await self.chain.wait(self.now.tally - 4)
+            await self._cast(NIL)
+
+    async def script():
+        w.start()
+        await asyncio.sleep(0.01)
+        handlers = liar.participant.service.handlers
+
+        async def selective(request, payload, honest=handlers[Method.DOCUMENT]):
+            if request.sender in shut_out:
+                raise Refused("not held here")
+            return await honest(request, payload)
+
+        handlers[Method.DOCUMENT] = selective
+        await w.finished(16)
+
+    monkeypatch.setattr("node.validating.round.Ballot", Shifty)
+    w.play(script())
+    assert led and [event.round for event in miner.seen(Void)] == led
+    assert len(applied(miner)) == 4 and succeeded(miner) == applied(miner)
 
 
 def test_an_owner_that_is_always_busy_is_soon_passed_over(world, monkeypatch):

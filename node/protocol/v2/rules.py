@@ -21,7 +21,7 @@ class Protocol2(Protocol1):
     """Whatever is not overridden here is as in protocol 1."""
 
     record_format = 2
-    shares = waits = True
+    shares = waits = ranks_by_stake = True
     pays_validators = False
 
     def exclusions(
