@@ -115,6 +115,8 @@ class Libp2pTransport:
         if p2p:
             with suppress(ProcessLookupError):
                 p2p._child.kill()
+            # hivemind would signal it again, which can reap it behind asyncio's back.
+            await p2p._child.wait()
             await p2p.shutdown()
             Path(p2p.daemon_listen_maddr["unix"]).unlink(missing_ok=True)
 
