@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,6 +23,9 @@ from node.reduce.exchange import exchange_for
 from node.runtime.ports import Chain
 from node.store.database import Database
 from node.validating.stock import Stock
+
+_MANIFEST_THREAD = ThreadPoolExecutor(1, "manifests")
+"""In the shared pool, each manifest in turn would wait for all the pieces queued for the disk."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Inbox:
         self._newest = _Received(self.run.round(0))
         self._expected: tuple[object, frozenset[str]] = None, frozenset()
         self._reading = asyncio.Lock()
-        """Manifests are checked one at a time, or their threads would hog the GIL."""
+        """The event loop hands over one manifest at a time, or their thread would hog the GIL."""
         self.handlers: dict[Method, Handler] = {
             Method.HEARTBEAT: self._heartbeat,
             Method.OFFER: self._offer,
@@ -183,7 +187,7 @@ class Inbox:
             faults[sender] = Reason.BAD_MANIFEST
             read = partial(read_document, self.run, self.verify, Manifest, payload)
             async with self._reading:
-                manifest = await asyncio.to_thread(read)
+                manifest = await asyncio.get_running_loop().run_in_executor(_MANIFEST_THREAD, read)
             if manifest.body.signer != sender:
                 raise Refused("the manifest is not yours")
             faults[sender] = Reason.NOT_AS_COMMITTED

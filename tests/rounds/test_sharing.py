@@ -3,6 +3,7 @@
 import asyncio
 import tomllib
 import traceback
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from node.protocol.messages import Attestation, Heartbeat, Presence
 from node.protocol.wire import seal
 from node.reduce.exchange import exchange_for
 from node.store.database import Database
+from node.validating.inbox import Inbox
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
 THREE = ["validator"] * 3
@@ -204,6 +206,30 @@ def test_no_piece_is_looked_up_read_or_written_on_the_event_loop(world, monkeypa
 
     (w := world(*THREE, "miner", "miner")).play(script())
     assert not [line for line in on_the_loop if "piece" in line or "document" in line]
+
+
+def test_an_offer_waits_for_a_busy_disk_no_longer_in_a_crowd(world, monkeypatch):
+    w = world("validator", *["miner"] * 16, rounds=1)
+    offering, waits, backlog, to_thread = ContextVar("offering"), [], 0.5, asyncio.to_thread
+
+    async def behind_the_pieces(work, *arguments):
+        await asyncio.sleep(backlog if offering.get(False) else 0)
+        return await to_thread(work, *arguments)
+
+    async def timed(inbox, request, payload, offer=Inbox._offer):
+        now = asyncio.get_running_loop().time
+        began, token = now(), offering.set(True)
+        try:
+            return await offer(inbox, request, payload)
+        finally:
+            waits.append(now() - began)
+            offering.reset(token)
+
+    monkeypatch.setattr(asyncio, "to_thread", behind_the_pieces)
+    monkeypatch.setattr(Inbox, "_offer", timed)
+    play_through(w)
+    assert backlog <= max(waits) < 4 * backlog
+    assert [succeeded(miner) for miner in w.actors[1:]] == [[1]] * 16
 
 
 @pytest.mark.parametrize(
