@@ -29,13 +29,14 @@ class Housekeeping:
         await asyncio.to_thread(self.database.drop_void, self.follower.decided.round, now - 1)
 
     async def save_and_prune(self) -> None:
-        newest, config = self.follower.head.round, self.config
+        newest = self.follower.head.round
         with tolerating(self.emit, "saving the state"):
             await self.follower.save()
         with tolerating(self.emit, "pruning"):
-            published = self.database.number(PUBLISHED) if self.publishes_history else newest
-            # Files are replaced by writing a second copy, which needs room too.
-            room = int(config.max_gb * 1e9) - 2 * self.folder.size_without_database()
-            await asyncio.to_thread(
-                self.database.prune, newest, config.keep_rounds, published, room
-            )
+            await asyncio.to_thread(self._prune, newest)
+
+    def _prune(self, newest: int) -> None:
+        published = self.database.number(PUBLISHED) if self.publishes_history else newest
+        # Files are replaced by writing a second copy, which needs room too.
+        room = int(self.config.max_gb * 1e9) - 2 * self.folder.size_without_database()
+        self.database.prune(newest, self.config.keep_rounds, published, room)

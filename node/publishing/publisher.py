@@ -109,12 +109,14 @@ class Publisher:
 
     async def _push(self) -> None:
         """One commit: the next few records, and the checkpoint once its record is among them."""
-        waiting, after = self._waiting, self.database.number(PUBLISHED)
-        records = self.database.decided(after, ROUNDS_PER_COMMIT) if self.with_history else []
+        self._wake.clear()
+        waiting = self._waiting
+        records = await asyncio.to_thread(self._unpublished) if self.with_history else []
         if not (records or waiting):
-            self._wake.clear()
-            self._idle.set()
+            if not self._wake.is_set():  # More may have been queued while the database was read.
+                self._idle.set()
             return
+        self._wake.set()  # After this commit, look for more.
         more_follow = len(records) == ROUNDS_PER_COMMIT
         if waiting and more_follow and records[-1].body.round < waiting.head.round:
             waiting = None
@@ -133,13 +135,16 @@ class Publisher:
             if holes:
                 self.emit(Trouble("publishing history", _HOLE.format(", ".join(map(str, holes)))))
         if records:
-            self.database.set_number(PUBLISHED, records[-1].body.round)
+            await asyncio.to_thread(self.database.set_number, PUBLISHED, records[-1].body.round)
         if waiting is self._waiting:
             self._waiting = None
         if due:
             self.emit(Published(self._repo, due.tag))
             if keep := self.config.keep_checkpoints:
                 await self._forget_all_but(keep)
+
+    def _unpublished(self) -> list[Signed[Record]]:
+        return self.database.decided(self.database.number(PUBLISHED), ROUNDS_PER_COMMIT)
 
     async def _fetch_dropped_aggregates(self, records: list[Signed[Record]]) -> None:
         for record in records:

@@ -180,7 +180,8 @@ def test_owners_have_their_pieces_before_the_tally(world):
     assert {(e.reduced, e.from_validators) for m in miners for e in m.seen(Reduced)[1:]} == {(1, 0)}
 
 
-def test_no_piece_is_looked_up_read_or_written_on_the_event_loop(world, monkeypatch):
+def test_the_database_is_never_queried_on_the_event_loop(world, monkeypatch):
+    """Even a small query waits for the lock, which a thread may hold while the disk is slow."""
     working, on_the_loop, to_thread = [], [], asyncio.to_thread
 
     async def noting(work, *arguments):
@@ -202,10 +203,10 @@ def test_no_piece_is_looked_up_read_or_written_on_the_event_loop(world, monkeypa
         await w.chain.reached(w.round(1).commit - 1)
         monkeypatch.setattr(asyncio, "to_thread", noting)
         monkeypatch.setattr(Database, "_transaction", checked)
-        await when(w, w.actors[3], Reduced)
+        await w.finished(4)
 
-    (w := world(*THREE, "miner", "miner")).play(script())
-    assert not [line for line in on_the_loop if "piece" in line or "document" in line]
+    (w := world(*THREE, "miner", "miner", rounds=3)).play(script())
+    assert not on_the_loop
 
 
 def test_an_offer_waits_for_a_busy_disk_no_longer_in_a_crowd(world, monkeypatch):
