@@ -5,6 +5,7 @@ model, which notes in the file `stalls` each new record for how late its event l
 """
 
 import asyncio
+import os
 import sys
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from node.daemon import process
 from node.devnet.settings import MAX_UIDS
 from node.participant.assembly import Conduct
 from node.runtime.tasks import beside
+from node.store.spool import Shelf, Spool
 
 TICK = 0.005
 
@@ -37,11 +39,23 @@ async def watch_loop(folder: Path) -> None:
                 print(*(worst := found), file=file)
 
 
+def slow_the_disk(bytes_per_second: float) -> None:
+    append = Spool.append
+
+    def slowly(self: Spool, shelf: Shelf, data: bytes) -> int:
+        time.sleep(len(data) / bytes_per_second)
+        return append(self, shelf, data)
+
+    Spool.append = slowly  # type: ignore[method-assign]
+
+
 if __name__ == "__main__":
     if "devnet" in sys.argv:
         sys.exit(run([*sys.argv[sys.argv.index("devnet") :], "--max-uids", str(MAX_UIDS + 1)]))
     from support.synthetic import equip
 
+    if rate := float(os.environ["DISK_MB_PER_SECOND"]):
+        slow_the_disk(1e6 * rate)
     config = load_config(Path(sys.argv[-1]))
     run_async(
         beside(watch_loop(config.folder), process.serve(config, True, Conduct(), equip)), False
