@@ -35,6 +35,8 @@ CALLS_PER_PEER = 24
 IDLE_SECONDS = 0.25
 KEPT_CONNECTIONS = 1024
 BACKLOG, ACCEPTED_AT_ONCE = 4096, 8
+READ_AT_ONCE = 1 << 15
+"""Bytes from each caller in one pass of the event loop, which reads from all who are sending."""
 _DONE, _MORE = b"\1", b"\2"
 _FAILURES = (OSError, EOFError, Malformed, ControlFailure, DispatchFailure, P2PDaemonError)
 
@@ -173,6 +175,7 @@ class Libp2pTransport:
         return await _new_stream(p2p, peer_id)
 
     async def _accept(self, reader: StreamReader, writer: StreamWriter) -> None:
+        writer.transport.max_size = READ_AT_ONCE  # type: ignore[attr-defined]
         try:
             with suppress(*_FAILURES, Unavailable):
                 async with asyncio.timeout(self._timeout):

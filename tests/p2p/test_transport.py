@@ -17,7 +17,7 @@ from node.devnet.sim.time import VirtualLoop
 from node.p2p import limits
 from node.p2p.identity import answers_as, new_identity, public_key
 from node.p2p.limits import CALLS_PER_SECOND, SHARED_TURNS, STREAMS_PER_PEER, Limits
-from node.p2p.transport import Libp2pTransport
+from node.p2p.transport import READ_AT_ONCE, Libp2pTransport
 from node.protocol.commitment import Address
 from node.protocol.errors import Refused, Unavailable
 
@@ -69,6 +69,20 @@ async def test_a_burst_shares_a_stream_which_then_closes(peer):
         assert await a.call(b.key, b.listen, request) == a.key.encode() + request[::-1]
     await closed.wait()
     assert len(streams) == 3 and len(set(streams)) == 1 and not a._idle
+
+
+async def test_a_large_call_is_read_a_little_at_a_time(peer):
+    a, b = await peer(), await peer()
+    reads, serve = [], b._serve
+
+    async def noting(caller, reader, writer):
+        feed = reader.feed_data
+        reader.feed_data = lambda data: (reads.append(len(data)), feed(data))
+        return await serve(caller, reader, writer)
+
+    b._serve = noting
+    await a.call(b.key, b.listen, bytes(3 << 20))
+    assert 0 < max(reads) <= READ_AT_ONCE
 
 
 async def test_an_honest_burst_stays_within_the_peers_rate_limit(peer, monkeypatch):
