@@ -91,6 +91,20 @@ def test_one_weak_round_that_shows_work_does_not_undo_a_proof():
     assert verdict(head, 0).reason == "accepted"
 
 
+@pytest.mark.parametrize(
+    ("evidence", "reason"), [(2.9, "unproven"), (3.0, "grace"), (3.9, "grace")]
+)
+def test_a_weak_first_round_refutes_a_newcomer_only_without_clear_signs_of_work(evidence, reason):
+    head = decide(START, [probed(0, evidence * ERROR), *PEERS])
+    assert (verdict(head, 0).reason, total(head, 0)) == (reason, 0)
+    assert verdict(head, 0).factor < 0.01 * verdict(head, 1).factor
+
+
+def test_a_newcomer_that_keeps_showing_a_little_work_earns_next_to_nothing():
+    head = rounds(START, 20, probed(0, 3.5 * ERROR), *PEERS)
+    assert total(head, 0) < 0.001 * total(head, 1)
+
+
 @pytest.mark.parametrize("good", [1, 4, 9, 12, 19])
 def test_weak_rounds_among_good_ones_earn_no_more_than_their_compute(good):
     head, effect = START, 3.01 * ERROR

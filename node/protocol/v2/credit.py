@@ -138,16 +138,17 @@ def level(account: Account, doubt: float = 0) -> float:
     return (account.shown + doubt * account.noise) / account.compared if account.compared else inf
 
 
-def is_refuted(account: Account) -> bool:
-    return confidence(account) < PROVEN and level(account, CLEARLY) < REFUTED
+def is_refuted(account: Account, alone: Account) -> bool:
+    """`alone` holds only the newest round, so that good rounds cannot cover for an idle one.
 
-
-def is_idle(alone: Account) -> bool:
-    """Whether one round's test undoes a miner's earlier proof. Clear signs of work prevent that.
-
-    Now and then an honest update looks weak by chance. It then only lowers the miner's level.
+    Now and then an honest update looks weak by chance. So one with clear signs of work refutes
+    nothing, and only lowers its miner's level.
     """
-    return is_refuted(alone) and confidence(alone) < CLEARLY
+    return confidence(alone) < CLEARLY and (_falls_short(account) or _falls_short(alone))
+
+
+def _falls_short(account: Account) -> bool:
+    return confidence(account) < PROVEN and level(account, CLEARLY) < REFUTED
 
 
 def paid_share(shown_level: float) -> float:

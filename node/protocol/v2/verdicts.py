@@ -134,8 +134,7 @@ def _rule(case: _Case, full: FullWork | None, usual: harm.UsualStep) -> _Ruling:
     if (claim := case.claim) and not case.trusted:
         account = credit.with_comparison(account, claim, full)
         alone = credit.with_comparison(credit.with_evidence(Account(), claim), claim, full)
-        # An idle round is refuted on its own, however good the rounds before it were.
-        refuted = credit.is_refuted(account) or credit.is_idle(alone)
+        refuted = credit.is_refuted(account, alone)
         shown = min(max(credit.level(alone), 0.0), 1.0)
         estimate = round(case.tokens * shown * shown)
         # With the benefit of the doubt, so that noise does not make honest miners' weights unequal.
