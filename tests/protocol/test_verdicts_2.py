@@ -86,9 +86,15 @@ def test_good_rounds_do_not_pay_for_an_idle_one():
     assert (verdict(head, 0).reason, total(head, 0)) == ("unproven", 10 * ROUND_TOKENS)
 
 
-def test_one_weak_round_that_shows_work_does_not_undo_a_proof():
-    head = decide(rounds(START, 10, probed(0), *PEERS), [probed(0, 3.3 * ERROR), *PEERS])
-    assert verdict(head, 0).reason == "accepted"
+@pytest.mark.parametrize("good", [1, 10])
+@pytest.mark.parametrize(
+    ("evidence", "reason"),
+    [(1.9, "unproven"), (2.0, "accepted"), (2.9, "accepted"), (3.3, "accepted")],
+)
+def test_one_weak_round_undoes_a_proof_only_without_signs_of_work(good, evidence, reason):
+    head = rounds(START, good, probed(0), *PEERS)
+    head = decide(head, [probed(0, evidence * ERROR), *PEERS])
+    assert verdict(head, 0).reason == reason
 
 
 @pytest.mark.parametrize(
@@ -105,9 +111,10 @@ def test_a_newcomer_that_keeps_showing_a_little_work_earns_next_to_nothing():
     assert total(head, 0) < 0.001 * total(head, 1)
 
 
+@pytest.mark.parametrize("evidence", [2.01, 3.01])
 @pytest.mark.parametrize("good", [1, 4, 9, 12, 19])
-def test_weak_rounds_among_good_ones_earn_no_more_than_their_compute(good):
-    head, effect = START, 3.01 * ERROR
+def test_weak_rounds_among_good_ones_earn_no_more_than_their_compute(good, evidence):
+    head, effect = START, evidence * ERROR
     for _ in range(3):
         head = decide(rounds(head, good, probed(0), *PEERS), [probed(0, effect), *PEERS])
     compute = (good + (effect / 3) ** 2) / (good + 1)

@@ -19,6 +19,9 @@ PROVEN = 4.0
 """Standard deviations of evidence that prove work. Chance reaches them once in 30,000 rounds."""
 CLEARLY = 3.0
 """Standard errors of doubt that a miner is given before anything counts against it."""
+IDLE = 2.0
+"""Standard deviations of evidence below which one round can undo the good ones before it. One
+idle round in 44 exceeds them by chance, which is too few for idling to pay."""
 FULL = 0.95
 """The level from which claims are paid in full, after one standard error's benefit of the doubt."""
 REFUTED = 0.6
@@ -142,9 +145,10 @@ def is_refuted(account: Account, alone: Account) -> bool:
     """`alone` holds only the newest round, so that good rounds cannot cover for an idle one.
 
     Now and then an honest update looks weak by chance. So one with clear signs of work refutes
-    nothing, and only lowers its miner's level.
+    nothing, and only lowers its miner's level. After good rounds, fainter signs are enough.
     """
-    return confidence(alone) < CLEARLY and (_falls_short(account) or _falls_short(alone))
+    signs = confidence(alone)
+    return (signs < CLEARLY and _falls_short(account)) or (signs < IDLE and _falls_short(alone))
 
 
 def _falls_short(account: Account) -> bool:
