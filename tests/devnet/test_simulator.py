@@ -16,6 +16,11 @@ def test_the_promises_hold_under_random_faults(tmp_path, seed):
     assert simulate(tmp_path, seed)["decided"] >= 3
 
 
+@pytest.mark.parametrize("seed", [7263, 7455])
+def test_a_miner_that_joins_a_thin_run_late_is_not_refuted(tmp_path, seed):
+    assert simulate(tmp_path, seed)["turnover"]
+
+
 def test_a_trace_tells_each_nodes_story(tmp_path, capsys):
     simulate(tmp_path, 0, trace=True)
     lines = capsys.readouterr().out.splitlines()
