@@ -50,7 +50,8 @@ class Concealer(Submitter):
 
     async def release(self, now: Round, subnet: Subnet) -> Signed[Manifest] | None:
         self.database.prune(now.number + 1, 1, now.number, 0)
-        return self.manifest_of(now)
+        manifest, committed = self.manifest_of(now), subnet.submissions(now.number)
+        return manifest if manifest and manifest.body.signer in committed else None
 
 
 class Switcher(Delivery):

@@ -21,6 +21,10 @@ def test_a_miner_that_joins_a_thin_run_late_is_not_refuted(tmp_path, seed):
     assert simulate(tmp_path, seed)["turnover"]
 
 
+def test_a_switcher_whose_commitment_is_late_plays_on(tmp_path):
+    assert simulate(tmp_path, 9697)["decided"] >= 3
+
+
 def test_a_trace_tells_each_nodes_story(tmp_path, capsys):
     simulate(tmp_path, 0, trace=True)
     lines = capsys.readouterr().out.splitlines()
