@@ -28,9 +28,6 @@ DATA = DataSpec(sequence_length=16, held_out=16)
 CORPORA = 3
 """How many different data sets the nodes have, for an owner to choose from."""
 REPO = "owner/genesis"
-_STEP_SIZES = np.random.default_rng(0).uniform(0.5, 1.5, LAYOUT.size).astype(np.float32)
-"""Each weight has its own, as with a real optimizer. If all moved alike, a thin update would keep
-only the step with the highest learning rate, and show no work on the other steps' data."""
 
 
 def _log_probabilities(weights: Vector) -> Vector:
@@ -47,6 +44,11 @@ class Bigram:
     def __init__(self) -> None:
         self._weights = np.zeros(LAYOUT.size, np.float32)
         self._velocity = np.zeros(LAYOUT.size, np.float32)
+        # Each weight has its own, as with a real optimizer. If all moved alike, a thin update would
+        # keep only the step with the highest rate, and show no work on the other steps' data.
+        self._step_sizes = (
+            np.random.default_rng(0).uniform(0.5, 1.5, LAYOUT.size).astype(np.float32)
+        )
 
     def weights(self) -> Vector:
         return self._weights.copy()
@@ -63,7 +65,7 @@ class Bigram:
         logs = _log_probabilities(self._weights)
         gradient = np.exp(logs) * counts.sum(axis=1, keepdims=True) - counts
         self._velocity = (0.05 * self._velocity + gradient.ravel()).astype(np.float32)
-        self._weights -= np.float32(rate) * _STEP_SIZES * self._velocity
+        self._weights -= np.float32(rate) * self._step_sizes * self._velocity
         return float(-(logs * counts).sum() / len(pairs))
 
     def load(self, weights: Ranged, halfway: Ranged) -> None:
