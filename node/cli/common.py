@@ -150,7 +150,9 @@ def run_async(work: Coroutine[Any, Any, T], cancel_on_signal: bool = True) -> T:
     import asyncio
     import signal
 
-    loop = asyncio.new_event_loop()
+    from node.runtime.loop import PacedLoop
+
+    loop = PacedLoop()
     asyncio.set_event_loop(loop)
     task = loop.create_task(work)
 

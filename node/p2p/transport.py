@@ -36,7 +36,7 @@ IDLE_SECONDS = 0.25
 KEPT_CONNECTIONS = 1024
 BACKLOG, ACCEPTED_AT_ONCE = 4096, 8
 READ_AT_ONCE = 1 << 15
-"""Bytes from each caller in one pass of the event loop, which reads from all who are sending."""
+"""Bytes from each caller in one pass of the event loop, which reads from several callers."""
 _DONE, _MORE = b"\1", b"\2"
 _FAILURES = (OSError, EOFError, Malformed, ControlFailure, DispatchFailure, P2PDaemonError)
 
