@@ -18,7 +18,7 @@ from node.protocol.reasons import Reason
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
-from node.protocol.wire import Signer, Verify, digest_of, seal, unseal
+from node.protocol.wire import Signer, Verify, seal, unseal
 from node.reduce.exchange import exchange_for
 from node.runtime.ports import Chain
 from node.store.database import Database
@@ -213,9 +213,8 @@ class Inbox:
             raise Refused("offer the manifest first")
         if len(payload) > stock.largest_piece:
             raise Refused("the piece is larger than any piece of this run")
-        if await asyncio.to_thread(digest_of, payload) != digests[request.index]:
+        if not await stock.add_unchecked_piece(digests[request.index], payload):
             self._received(now).faults[sender] = Reason.NOT_AS_COMMITTED
             raise Refused(f"piece {request.index} is not the one that you committed")
-        await stock.add_piece(digests[request.index], payload)
         stock.complete(sender)
         return Reply(), b""

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from node.protocol.messages import Manifest
-from node.protocol.wire import Signed
+from node.protocol.wire import Signed, digest_of
 from node.reduce.exchange import Exchange
 from node.store.database import Database
 
@@ -78,6 +78,18 @@ class Stock:
         if digest not in self._pieces:
             await asyncio.to_thread(self._database.add_pieces, [data], self.round)
             self._pieces.add(digest)
+
+    async def add_unchecked_piece(self, digest: str, data: bytes) -> bool:
+        """Returns False, and keeps nothing, if the data has another digest."""
+
+        def check_and_store() -> bool:
+            if (genuine := digest_of(data) == digest) and digest not in self._pieces:
+                self._database.add_pieces([data], self.round)
+            return genuine
+
+        if genuine := await asyncio.to_thread(check_and_store):
+            self._pieces.add(digest)
+        return genuine
 
     def needed(self, hotkey: str) -> tuple[str, ...]:
         return self._exchange.needed(self.manifests[hotkey].pieces)
