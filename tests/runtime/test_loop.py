@@ -57,19 +57,18 @@ def test_every_socket_is_served_as_often_as_the_others(crowd):
     assert Counter(run_async(three_times_around())) == dict.fromkeys(crowd, 3)
 
 
-def test_a_new_socket_does_not_inherit_the_turn_of_a_closed_one_with_its_number(crowd):
-    async def replace_a_waiting_socket():
+def test_a_socket_that_takes_the_number_of_a_queued_one_is_served(crowd):
+    async def replace_a_queued_socket():
         served, loop = listen_to(crowd), asyncio.get_running_loop()
         await passes(2)
-        waiting = next(caller for caller in crowd[::-1] if caller not in served)
-        loop.remove_reader(waiting)
-        waiting.recv(100)
-        loop.add_reader(waiting, served.append, "the silent newcomer")
-        await passes(2 * CROWD // SOCKETS_AT_ONCE)
-        return waiting, served
+        queued = next(caller for caller in crowd[::-1] if caller not in served)
+        loop.remove_reader(queued)
+        loop.add_reader(queued.fileno(), served.append, "the newcomer")
+        await passes(3 * CROWD // SOCKETS_AT_ONCE)
+        return queued, served
 
-    waiting, served = run_async(replace_a_waiting_socket())
-    assert set(served) == set(crowd) - {waiting}
+    queued, served = run_async(replace_a_queued_socket())
+    assert set(served) == {*crowd, "the newcomer"} - {queued}
 
 
 def test_a_signal_is_not_lost_while_threads_keep_waking_a_crowded_loop(crowd):
