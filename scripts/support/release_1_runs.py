@@ -1,12 +1,10 @@
-"""Plays small runs with release 1's daemons, stops them mid-round, and packs what they stored.
+"""Plays small runs with release 1's daemons, and stops them mid-round.
 
 The `node` imported here is release 1's, so its modules may no longer exist in this tree.
 """
 
 import shutil
-import sys
 import sysconfig
-import tarfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,29 +13,11 @@ from node.devnet.reference import amended
 from node.devnet.swarm import Seat, Swarm
 from node.roles.archive import fetch_checkpoint
 from node.store.history import checkpoints
-from support.release_1 import ROOT
+from support.stored_runs import MINER, MODEL, VALIDATOR
 
-VALIDATOR, MINER = 0, 1
-"""The UIDs whose folders are kept."""
 LAST_DECIDED = 10
 """The runs are stopped in the next round, once the miners have committed their updates."""
 ROUNDS = LAST_DECIDED + 2
-MODEL = {
-    "model_type": "llama",
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": 64,
-    "tie_word_embeddings": True,
-}
-KEPT = (
-    *("data.txt", "run.toml", "checkpoint", "miner_checkpoint", "devnet"),
-    *(f"nodes/{uid}" for uid in (VALIDATOR, MINER)),
-)
-LEFT_OUT = ("pid", "output.txt")
-"""A process id means nothing on another machine, and the output only repeats the log."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +49,8 @@ SCENARIOS = {
         text="calendar.py",
         config={"storage": {"vector_mb": 0}},
     ),
+    # Its newest checkpoint is two rounds older than its last decided state.
+    "between": Scenario({"checkpoint_every": 4}, others=("miner", "malformed")),
 }
 
 
@@ -118,21 +100,3 @@ def _is_ready_to_stop(swarm: Swarm) -> bool:
     committed = [event["round"] for event in swarm.events(MINER, "committed")]
     published = all(swarm.events(uid, "published") for uid in (VALIDATOR, MINER))
     return published and LAST_DECIDED + 1 in committed
-
-
-def pack(folder: Path, target: Path) -> None:
-    """Write the stored run to an archive that says nothing about this machine or its user."""
-    local_paths = (folder.parent, ROOT, sys.prefix, sys.base_prefix + "/lib", f"{Path.home()}/")
-
-    def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        if Path(member.name).name in LEFT_OUT:
-            return None
-        content = (folder / member.name).read_bytes() if member.isfile() else b""
-        for path in local_paths:
-            if str(path).encode() in content:
-                sys.exit(f"{member.name} of the {folder.name} run holds the local path {path}")
-        return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
-
-    with tarfile.open(target, "w:xz") as archive:
-        for name in KEPT:
-            archive.add(folder / name, name, filter=anonymous)

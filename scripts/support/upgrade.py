@@ -15,7 +15,7 @@ from node.protocol.errors import MusterError
 from node.protocol.record import Record
 from node.store.database import Database
 from node.store.folder import Folder
-from support.release_1 import ROOT
+from support.releases import ROOT
 
 KINDS = ("validator",) * 3 + ("miner",) * 3
 OLD_VALIDATOR, NEW_VALIDATOR, NEW_MINER = 0, 2, 5

@@ -8,7 +8,7 @@ from node.chain import calls, storage
 from node.chain.devnet import open_timelock
 from node.devnet.ledger import Ledger
 from node.protocol.errors import Refused
-from tests.release_1.stored import unpack
+from tests.stored.reopening import unpack
 
 
 class Subnet:
@@ -130,7 +130,7 @@ def test_settings_outlast_a_restart_and_a_longer_lag_takes_back_no_block(tmp_pat
 
 
 def test_a_chain_of_release_1_goes_on_as_it_was_and_now_pays(tmp_path):
-    subnet = Subnet(path=unpack("thin", tmp_path) / "devnet" / "chain.sqlite")
+    subnet = Subnet(path=unpack("release_1/thin", tmp_path) / "devnet" / "chain.sqlite")
     with closing(ledger := subnet.ledger):
         assert ledger.final == ledger.head > 1000 and not ledger.settings.commit_reveal
         shares = storage.shares_from(*ledger.storage([storage.weights_item(1, 0)]))

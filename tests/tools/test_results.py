@@ -41,8 +41,8 @@ from node.store.files import write_bytes
 from node.tools.genesis import create, publish
 from node.training import fresh
 from tests.data.samples import END, json_lines, made_up_chats, save_chat_tokenizer, table
-from tests.release_1.pinned import PINNED
-from tests.release_1.stored import PUBLISHED_REPO, muster, muster_json, reopened, unpack
+from tests.stored.pinned import PINNED
+from tests.stored.reopening import PUBLISHED_REPO, muster, muster_json, reopened, unpack
 from tests.support import STDLIB, in_process, key
 from tests.support import muster as in_a_process
 
@@ -85,7 +85,7 @@ def first_result(folder):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    with reopened("lora", folder := tmp_path_factory.mktemp("runs")) as stored:
+    with reopened("release_1/lora", folder := tmp_path_factory.mktemp("runs")) as stored:
         address = stored.swarm.address
         hub = HubClient(address, Tokens.in_folder(folder / "devnet").host)
         assert hub.api.endpoint == address
@@ -209,7 +209,7 @@ def test_the_ledger_adds_up_the_records(runs):
 
 
 def test_a_nodes_folder_gives_the_ledger_as_a_table_and_as_csv(tmp_path):
-    config = "--config", unpack("2bit", tmp_path) / "nodes/1/config.toml"
+    config = "--config", unpack("release_1/2bit", tmp_path) / "nodes/1/config.toml"
     paid = {uid: sum(c for _, c in own.values()) for uid, own in PINNED["2bit"].verdicts().items()}
     rows = list(csv.DictReader(io.StringIO(muster("ledger", *config, "--csv"))))
     assert {int(row["uid"]): int(row["credit"]) for row in rows} == {

@@ -9,7 +9,7 @@ miners had committed their updates:
     miner_checkpoint/   that miner's own checkpoint
     run.toml, data.txt  the run spec as its owner wrote it, and the training text
 
-`scripts/make-release-1-fixtures` also imports this module, with release 1's `node`. So it may use
+`scripts/make-fixtures` also imports this module, with release 1's `node`. So it may use
 only what both releases have.
 """
 
@@ -17,14 +17,17 @@ import asyncio
 import io
 import json
 import shutil
+import tomllib
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from node.chain.connection import Connection
 from node.cli.main import run
 from node.devnet.swarm import Seat, Swarm
+from node.protocol.run import Run
 
 FIXTURES = Path(__file__).parent / "fixtures"
+NAMES = sorted(f"{f.parent.name}/{f.name.partition('.')[0]}" for f in FIXTURES.glob("*/*.tar.xz"))
 VALIDATOR, MINER = 0, 1
 PUBLISHED_REPO = "uid-0/model"
 UNDECIDED_ROUND, LAST_ROUND = 11, 12
@@ -36,6 +39,12 @@ def muster(*arguments):
         status = run(list(map(str, arguments)))
     assert status == 0, errors.getvalue()
     return output.getvalue()
+
+
+def data_of(folder):
+    """An unpacked run's local data, as its validator's config names it."""
+    config = folder / "nodes/0/config.toml"
+    return (config.parent / tomllib.loads(config.read_text())["data"]).resolve()
 
 
 def muster_json(*arguments):
@@ -81,7 +90,8 @@ class StoredRun:
 
     def decide_the_undecided_round(self):
         """Stops in the last round, once the miner has committed an update for it."""
-        tally_block = 1 + 100 * UNDECIDED_ROUND
+        spec = self.swarm.home(VALIDATOR) / "genesis/muster/run.json"
+        tally_block = Run.read(spec.read_bytes()).round(UNDECIDED_ROUND).tally
 
         def caught_up():
             assert all(map(self.swarm.alive, (VALIDATOR, MINER))), "a daemon has exited"

@@ -1,16 +1,16 @@
-"""Every name that release 1 offered its users is still there. Later releases may add to them."""
+"""Every name that release 2 offered its users is still there. Later releases may add to them."""
 
 import json
 
-from tests.release_1 import surface
-from tests.release_1.stored import FIXTURES
+from tests.stored import surface
+from tests.stored.reopening import FIXTURES
 from tests.support import free_port
 
-RELEASE_1 = json.loads((FIXTURES / "surface.json").read_text())
+RELEASE_2 = json.loads((FIXTURES / "release_2/surface.json").read_text())
 
 
 def lost(part, today):
-    return [name for name in RELEASE_1[part] if name not in today]
+    return [name for name in RELEASE_2[part] if name not in today]
 
 
 def test_no_command_flag_key_or_event_is_lost():

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.release_1.pinned import PINNED
-from tests.release_1.stored import (
+from tests.stored.pinned import PINNED
+from tests.stored.reopening import (
     LAST_ROUND,
     MINER,
     PUBLISHED_REPO,
@@ -35,7 +35,7 @@ def published(stored):
 
 
 def test_both_nodes_folders_explain_every_verdict(name, tmp_path):
-    unpack(name, tmp_path)
+    unpack(f"release_1/{name}", tmp_path)
     for holder in (VALIDATOR, MINER):
         config = tmp_path / f"nodes/{holder}/config.toml"
         for uid, expected in PINNED[name].verdicts().items():
@@ -44,7 +44,7 @@ def test_both_nodes_folders_explain_every_verdict(name, tmp_path):
 
 def test_both_checkpoints_open_and_pass_the_audit(name, tmp_path):
     pinned = PINNED[name]
-    unpack(name, tmp_path)
+    unpack(f"release_1/{name}", tmp_path)
     for checkpoint in ("checkpoint", "miner_checkpoint"):
         found = muster_json("inspect", tmp_path / checkpoint)
         assert (found["run"], found["trained_parameters"]) == (pinned.run, pinned.parameters)
@@ -56,7 +56,7 @@ def test_both_checkpoints_open_and_pass_the_audit(name, tmp_path):
 
 def test_the_published_run_is_explained_and_judged_the_same_again(name, tmp_path):
     pinned = PINNED[name]
-    with reopened(name, tmp_path) as stored:
+    with reopened(f"release_1/{name}", tmp_path) as stored:
         for uid, expected in pinned.verdicts().items():
             assert verdicts(uid, *published(stored)) == expected
         report = audit(*published(stored), "--data", tmp_path / "data.txt")
@@ -67,7 +67,7 @@ def test_the_published_run_is_explained_and_judged_the_same_again(name, tmp_path
 
 def test_daemons_carry_the_run_on_and_the_undecided_update_is_accepted(name, tmp_path):
     pinned = PINNED[name]
-    with reopened(name, tmp_path) as stored:
+    with reopened(f"release_1/{name}", tmp_path) as stored:
         stored.start_daemons()
         assert stored.finish() == [0, 0]
         report = audit(*published(stored), "--data", tmp_path / "data.txt")

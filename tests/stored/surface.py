@@ -1,6 +1,6 @@
 """Lists the names that users may rely on: flags, keys, JSON fields, events, metrics and topics.
 
-`scripts/make-release-1-fixtures` calls these functions with release 1's `node`, and keeps what
+`scripts/make-fixtures` calls these functions with release 2's `node`, and keeps what
 they return in `fixtures/surface.json`. The tests call them with today's. Each returns a set of
 lines that begin with their kind, such as "flag muster audit --repo".
 """
@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from node.cli.main import parser
 from node.devnet.swarm import Seat, Swarm
 from node.observe import events
-from tests.release_1.stored import (
+from tests.stored.reopening import (
     FIXTURES,
     MINER,
     PUBLISHED_REPO,
@@ -32,7 +32,7 @@ from tests.release_1.stored import (
 )
 
 ROUTES = ("/", "/page.css", "/page.js", "/metrics", "/healthz", "/readyz", "/status", "/history")
-"""All that release 1 serves. A daemon does not list its routes, so each of them is tried."""
+"""All that release 2 serves. A daemon does not list its routes, so each of them is tried."""
 LABELS_WITH_FIXED_VALUES = ("phase", "status", "direction")
 
 
@@ -40,7 +40,7 @@ def declared():
     """Commands, flags, keys and events, which can be listed without running anything."""
     recipe = Swarm(Path(), [Seat("validator")], seed=0).recipe(Path(), 1)
     schema = type(recipe).model_json_schema()
-    config = muster_json("config", "show", FIXTURES / "node_configs/miner.toml")
+    config = muster_json("config", "show", FIXTURES / "release_2/node_configs/miner.toml")
     return {
         *_command_line(parser(), "muster"),
         *_spec_keys(schema, schema["$defs"], ""),
@@ -92,14 +92,14 @@ def _fields(prefix, value, path=""):
             yield from _fields(prefix, item, f"{path}[]")
     elif isinstance(value, dict):
         for key, item in value.items():
-            is_data = key.isdecimal() or path.endswith(".troubles")
+            is_data = key.isdecimal() or path.endswith((".troubles", f".{PUBLISHED_REPO}"))
             if not is_data:
                 yield f"{prefix} {path}.{key}"
             yield from _fields(prefix, item, f"{path}.{'*' if is_data else key}")
 
 
 def demo_output(folder):
-    data = unpack("thin", folder / "stored") / "data.txt"
+    data = unpack("release_2/thin", folder / "stored") / "data/code.txt"
     small = "--miners", 1, "--rounds", 1, "--data", data
     return set(_fields("json demo", muster_json("demo", "--dir", folder / "demo", *small)))
 
@@ -107,8 +107,8 @@ def demo_output(folder):
 def command_output(folder):
     """The `--json` fields of the commands that need no daemon."""
     table, results = folder / "throughput.csv", folder / "results.json"
-    spec, data = folder / "run.toml", folder / "data.txt"
-    with reopened("thin", folder) as stored:
+    spec, data = folder / "run.toml", folder / "data/code.txt"
+    with reopened("release_2/thin", folder) as stored:
         network, config = ("--network", stored.swarm.address), stored.config(MINER)
         steps = "--batch-sizes", 1, 2, "--steps", 1, "--device", "cpu"
         commands = {
@@ -123,6 +123,11 @@ def command_output(folder):
             "bench": ["bench", "--spec", spec, *steps, "--out", table],
             "plan of a run": ["plan", "--table", table, "--spec", spec],
             "plan of rows": ["plan", "--table", table, "--predict", table],
+            "plan of a swarm": ["plan", "--spec", spec, "--miners", 4, "--tokens-per-second", 1000],
+            "ledger": ["ledger", "--repo", PUBLISHED_REPO, *network],
+            "export": ["export", folder / "checkpoint", "--out", folder / "model"],
+            "data": ["data", spec],
+            "rehearse": ["rehearse", spec, "--rounds", 1],
             "config check": ["config", "check", config],
             "config show": ["config", "show", config],
         }
@@ -147,7 +152,7 @@ def _sharding_file(folder):
 
 def daemon_output(folder, broker_port):
     """What a validator and a miner show over two rounds: by HTTP, in their logs and by MQTT."""
-    with reopened("thin", folder) as stored:
+    with reopened("release_2/thin", folder) as stored:
         listener = stored.wait_for(_subscribe(broker_port))
         # Damaged work makes the miner report trouble, which is what the alert topic is for.
         (stored.swarm.home(MINER) / "work.safetensors").write_bytes(b"damaged")

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from node.config.files import load_recipe
-from tests.release_1.stored import FIXTURES, muster_json, unpack
+from tests.stored.reopening import FIXTURES, muster_json, unpack
 
 
 def dotted(table, prefix=""):
@@ -26,17 +26,17 @@ def assert_spec_is_read_as_written(file):
 
 @pytest.mark.parametrize("name", ["run", "llama-1b", "gpt2-250m", "smollm2-135m", "lora"])
 def test_a_shipped_run_spec_is_read_as_written(name):
-    assert_spec_is_read_as_written(FIXTURES / f"run_specs/{name}.toml")
+    assert_spec_is_read_as_written(FIXTURES / f"release_1/run_specs/{name}.toml")
 
 
 @pytest.mark.parametrize("name", ["2bit", "thin", "lora"])
 def test_a_run_spec_that_sets_every_default_is_read_as_written(name, tmp_path):
-    assert_spec_is_read_as_written(unpack(name, tmp_path / "run") / "run.toml")
+    assert_spec_is_read_as_written(unpack(f"release_1/{name}", tmp_path / "run") / "run.toml")
 
 
 @pytest.mark.parametrize("role", ["miner", "validator"])
 def test_a_config_from_init_is_read_as_written(role):
-    file = FIXTURES / f"node_configs/{role}.toml"
+    file = FIXTURES / f"release_1/node_configs/{role}.toml"
     assert muster_json("config", "check", file)["valid"]
     shown = {key: row["value"] for key, row in muster_json("config", "show", file).items()}
     expected = {
