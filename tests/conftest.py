@@ -59,7 +59,7 @@ def secrets_of_its_own(monkeypatch):
 @pytest.fixture
 def world(tmp_path):
     """Makes a simulated world from the kinds of its nodes, or from actors."""
-    from node.devnet.sim.world import World, cast
+    from tests.sim.world import World, cast
 
     def make(*actors, seed=0, **spec):
         actors = cast(*actors) if isinstance(actors[0], str) else actors

@@ -17,7 +17,6 @@ import pytest
 
 from node.chain.keys import Key
 from node.cli.main import run
-from node.devnet import reference
 from node.observe.events import Applied, Judged, Trouble
 from node.protocol.messages import Stretch
 from node.protocol.record import Finding, Head, Outcome, Record
@@ -26,6 +25,7 @@ from node.protocol.spec import Genesis, RunSpec
 from node.protocol.units import MICRO, NORM_UNIT
 from node.protocol.v1.figures import Probe
 from node.protocol.wire import seal
+from node.rehearsal import reference
 
 ZEROS = "0" * 64
 STDLIB = Path(sysconfig.get_path("stdlib"))
@@ -98,9 +98,9 @@ def verdict(head, uid):
 def usual_settings(**changes):
     """What a node reads from a new devnet's subnet, with these changes to its settings."""
     from node.chain import storage
-    from node.devnet.ledger import Ledger
+    from node.devnet.chain_state import ChainState
 
-    with closing(Ledger(":memory:", 1, "", None, **changes)) as ledger:
+    with closing(ChainState(":memory:", 1, "", None, **changes)) as ledger:
         stored = storage.by_name(items := storage.settings_items(1), ledger.storage(items))
         return storage.settings_from(stored, -ledger.settings.finality_lag)
 

@@ -15,7 +15,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from node.tools.doctor import machine
+from node.doctor import machine
 from tests.support import require_program
 
 ROOT = Path(__file__).parents[1]

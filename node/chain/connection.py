@@ -20,8 +20,8 @@ from node.chain.dialling import dial, route_note
 from node.chain.link import BEST_BLOCK, Call, Header, Link
 from node.chain.pacing import Pacer, Throttled
 from node.chain.refusals import NonceTaken
+from node.concurrency import cancel_all, race
 from node.protocol.errors import NeedsOperator, Unavailable, printable, redacted
-from node.runtime.tasks import beside, end
 
 T = TypeVar("T")
 SILENT_BLOCKS = 3
@@ -127,7 +127,7 @@ class Connection:
     async def close(self) -> None:
         links = [*self._retired.values(), *([self._link] if self._link else [])]
         self._forget_link()
-        await end([*self._retired, *([self._following] if self._following else [])])
+        await cancel_all([*self._retired, *([self._following] if self._following else [])])
         self._following = None
         for link in links:
             await _close(link)
@@ -223,7 +223,7 @@ class Connection:
             await self._not_paced.wait()
             await self.wait(block)
 
-        await beside(self.reached(block), ask_once_free())
+        await race(self.reached(block), ask_once_free())
 
     async def wait_for_writes(self) -> None:
         """Wait until all that has been sent to the chain so far is final."""

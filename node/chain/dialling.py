@@ -10,7 +10,7 @@ from node.chain.old_devnet import OldDevnetLink
 from node.chain.pacing import Pacer
 from node.chain.rpc import RpcLink
 from node.protocol.errors import Refused
-from node.runtime.proxies import proxy_note, spare_loopback
+from node.proxies import proxy_note, spare_loopback
 
 
 def route_note(endpoint: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from node.chain.devnet import DevnetLink, DevnetSocket
 from node.chain.link import Header, Item
-from node.runtime.tasks import end
+from node.concurrency import cancel_all
 
 _POLL_SECONDS = 0.25
 _FIXED: dict[str, Any] = {
@@ -43,7 +43,7 @@ class OldDevnetLink(DevnetLink):
                 else:
                     yield await self.finalized()
         finally:
-            await end([answer])
+            await cancel_all([answer])
 
     async def storage(self, items: Sequence[Item], block_hash: str | None = None) -> list[Any]:
         maps: dict[str, dict[Any, Any]] = {}

@@ -11,10 +11,10 @@ from node.chain import calls, storage
 from node.chain.connection import Connection
 from node.chain.keys import Key
 from node.chain.link import Call, Link
+from node.concurrency import before_block
 from node.protocol.errors import ConfigError, Pruned, Refused
 from node.protocol.schedule import KEPT_BLOCKS
 from node.protocol.subnet import Neuron, Subnet, SubnetSettings
-from node.runtime.tasks import before_block
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from node.cli.source import CHAIN_TIMEOUT, add_data, add_source, data_of, open_r
 from node.protocol.errors import ConfigError, Malformed, Unavailable, printable
 
 if TYPE_CHECKING:
+    from node.ports import Chain
     from node.protocol.record import Head
-    from node.runtime.ports import Chain
-    from node.tools.audit_checkpoint import Say
+    from node.results.audit_checkpoint import Say
 
 
 def add_commands(commands: Commands) -> None:
@@ -42,7 +42,7 @@ def audit(options: Options) -> None:
 async def _checkpoint(options: Options, say: "Say") -> None:
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
-    from node.tools.audit_checkpoint import audit_checkpoint
+    from node.results.audit_checkpoint import audit_checkpoint
 
     if not options.folder.is_dir():
         raise ConfigError(f"{options.folder} is not a folder; for a Hub repo, use --repo")
@@ -53,7 +53,7 @@ async def _checkpoint(options: Options, say: "Say") -> None:
 
 
 async def _run(options: Options, say: "Say") -> None:
-    from node.tools.audit_run import Audit
+    from node.results.audit_run import Audit
 
     async with open_run(options) as (published, chain):
         review = Audit(published, say)
@@ -65,7 +65,7 @@ async def _run(options: Options, say: "Say") -> None:
 
 
 async def _votes(chain: "Chain | None", head: "Head", say: "Say") -> bool:
-    from node.tools.audit_run import compare_votes
+    from node.results.audit_run import compare_votes
 
     if not head.record:
         return False

@@ -55,8 +55,8 @@ def add_commands(commands: Commands) -> None:
 
 def _subject(options: Options) -> "Recipe":
     from node.config.files import load_recipe
-    from node.devnet import reference
     from node.protocol.spec import LoraSpec, ModelSpec
+    from node.rehearsal import reference
 
     if options.spec:
         recipe = load_recipe(options.spec)
@@ -70,7 +70,7 @@ def _subject(options: Options) -> "Recipe":
 
 
 def bench(options: Options) -> None:
-    from node.tools.throughput import Row, read_table, write_table
+    from node.planning.throughput import Row, read_table, write_table
 
     recipe = _subject(options)
     spec, lora, usual_length = recipe.model, recipe.lora, recipe.data.sequence_length
@@ -78,8 +78,8 @@ def bench(options: Options) -> None:
 
     import torch
 
-    from node.tools.bench import bounded_memory, device_name, time_steps
-    from node.tools.speed import name_with_size
+    from node.planning.bench import bounded_memory, device_name, time_steps
+    from node.planning.speed import name_with_size
     from node.training import fresh
     from node.training.devices import pick_device, uses_bf16
     from node.training.model import LanguageModel, with_adapters
@@ -123,8 +123,8 @@ def _judge(
     options: Options, model: "LanguageModel", recipe: "Recipe", bf16: bool, speed: float
 ) -> dict[str, Any]:
     """The fields that each row of the JSON gets. They are None if memory runs out."""
-    from node.tools.bench import bounded_memory, surviving_out_of_memory
-    from node.tools.bench_judging import affordable_samples, time_judging
+    from node.planning.bench import bounded_memory, surviving_out_of_memory
+    from node.planning.bench_judging import affordable_samples, time_judging
 
     say = progress if options.json else print
     samples, times = affordable_samples(recipe, speed, JUDGING_SECONDS), None

@@ -150,7 +150,7 @@ def run_async(work: Coroutine[Any, Any, T], cancel_on_signal: bool = True) -> T:
     import asyncio
     import signal
 
-    from node.runtime.loop import PacedLoop
+    from node.paced_loop import PacedLoop
 
     loop = PacedLoop()
     asyncio.set_event_loop(loop)

@@ -42,8 +42,8 @@ def add_commands(commands: Commands) -> None:
 
 
 def status(options: Options) -> None:
+    from node.daemon.status import ask_daemon, describe
     from node.store.folder import Folder
-    from node.tools.status import ask_daemon, describe
 
     found = ask_daemon(Folder(config_of(options).folder))
     print_json(found) if options.json else print("\n".join(describe(found)))
@@ -87,7 +87,7 @@ def doctor(options: Options) -> None:
 
 def examine(config: "NodeConfig", role: str, announce: bool, aloud: bool) -> list[dict[str, Any]]:
     """Make the doctor's checks. With `aloud`, each result is printed as it comes."""
-    from node.tools.doctor.checks import Doctor
+    from node.doctor.checks import Doctor
 
     async def check_all(scratch: Path) -> list[dict[str, Any]]:
         rows = []

@@ -21,13 +21,13 @@ def serve(options: Options, validator: bool, adversary: str | None = None) -> No
     config = config_of(options)
 
     from node.daemon import equipment, process
-    from node.participant.assembly import Conduct
+    from node.daemon.assembly import Conduct
 
     if equipment.ranks()[0]:
         return equipment.assist(config)
     conduct = Conduct()
     if adversary:
-        from node.devnet.adversaries import conduct_of
+        from node.rehearsal.adversaries import conduct_of
 
         conduct = conduct_of(adversary, config.network)
     run_async(process.serve(config, validator, conduct), cancel_on_signal=False)

@@ -30,19 +30,20 @@ def add_commands(commands: Commands) -> None:
 
 def data(options: Options) -> None:
     from node.config.files import load_recipe
+    from node.data import report
     from node.data.tokens import Tokenizer
     from node.hub.client import HubClient
     from node.protocol.spec import BYTES
-    from node.tools import data_report, starting
-    from node.tools.run_data import read_data, save_tokenizer
+    from node.runs import starting_model
+    from node.runs.owner_data import read_data, save_tokenizer
 
     recipe, hub, tokenizer = load_recipe(options.spec), hub_of(options), Tokenizer(None)
     if recipe.model.tokenizer_name != BYTES:
         with TemporaryDirectory() as scratch:
-            model = starting.fetch(recipe.model, hub, Path(scratch), weights=False).spec
+            model = starting_model.fetch(recipe.model, hub, Path(scratch), weights=False).spec
             tokenizer = save_tokenizer(model, Path(scratch) / "saved")[1]
     data_hub = HubClient(options.data_hub, None) if options.data_hub else hub
     pinned = read_data(recipe, tokenizer, data_hub)
-    found = data_report.report(pinned, recipe, options.miners)
-    data_report.add_samples(found, pinned, tokenizer, options.samples)
-    print_json(found) if options.json else print("\n".join(data_report.lines(found)))
+    found = report.report(pinned, recipe, options.miners)
+    report.add_samples(found, pinned, tokenizer, options.samples)
+    print_json(found) if options.json else print("\n".join(report.lines(found)))

@@ -1,4 +1,4 @@
-"""`muster demo`: its options and its closing report. `node.devnet.demo` plays the run."""
+"""`muster demo`: its options and its closing report. `node.rehearsal.demo` plays the run."""
 
 import json
 from pathlib import Path
@@ -56,7 +56,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def demo(options: Options) -> None:
-    from node.devnet.demo import Plan, run_demo
+    from node.rehearsal.demo import Plan, run_demo
 
     def say(line: str) -> None:
         if not options.json:

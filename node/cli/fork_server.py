@@ -3,7 +3,7 @@
 Importing torch, transformers and hivemind costs seconds of CPU time, which a swarm on one machine
 would otherwise pay for every node. A forked process runs the same `main` as the `muster` command.
 
-`node.devnet.processes` starts this program, and `node.devnet.forking` is its client.
+`node.rehearsal.processes` starts this program, and `node.rehearsal.forking` is its client.
 Forking is safe only while there is one thread, so nothing here may start one or compute with torch.
 """
 
@@ -19,8 +19,8 @@ from typing import NoReturn
 from setproctitle import setproctitle, setthreadtitle
 
 from node.cli.main import main
-from node.devnet.forking import Exited, Forked, Ready, Request
-from node.devnet.processes import command_line, end_with_parent
+from node.rehearsal.forking import Exited, Forked, Ready, Request
+from node.rehearsal.processes import command_line, end_with_parent
 
 
 def import_libraries() -> None:
@@ -30,9 +30,9 @@ def import_libraries() -> None:
     import transformers.models.llama.modeling_llama  # noqa: F401
 
     import node.daemon.process
-    import node.devnet.adversaries
-    import node.p2p.transport
-    import node.tools.genesis
+    import node.peers.transport
+    import node.rehearsal.adversaries
+    import node.runs.genesis
     import node.training.gradients
     import node.training.trainer  # noqa: F401
 

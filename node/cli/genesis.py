@@ -102,8 +102,8 @@ def genesis(options: Options) -> None:
         return fitted.model_copy(update={"schedule": schedule})
 
     recipe = run_async(scheduled())
-    from node.tools.data_report import summary_lines
-    from node.tools.genesis import create, publish
+    from node.data.report import summary_lines
+    from node.runs.genesis import create, publish
 
     with tempfile.TemporaryDirectory() as name:
         say("Reading the data, building the model and measuring its loss")

@@ -22,7 +22,7 @@ from node.cli.common import (
 from node.protocol.errors import ConfigError, MusterError
 
 if TYPE_CHECKING:
-    from node.tools.steering.invite import Invite
+    from node.runs.invite import Invite
 
 
 def add_commands(commands: Commands) -> None:
@@ -40,7 +40,7 @@ def add_commands(commands: Commands) -> None:
 def join(options: Options) -> None:
     invite = _read(options.invite)
 
-    from node.devnet.joining import Joining
+    from node.runs.joining import Joining
 
     file = options.config or path(f"{invite.role}.toml")
     chosen = overrides(options) | {
@@ -73,8 +73,8 @@ def join(options: Options) -> None:
 def _read(words: list[str]) -> "Invite":
     """An invite that a mail has wrapped comes as several words."""
     from node.config.files import read_at_most
-    from node.data.text import decode_text
-    from node.tools.steering.invite import MAX_INVITE_BYTES, Invite, holds_invite
+    from node.runs.invite import MAX_INVITE_BYTES, Invite, holds_invite
+    from node.text import decode_text
 
     if (typed := " ".join(words)) == "-":
         return Invite.decode(sys.stdin.read(MAX_INVITE_BYTES))

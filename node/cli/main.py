@@ -28,10 +28,10 @@ from node.cli import (
     results,
     steering,
 )
+from node.failures.machine import faults_in
 from node.observe.secrecy import admit, masked
 from node.protocol.errors import ConfigError, MusterError, NeedsOperator, printable
-from node.runtime.faults import faults_in
-from node.runtime.proxies import spare_loopback
+from node.proxies import spare_loopback
 
 EXIT_CONFIG = 78
 EXIT_INTERRUPTED = 130

@@ -24,7 +24,7 @@ from node.cli.source import add_data, data_of
 from node.protocol.errors import Malformed, MusterError, Unavailable, printable
 
 if TYPE_CHECKING:
-    from node.tools.results import Results
+    from node.results.loss_curves import Results
 
 _REPO = r"\w[\w.-]*/\w[\w.-]*"
 
@@ -53,8 +53,8 @@ def add_commands(commands: Commands) -> None:
 
 
 def inspect(options: Options) -> None:
+    from node.results import inspection
     from node.store import checkpoint
-    from node.tools import inspection
 
     async def download(folder: Path) -> None:
         hub, wanted = hub_of(options), (*inspection.KNOWN_FILES, checkpoint.RUN)
@@ -73,7 +73,7 @@ def inspect(options: Options) -> None:
 
 
 def evaluate(options: Options) -> None:
-    from node.tools.results import curves_of, plot, read_results
+    from node.results.loss_curves import curves_of, plot, read_results
 
     if options.tasks:
         return tasks.evaluate(options)
@@ -98,8 +98,8 @@ def evaluate(options: Options) -> None:
 
 async def _measure(options: Options, results: "Results") -> int:
     from node.protocol.spec import DataSpec
-    from node.tools.evaluate import Evaluator
-    from node.tools.results import write_results
+    from node.results.evaluate import Evaluator
+    from node.results.loss_curves import write_results
 
     hub, failures = hub_of(options), 0
     plain = DataSpec(sequence_length=options.sequence_length, held_out=options.sequences)

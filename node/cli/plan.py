@@ -45,15 +45,15 @@ def plan(options: Options) -> None:
     if options.validator_price is not None and options.price_per_hour is None:
         raise ConfigError("--validator-price needs --price-per-hour")
     from node.config.files import load_recipe
-    from node.tools.throughput import read_table
+    from node.planning.throughput import read_table
 
     recipe = load_recipe(options.spec)
     table = read_table(options.table, say=progress) if options.table else []
     if options.table and not any(row.dataset_tokens_per_second for row in table):
         raise ConfigError(f"{options.table} has no row with a dataset_tokens_per_second")
 
-    from node.tools.planning.scenario import Swarm
-    from node.tools.planning.whole_run import plan_run
+    from node.planning.scenario import Swarm
+    from node.planning.whole_run import plan_run
 
     swarm = Swarm(
         miners=options.miners or recipe.scoring.max_updates,
@@ -70,8 +70,8 @@ def plan(options: Options) -> None:
 
 
 def _predict(options: Options) -> None:
-    from node.tools.speed import SpeedModel
-    from node.tools.throughput import read_table
+    from node.planning.speed import SpeedModel
+    from node.planning.throughput import read_table
 
     if not options.table:
         raise ConfigError("--predict needs --table, the measurements to predict from")
@@ -94,7 +94,7 @@ def _doubts(notes: tuple[str, ...]) -> str:
 def _report(found: Any) -> None:
     import tomli_w
 
-    from node.tools.planning.problems import amount, figure
+    from node.planning.problems import amount, figure
 
     def link(node: str) -> str:
         up, down = (figure(found[f"{node}_{way}_mbit"]) for way in ("upload", "download"))

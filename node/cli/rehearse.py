@@ -1,4 +1,4 @@
-"""`muster rehearse`: its options and its report. `node.devnet.rehearse` plays the run."""
+"""`muster rehearse`: its options and its report. `node.rehearsal.rehearse` plays the run."""
 
 from typing import Any
 
@@ -46,8 +46,8 @@ def rehearse(options: Options) -> None:
 
     from node.config.schema import hub_endpoint
     from node.daemon.startup import keep_freed_memory
-    from node.devnet.rehearse import Cast, rehearse
     from node.hub.client import HubClient
+    from node.rehearsal.rehearse import Cast, rehearse
 
     keep_freed_memory()
     cast = Cast(options.miners, options.adversary, options.rounds, options.seed)

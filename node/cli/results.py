@@ -12,7 +12,7 @@ from node.protocol.errors import ConfigError, Unavailable
 
 if TYPE_CHECKING:
     from node.protocol.record import Head
-    from node.tools.ledger import Ledger
+    from node.results.ledger import Ledger
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _RECORDS_AT_ONCE = 16
@@ -60,10 +60,10 @@ def _local(options: Options) -> "Ledger | None":
     """None unless the node's folder holds every record since the start."""
     from node.config.sources import load_config
     from node.protocol.run import Run
+    from node.results.ledger import Ledger
     from node.store import checkpoint
     from node.store.database import Database
     from node.store.folder import Folder
-    from node.tools.ledger import Ledger
 
     folder = Folder(load_config(options.config).folder)
     if not (folder.database.exists() and (folder.genesis / checkpoint.RUN).exists()):
@@ -81,7 +81,7 @@ def _local(options: Options) -> "Ledger | None":
 
 
 async def _published(options: Options) -> "Ledger":
-    from node.tools.ledger import Ledger
+    from node.results.ledger import Ledger
 
     async with open_run(options) as (published, _):
         found = Ledger(published.run)
@@ -91,7 +91,7 @@ async def _published(options: Options) -> "Ledger":
 
 
 def export(options: Options) -> None:
-    from node.tools.export import require_room
+    from node.results.export import require_room
 
     if options.folder and not options.folder.is_dir():
         raise ConfigError(f"{options.folder} is not a folder; for a Hub repo, use --repo")
@@ -112,9 +112,9 @@ def export(options: Options) -> None:
 
 async def _export(options: Options, scratch: Path) -> "Head":
     from node.protocol.run import tag
+    from node.results import export
+    from node.results.finding_runs import find_checkpoint
     from node.store.history import position_of, run_of_tag
-    from node.tools import export
-    from node.tools.runs import find_checkpoint
 
     if not (folder := options.folder):
         use_demo(options)

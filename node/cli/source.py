@@ -14,8 +14,8 @@ from node.protocol.errors import ConfigError, Unavailable
 if TYPE_CHECKING:
     from node.data.opening import DataAccess
     from node.hub.client import HubClient
-    from node.runtime.ports import Chain
-    from node.tools.published import Published
+    from node.ports import Chain
+    from node.results.published import Published
 
 CHAIN_TIMEOUT = 30
 DEMO = Path("muster-demo")
@@ -86,8 +86,8 @@ async def open_run(
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
     from node.config.sources import load_config
-    from node.tools.published import Published, validators_repos
-    from node.tools.runs import find_run
+    from node.results.finding_runs import find_run
+    from node.results.published import Published, validators_repos
 
     hub, own = hub_for(options), None
     if options.config and not options.repo:

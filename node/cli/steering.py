@@ -21,8 +21,8 @@ from node.cli.common import (
 from node.protocol.errors import ConfigError, MusterError, printable
 
 if TYPE_CHECKING:
-    from node.tools.steering.amend import Draft
-    from node.tools.steering.desk import Desk
+    from node.runs.amend import Draft
+    from node.runs.opened_run import OpenedRun
 
 SECONDS_A_DAY = 86_400
 
@@ -68,28 +68,28 @@ def amend(options: Options) -> None:
 
     recipe, config = load_recipe(options.spec), config_of(options)
 
-    from node.tools.steering import amend as amending
-    from node.tools.steering.desk import Desk
+    from node.runs import amend as amending
+    from node.runs.opened_run import OpenedRun
 
-    async def prepare(scratch: Path) -> "tuple[Desk, Draft] | None":
-        desk = await Desk.open(config, scratch)
-        key = desk.owners_key()
-        async with desk.connect() as connection:
-            live = await desk.live(connection)
-            ready = await amending.draft(desk, key, live, recipe, options.at, options.same_data)
+    async def prepare(scratch: Path) -> "tuple[OpenedRun, Draft] | None":
+        opened = await OpenedRun.open(config, scratch)
+        key = opened.owners_key()
+        async with opened.connect() as connection:
+            live = await opened.live(connection)
+            ready = await amending.draft(opened, key, live, recipe, options.at, options.same_data)
             if not ready:
                 print(f"{options.spec} is as the run is, or is set to become. Nothing to publish.")
                 print("".join(f"{line}\n" for line in amending.so_far(live)), end="")
                 return None
             _show(ready, live.round)
             if options.yes:  # An on-demand devnet holds the round for as long as we are connected.
-                await amending.publish(desk, ready)
-        return desk, ready
+                await amending.publish(opened, ready)
+        return opened, ready
 
-    async def publish_if_current(desk: Desk, ready: "Draft") -> None:
-        async with desk.connect() as connection:
-            amending.require_current(ready, await desk.live(connection))
-            await amending.publish(desk, ready)
+    async def publish_if_current(opened: OpenedRun, ready: "Draft") -> None:
+        async with opened.connect() as connection:
+            amending.require_current(ready, await opened.live(connection))
+            await amending.publish(opened, ready)
 
     with TemporaryDirectory() as scratch:
         if not (prepared := run_async(prepare(Path(scratch)))):
@@ -123,29 +123,28 @@ def invite(options: Options) -> None:
     if (options.role == "validator" and config.on_devnet) != bool(options.stake):
         raise ConfigError("--stake goes with --role validator, which needs it on a devnet only")
 
-    from node.devnet import invite_client
     from node.devnet.invites import Terms
     from node.protocol.spec import RAO_PER_TAO
+    from node.runs import data_sharing, invite_client
+    from node.runs.invite import Invite
+    from node.runs.opened_run import OpenedRun
     from node.store.files import write_bytes
-    from node.tools.steering import sharing
-    from node.tools.steering.desk import Desk
-    from node.tools.steering.invite import Invite
 
     made = Invite.to_run_of(config, options.address, options.role)
 
     async def prepare(scratch: Path) -> str | None:
-        desk = await Desk.open(config, scratch)
-        async with desk.connect() as connection:
-            live = await desk.live(connection)
+        opened = await OpenedRun.open(config, scratch)
+        async with opened.connect() as connection:
+            live = await opened.live(connection)
         if live.head.final:
-            raise ConfigError(f"run {desk.run.id[:12]} ended in round {live.head.round}")
+            raise ConfigError(f"run {opened.run.id[:12]} ended in round {live.head.round}")
         granted = None
         if config.on_devnet:
             stake, seconds = round(options.stake * RAO_PER_TAO), options.days * SECONDS_A_DAY
             terms = Terms(stake=stake, seconds=seconds)
             granted = await invite_client.make(config.network, secret(config.hub.token), terms)
         if config.on_devnet and not options.no_data:
-            await sharing.share(desk, live.specs_ahead, progress)
+            await data_sharing.share(opened, live.specs_ahead, progress)
         elif any(spec.data.is_local for spec in live.specs_ahead):
             progress("The run has local data. Send it too, for `muster join --data PATH`.")
         if options.role == "validator" and live.specs_ahead[-1].validators.allowed:
@@ -173,7 +172,7 @@ def successor(options: Options) -> None:
     named = {"network": "local", "run": {"repo": options.run_repo, "id": options.run_id}}
     following = validate(NodeConfig, named, "the options").run
 
-    from node.tools.steering.succession import name_successor
+    from node.runs.succession import name_successor
 
     with TemporaryDirectory() as scratch:
         run_async(name_successor(config, following, not options.no_data, Path(scratch), progress))

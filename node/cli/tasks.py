@@ -13,7 +13,7 @@ from node.protocol.errors import ConfigError, Malformed, MusterError, Unavailabl
 
 if TYPE_CHECKING:
     from node.hub.client import HubClient
-    from node.tools.tasks import AllScores
+    from node.results.task_scores import AllScores
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +28,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 async def chosen_tags(hub: "HubClient", repo: str, options: Options, scratch: Path) -> list[str]:
     """The tags that `--run` and `--every` pick."""
+    from node.results.evaluate import every_nth
+    from node.results.finding_runs import tags_of_run
     from node.store.history import run_of_tag
-    from node.tools.evaluate import every_nth
-    from node.tools.runs import tags_of_run
 
     if not (re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) and (every := await hub.tags(repo))):
         raise ConfigError(f"{repo} is not a repo with tags")
@@ -41,7 +41,7 @@ async def chosen_tags(hub: "HubClient", repo: str, options: Options, scratch: Pa
 
 
 def evaluate(options: Options) -> None:
-    from node.tools.tasks import ALL_SCORES, read_scores
+    from node.results.task_scores import ALL_SCORES, read_scores
 
     if not options.repos or options.plot:
         raise ConfigError("--tasks needs a repo, and cannot be plotted")
@@ -61,8 +61,8 @@ def evaluate(options: Options) -> None:
 
 
 def _score(options: Options, scores: "AllScores") -> int:
-    from node.tools import starting
-    from node.tools.tasks import Harness, Settings, write_scores
+    from node.results.task_scores import Harness, Settings, write_scores
+    from node.runs import starting_model
     from node.training.devices import pick_device
 
     names, failures = options.tasks.replace(",", " ").split(), 0
@@ -82,7 +82,7 @@ def _score(options: Options, scores: "AllScores") -> int:
             progress(f"Scoring {repo} {tag}")
             try:
                 with TemporaryDirectory(dir=beside) as scratch:
-                    model = starting.download(hub, repo, tag, Path(scratch))
+                    model = starting_model.download(hub, repo, tag, Path(scratch))
                     found = harness.score(model, due, settings)
             except (Malformed, Unavailable) as error:
                 failures += 1

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from node.config.limits import check_limits
 from node.config.wording import plain_words
-from node.data.text import decode_text
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import Recipe
+from node.text import decode_text
 
 M = TypeVar("M", bound=BaseModel)
 MAX_FILE_BYTES = 256 << 10

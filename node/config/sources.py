@@ -10,9 +10,9 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from node.config.files import beside, keys_of, read_toml, validate
 from node.config.schema import NodeConfig
-from node.data.text import decode_text, read_file
 from node.protocol.errors import ConfigError, printable
 from node.store.moves import read_moves
+from node.text import decode_text, read_file
 
 SECRETS = ("wallet.password", "hub.token", "mqtt.password")
 

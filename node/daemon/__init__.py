@@ -1,1 +1,1 @@
-"""Runs a miner or a validator as a process, on the real chain, Hub, network and disk."""
+"""A miner or a validator as a process: its start, its parts, and its loop over rounds."""

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from node.chain.connection import Connection
 from node.observe.events import Dialled, Emit, Trouble
-from node.p2p.identity import answers_as
 from node.peers.calls import Peers
+from node.peers.identity import answers_as
 from node.peers.service import Answer
 from node.protocol.calls import Method, Reply, Request
 from node.protocol.commitment import Commitment

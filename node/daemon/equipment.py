@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.config.schema import NodeConfig, secret
+from node.daemon.assembly import Equipment
 from node.daemon.run_data import RunData
 from node.data.opening import DataAccess
+from node.exchange.state import State
+from node.exchange.vectors import Allocator
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
 from node.observe.events import Equipped
-from node.participant.assembly import Equipment
 from node.proof.judge import Judge
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
 from node.protocol.wire import Verify
-from node.reduce.state import State
-from node.reduce.vectors import Allocator
 from node.store import checkpoint
 from node.store.files import write_bytes
 from node.store.folder import Folder

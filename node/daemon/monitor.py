@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
+from node.concurrency import cancel_all
 from node.config.schema import NodeConfig, secret
 from node.daemon.watchdog import Watchdog
 from node.observe import http, stray_output
@@ -16,7 +17,6 @@ from node.observe.mqtt import Broker, Mqtt
 from node.observe.secrecy import masked
 from node.observe.systemd import Notifier
 from node.protocol.errors import printable
-from node.runtime.tasks import end
 from node.store.files import write_bytes
 from node.store.folder import Folder
 
@@ -59,6 +59,6 @@ async def monitoring(
         write_bytes(folder.role, f"{role}\n".encode())
         write_bytes(folder.http, f"{address}\n".encode())
         stack.callback(folder.http.unlink, missing_ok=True)
-        stack.push_async_callback(end, [asyncio.ensure_future(notifier.keep_alive())])
+        stack.push_async_callback(cancel_all, [asyncio.ensure_future(notifier.keep_alive())])
         emit(Serving())
         yield watchdog

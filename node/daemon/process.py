@@ -11,34 +11,34 @@ from typing import TYPE_CHECKING, Any
 
 from node.chain.connection import Connection
 from node.chain.keys import Key, verify
+from node.chain.registration import newest_subnet, registered
 from node.chain.subtensor import SubtensorChain
+from node.concurrency import race, run_all
 from node.config.schema import NodeConfig, secret
 from node.daemon import dial_back, startup, succession
+from node.daemon.assembly import Adapters, Conduct, Equipment, Participant
 from node.daemon.equipment import equip, folder_of
 from node.daemon.monitor import monitoring
 from node.daemon.stopping import Stopping
 from node.daemon.subnet_watch import SubnetWatch
 from node.daemon.watchdog import Watchdog
+from node.exchange.exchange import exchange_for
+from node.exchange.state import State
+from node.failures.machine import faults_in
+from node.failures.reporting import tolerating
+from node.failures.retries import at_start, patiently
 from node.following import idleness
 from node.hub.client import HubClient
 from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
-from node.participant.assembly import Adapters, Conduct, Equipment, Participant
 from node.protocol.calls import Method, max_message_bytes
 from node.protocol.commitment import Commitment
 from node.protocol.run import Run
 from node.protocol.subnet import Neuron
 from node.protocol.wire import Verify
-from node.reduce.exchange import exchange_for
-from node.reduce.state import State
-from node.runtime.faults import faults_in
-from node.runtime.registration import newest_subnet, registered
-from node.runtime.reports import tolerating
-from node.runtime.retries import at_start, patiently
-from node.runtime.tasks import beside, together
 from node.store.moves import Move
 
 if TYPE_CHECKING:
-    from node.p2p.transport import Libp2pTransport
+    from node.peers.transport import Libp2pTransport
 
 
 STALL_SECONDS = 600
@@ -64,7 +64,7 @@ async def serve(
             succession.put_away_earlier_run(folder, config.run.id)
             async with monitoring(config, role, key.hotkey, stopping) as emit:
                 living = _live(config, validator, conduct, equip, key, emit)
-                if isinstance(outcome := await beside(stopping.signalled(emit), living), str):
+                if isinstance(outcome := await race(stopping.signalled(emit), living), str):
                     return emit(Stopped(outcome))
                 config = succession.commit_to(outcome, config, emit)
             gc.unfreeze()
@@ -97,8 +97,8 @@ async def _live(
         loading = partial(asyncio.to_thread, equip, config, validator, run, genesis, verify)
         equipment = await at_start(emit, "opening the data", loading)
         equipped = equipment.report
-        await asyncio.to_thread(importlib.import_module, "node.p2p.transport")
-        from node.p2p.transport import Libp2pTransport
+        await asyncio.to_thread(importlib.import_module, "node.peers.transport")
+        from node.peers.transport import Libp2pTransport
 
         database, peer = startup.open_database(folder, emit), startup.peer_key(folder)
         stack.callback(database.close)
@@ -159,9 +159,9 @@ async def _live(
         playing: Coroutine[Any, Any, Move | None]
         playing = participant.take_part(identity, while_playing=connection.paced())
         if follows:
-            playing = beside(lookout.overtaken(connection), playing)
-        chores = together(_keep_alive(transport, emit), dialling, checking, *guards)
-        move = await beside(chores, playing)
+            playing = race(lookout.overtaken(connection), playing)
+        chores = run_all(_keep_alive(transport, emit), dialling, checking, *guards)
+        move = await race(chores, playing)
     if follows:
         return move or await lookout.named()
     if participant.follower.head.state == run.spec.genesis.state:

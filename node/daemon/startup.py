@@ -10,17 +10,17 @@ from node.chain.keys import Key
 from node.config.schema import NodeConfig, secret
 from node.daemon.equipment import check_ranks
 from node.data.reading import characters_in
+from node.exchange.state import State
+from node.exchange.vectors import Allocator
+from node.failures.retries import at_start
 from node.observe.events import Emit, Trouble
-from node.p2p.identity import check_port, new_identity, public_key
+from node.peers.identity import check_port, new_identity, public_key
+from node.ports import Hub
 from node.protocol.commitment import Address
 from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Outdated, Refused
 from node.protocol.run import Run
 from node.protocol.wire import digest_of
 from node.publishing import archive
-from node.reduce.state import State
-from node.reduce.vectors import Allocator
-from node.runtime.ports import Hub
-from node.runtime.retries import at_start
 from node.store import checkpoint
 from node.store.database import Database
 from node.store.files import write_bytes

@@ -4,8 +4,8 @@ import asyncio
 import signal
 from contextlib import suppress
 
+from node.concurrency import race
 from node.observe.events import Abstained, Emit, Entered, Event, Finishing, Phase, Trouble, Voted
-from node.runtime.tasks import beside
 
 
 class Stopping:
@@ -44,7 +44,7 @@ class Stopping:
             emit(Finishing(self._round, self._timeout))
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._timeout):
-                    await beside(self._another_signal(), self._vote_cast())
+                    await race(self._another_signal(), self._vote_cast())
                 return first.name
             late = f"the vote of round {self._round} was not cast within stop_timeout"
             emit(Trouble("stopping", late))

@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from node.failures.retries import at_start, patiently
 from node.observe.events import Alert, Emit, Trouble
+from node.ports import Chain
 from node.protocol import subnet_fit
 from node.protocol.run import Run
 from node.protocol.schedule import EPOCH_BLOCKS
 from node.protocol.subnet_fit import Objection
-from node.runtime.ports import Chain
-from node.runtime.retries import at_start, patiently
 
 TASK = "checking the subnet"
 

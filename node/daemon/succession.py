@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from node.chain.connection import Connection
 from node.chain.keys import verify
+from node.chain.registration import newest_subnet
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig
+from node.failures.reporting import tolerating
 from node.observe.events import Emit, Lingering, Moved
+from node.ports import Hub
 from node.protocol.errors import Malformed
 from node.protocol.run import Run
 from node.protocol.tally import active, vote_of
 from node.protocol.wire import digest_of
 from node.publishing import notices
-from node.runtime.ports import Hub
-from node.runtime.registration import newest_subnet
-from node.runtime.reports import tolerating
 from node.store import checkpoint, moves
 from node.store.files import write_bytes
 from node.store.folder import Folder

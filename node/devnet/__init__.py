@@ -1,1 +1,1 @@
-"""A local chain and Hub, the demo, and adversaries to rehearse with."""
+"""The servers of a devnet: local stand-ins for the chain and the Hub."""

@@ -15,8 +15,8 @@ from aiohttp import web
 
 from node.chain.keys import is_address
 from node.devnet import bodies
+from node.devnet.chain_state import ChainState
 from node.devnet.clock import Clock
-from node.devnet.ledger import Ledger
 from node.devnet.rate_limit import RateLimit
 from node.devnet.tokens import Tokens
 from node.protocol.errors import Refused, printable
@@ -41,9 +41,9 @@ class ChainServer:
     """Answers a `DevnetLink`'s calls from the ledger, and passes demand to the clock."""
 
     def __init__(
-        self, ledger: Ledger, clock: Clock, tokens: Tokens, rate_limit: float | None = None
+        self, chain_state: ChainState, clock: Clock, tokens: Tokens, rate_limit: float | None = None
     ) -> None:
-        self._ledger, self._clock, self._tokens = ledger, clock, tokens
+        self._chain_state, self._clock, self._tokens = chain_state, clock, tokens
         self._limit = RateLimit(rate_limit) if rate_limit else None
         self._clients: set[_Client] = set()
 
@@ -92,21 +92,21 @@ class ChainServer:
             await client.socket.send_json({"id": number, **reply})
 
     async def _answer(self, client: _Client, method: str, params: Any) -> Any:
-        ledger = self._ledger
+        chain_state = self._chain_state
         if method == "next_block":
             self._clock.want(client, *params)
             return await self._clock.final_after(*params)
         methods: dict[str, Any] = {
             "follow": partial(self._follow, client),
-            "head": lambda: ledger.final,
-            "netuid": lambda: ledger.netuid,
+            "head": lambda: chain_state.final,
+            "netuid": lambda: chain_state.netuid,
             "block_time": lambda: self._clock.block_time,
-            "block_hash": ledger.block_hash,
-            "storage": ledger.storage,
-            "query": ledger.query,
-            "nonce": ledger.nonce,
-            "write": partial(ledger.submit, release_1=False),
-            "submit": partial(ledger.submit, release_1=True),
+            "block_hash": chain_state.block_hash,
+            "storage": chain_state.storage,
+            "query": chain_state.query,
+            "nonce": chain_state.nonce,
+            "write": partial(chain_state.submit, release_1=False),
+            "submit": partial(chain_state.submit, release_1=True),
             "register": self._register,
             "swap": self._swap,
         }
@@ -116,7 +116,7 @@ class ChainServer:
         if not client.follows:
             client.follows = True
             client.start(self._send_blocks(client.socket))
-        return self._ledger.block_hash(0), self._clock.block_time, self._clock.on_demand
+        return self._chain_state.block_hash(0), self._clock.block_time, self._clock.on_demand
 
     async def _send_blocks(self, socket: web.WebSocketResponse) -> None:
         """A client that falls behind is sent only the newest."""
@@ -124,7 +124,7 @@ class ChainServer:
         with suppress(ConnectionError):
             while True:
                 block = await self._clock.final_after(block)
-                news = {"id": None, "result": block, "hash": self._ledger.block_hash(block)}
+                news = {"id": None, "result": block, "hash": self._chain_state.block_hash(block)}
                 await socket.send_json(news)
 
     def _require_host(self, token: str, *keys: str) -> None:
@@ -139,8 +139,8 @@ class ChainServer:
         self._require_host(token, hotkey, coldkey)
         if not 0 <= int(stake) < 2**63:
             raise Refused("that is not a stake")
-        return self._ledger.register(hotkey, coldkey, int(stake), replace)
+        return self._chain_state.register(hotkey, coldkey, int(stake), replace)
 
     def _swap(self, token: str, old: str, new: str) -> int:
         self._require_host(token, old, new)
-        return self._ledger.swap(old, new)
+        return self._chain_state.swap(old, new)

@@ -4,19 +4,23 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from node.devnet.ledger import Ledger
+from node.devnet.chain_state import ChainState
 
 NOMINAL_BLOCK_TIME = 1.0
 
 
 class Clock:
-    """Makes the ledger's blocks, and wakes the clients that wait for one."""
+    """Makes the chain's blocks, and wakes the clients that wait for one."""
 
     def __init__(
-        self, ledger: Ledger, block_time: float | None, max_hold: float, min_block_time: float = 0
+        self,
+        chain_state: ChainState,
+        block_time: float | None,
+        max_hold: float,
+        min_block_time: float = 0,
     ) -> None:
         """With no `block_time`, a busy client holds the chain for up to `max_hold` seconds."""
-        self._ledger, self._block_time, self._max_hold = ledger, block_time, max_hold
+        self._chain_state, self._block_time, self._max_hold = chain_state, block_time, max_hold
         self._min_block_time = min_block_time
         self._clients: set[object] = set()
         self._waiting: set[object] = set()
@@ -44,22 +48,24 @@ class Clock:
     def want(self, client: object, after: int) -> None:
         """Note that this client waits for a final block beyond `after`."""
         self._overdue.discard(client)
-        if self._ledger.final <= after and client in self._clients:
+        if self._chain_state.final <= after and client in self._clients:
             self._waiting.add(client)
             self._changed.set()
 
     async def final_after(self, block: int) -> int:
         """The newest final block, once that has moved on from `block`."""
-        if self._ledger.final <= block:
+        if self._chain_state.final <= block:
             await self._sealed.wait()
-        return self._ledger.final
+        return self._chain_state.final
 
     async def run(self) -> None:
         while True:
-            final = self._ledger.final
+            final = self._chain_state.final
             await (asyncio.sleep(self._block_time) if self._block_time else self._demand())
-            while self._ledger.final == final:  # A new chain's first blocks only make up the lag.
-                self._ledger.seal()
+            while (
+                self._chain_state.final == final
+            ):  # A new chain's first blocks only make up the lag.
+                self._chain_state.seal()
             self._waiting.clear()
             self._sealed.set()
             self._sealed = asyncio.Event()

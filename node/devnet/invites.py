@@ -11,7 +11,7 @@ from pydantic import Field
 
 from node.chain.keys import is_address, verify
 from node.devnet import bodies
-from node.devnet.ledger import Ledger
+from node.devnet.chain_state import ChainState
 from node.devnet.tokens import Tokens
 from node.protocol.errors import Malformed, Refused
 from node.protocol.wire import Count, Hotkey, M, Model, canonical, parse
@@ -60,8 +60,8 @@ def redemption_message(secret: str) -> bytes:
 class InviteServer:
     """The two routes. A hotkey may repeat its own redemption, so a broken `join` can be rerun."""
 
-    def __init__(self, folder: Path, ledger: Ledger, tokens: Tokens) -> None:
-        self._folder, self._ledger, self._tokens = folder, ledger, tokens
+    def __init__(self, folder: Path, chain_state: ChainState, tokens: Tokens) -> None:
+        self._folder, self._chain_state, self._tokens = folder, chain_state, tokens
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post(MAKE, self._make), web.post(REDEEM, self._redeem)]
@@ -93,7 +93,7 @@ class InviteServer:
                 raise web.HTTPForbidden(text="the invite has expired")
             self._register(hotkey, kept.stake)
             write_bytes(file, canonical(kept.model_copy(update={"used_by": hotkey})))
-        if not (seat := self._ledger.seat_of(hotkey)):
+        if not (seat := self._chain_state.seat_of(hotkey)):
             raise web.HTTPForbidden(text="the invite is used up, and its UID has gone to another")
         namespace = f"partner-{seat[0]}-{hotkey[:10]}"
         token = self._tokens.for_namespace(namespace)
@@ -102,10 +102,10 @@ class InviteServer:
 
     def _register(self, hotkey: str, stake: int) -> None:
         """A hotkey that has a UID keeps it, and loses no stake."""
-        seat = self._ledger.seat_of(hotkey)
+        seat = self._chain_state.seat_of(hotkey)
         try:
             if not seat or seat[1] < stake:
-                self._ledger.register(hotkey, hotkey, stake)
+                self._chain_state.register(hotkey, hotkey, stake)
         except Refused as error:
             raise web.HTTPForbidden(text=str(error)) from None
 

@@ -14,19 +14,19 @@ from aiohttp import web
 from node.chain.connection import Connection
 from node.chain.devnet import DevnetLink
 from node.chain.keys import verify
+from node.chain.registration import newest_subnet
 from node.chain.subtensor import SubtensorChain
 from node.devnet import bodies
 from node.devnet.chain_server import ChainServer
+from node.devnet.chain_state import ChainState
 from node.devnet.clock import Clock
 from node.devnet.hub_server import Handler, HubServer, bad_requests
 from node.devnet.invites import InviteServer
-from node.devnet.ledger import Ledger
 from node.devnet.repos import Repos
 from node.devnet.tokens import Tokens
 from node.observe.listening import listen
 from node.protocol.errors import ConfigError
 from node.protocol.spec import RAO_PER_TAO
-from node.runtime.registration import newest_subnet
 from node.store.files import write_bytes
 from node.store.folder import Folder
 
@@ -59,18 +59,18 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
     with (
         Folder(folder).locked(),
         closing(
-            Ledger(folder / "chain.sqlite", options.netuid, seed, verify, **options.settings)
-        ) as ledger,
+            ChainState(folder / "chain.sqlite", options.netuid, seed, verify, **options.settings)
+        ) as chain_state,
         closing(Repos(folder / "hub")) as repos,
     ):
         tokens, clock = (
             Tokens.in_folder(folder),
-            Clock(ledger, options.block_time, options.max_hold, options.min_block_time),
+            Clock(chain_state, options.block_time, options.max_hold, options.min_block_time),
         )
-        chain = ChainServer(ledger, clock, tokens, options.rate_limit)
+        chain = ChainServer(chain_state, clock, tokens, options.rate_limit)
         app = web.Application(middlewares=[_drop_stalled_readers, bad_requests])
         app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, tokens).routes()])
-        app.add_routes(InviteServer(folder / "invites", ledger, tokens).routes())
+        app.add_routes(InviteServer(folder / "invites", chain_state, tokens).routes())
         app.on_shutdown.append(chain.close)
         patience = bodies.PATIENCE_SECONDS
         runner = web.AppRunner(

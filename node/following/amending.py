@@ -4,9 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from node.chain.registration import newest_subnet
+from node.concurrency import for_each
 from node.following.decisions import Decision, newest_decision
 from node.following.sources import Sources
 from node.observe.events import Amended, Emit
+from node.ports import Chain
 from node.protocol.adoption import as_amended_in
 from node.protocol.amendments import NOTICE_ROUNDS, Amendments
 from node.protocol.commitment import Pointer
@@ -17,9 +20,6 @@ from node.protocol.run import Run
 from node.protocol.subnet import Subnet
 from node.protocol.vouching import begins_with, named_by, vouched_run
 from node.protocol.wire import Signed, Verify
-from node.runtime.ports import Chain
-from node.runtime.registration import newest_subnet
-from node.runtime.tasks import each
 
 SEARCHES = 4
 _UNHEARD = (
@@ -99,5 +99,5 @@ class Amending:
                 record = await sources.find_record(pointer)
                 carried[pointer] = as_amended_in(self.run, record.body, self.verify).amendments
 
-        await each([pointer for pointer in named if pointer not in carried], read)
+        await for_each([pointer for pointer in named if pointer not in carried], read)
         return {pointer: carried[pointer] for pointer in named if pointer in carried}

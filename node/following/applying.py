@@ -2,13 +2,13 @@
 
 import asyncio
 
+from node.exchange.exchange import exchange_stepping
+from node.exchange.outer import OuterStep
+from node.exchange.state import State
 from node.following.aggregate import Aggregate
 from node.protocol.record import Outcome, Record
 from node.protocol.run import Run
 from node.protocol.wire import Signed
-from node.reduce.exchange import exchange_stepping
-from node.reduce.outer import OuterStep
-from node.reduce.state import State
 from node.store.database import Database
 
 

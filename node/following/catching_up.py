@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from node.exchange.state import State
 from node.following.follower import Follower
 from node.following.sources import Sources
 from node.observe.events import Emit, Restored, Synced, Trouble
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Head, Record
 from node.protocol.wire import Signed
-from node.reduce.state import State
 
 REPLAY_ROUNDS = 8
 """Further behind than this, a checkpoint is less to download than the aggregates."""

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from node.chain.registration import newest_subnet
+from node.ports import Chain
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Pruned
 from node.protocol.run import Run
 from node.protocol.tally import hinges_on_unread_votes, named_by_majority, tally, upgrade_notice
 from node.protocol.voids import VoidRound, diagnose
-from node.runtime.ports import Chain
-from node.runtime.registration import newest_subnet
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,14 @@
 import asyncio
 from dataclasses import InitVar, dataclass, replace
 
+from node.exchange.state import State
+from node.failures.reporting import tolerating
 from node.following.amending import Amending
 from node.following.applying import NextState
 from node.following.idleness import IdleRounds
 from node.following.sources import Sources
 from node.observe.events import Applied, Emit, Judged, Recorded, Trouble, Void
+from node.ports import Chain, Transport
 from node.protocol.errors import ConfigError, Malformed, Outdated
 from node.protocol.explanation import explain
 from node.protocol.record import Head, Record
@@ -15,9 +18,6 @@ from node.protocol.run import Run
 from node.protocol.units import MICRO
 from node.protocol.voids import VoidRound
 from node.protocol.wire import Signed, Verify
-from node.reduce.state import State
-from node.runtime.ports import Chain, Transport
-from node.runtime.reports import tolerating
 from node.store.database import Database
 from node.store.folder import Folder
 

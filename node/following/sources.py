@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from node.exchange.layout import Layout
+from node.exchange.state import Index, State
 from node.peers.calls import Peers
 from node.peers.fetcher import Fetcher, read_document
+from node.ports import Hub
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Head, Record
 from node.protocol.run import Run
 from node.protocol.wire import Signed, Verify, parse
 from node.publishing import archive
-from node.reduce.layout import Layout
-from node.reduce.state import Index, State
-from node.runtime.ports import Hub
 from node.store import history
 from node.store.database import Database
 from node.store.folder import Folder

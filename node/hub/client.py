@@ -12,12 +12,12 @@ import tenacity
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
 
+from node.failures.retries import failure_of, growing_pause
 from node.hub import session
 from node.hub.failures import NEW_TOKEN, sort_failure
 from node.observe.secrecy import admit_token
 from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Refused
-from node.runtime.proxies import spare_loopback
-from node.runtime.retries import failure_of, growing_pause
+from node.proxies import spare_loopback
 
 T = TypeVar("T")
 WAITS = 3

@@ -12,10 +12,10 @@ import httpx2
 from huggingface_hub import errors
 from huggingface_hub.utils._http import parse_ratelimit_headers
 
+from node.failures.machine import machine_fault
 from node.observe.secrecy import masked
 from node.protocol.errors import NeedsOperator, Refused, Unavailable, printable
-from node.runtime.faults import machine_fault
-from node.runtime.proxies import proxy_note
+from node.proxies import proxy_note
 
 NEW_TOKEN = "Set hub.token or MUSTER_HUB__TOKEN to a valid token, or run `hf auth login`."
 _FREE_STORAGE = "Free storage on the Hub or buy more. hub.keep_checkpoints bounds what is kept."

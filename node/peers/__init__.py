@@ -1,1 +1,1 @@
-"""Talking to other nodes: calls, answers, fetching by digest, heartbeats and announcing."""
+"""Talking to other nodes: the libp2p transport, and the calls that go over it."""

@@ -3,12 +3,12 @@
 from collections import deque
 from dataclasses import replace
 
+from node.chain.registration import newest_subnet, registered
+from node.ports import Chain
 from node.protocol.commitment import Commitment, Pointer
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
 from node.protocol.subnet import Subnet
-from node.runtime.ports import Chain
-from node.runtime.registration import newest_subnet, registered
 
 REMEMBERED_WRITES = 64
 

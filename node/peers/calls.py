@@ -3,15 +3,15 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from node.chain.registration import newest_subnet
 from node.config.schema import P2pConfig
+from node.ports import Chain, Transport
 from node.protocol.calls import Method, Reply, Request, pack, unpack
 from node.protocol.commitment import Address
 from node.protocol.errors import Malformed, Refused, Unavailable, printable
 from node.protocol.run import Run
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.tally import ranked, record_keepers
-from node.runtime.ports import Chain, Transport
-from node.runtime.registration import newest_subnet
 from node.store.deny import DenyList
 
 

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import islice
 from typing import TypeVar
 
+from node.concurrency import PARALLEL, cancel_all, for_each
+from node.exchange.exchange import exchange_for
 from node.peers.calls import Peers
 from node.protocol.calls import Method
 from node.protocol.errors import Malformed, Refused, Unavailable
 from node.protocol.messages import Manifest, max_manifest_bytes
 from node.protocol.run import Run
 from node.protocol.wire import Document, Signed, Verify, digest_of, is_document, unseal
-from node.reduce.exchange import exchange_for
-from node.runtime.tasks import PARALLEL, each, end
 from node.store.database import Database
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Fetcher:
             order.insert(0, order.pop(order.index(hotkey)))
             await keep(digest, data)
 
-        await each(digests, fetch, parallel)
+        await for_each(digests, fetch, parallel)
 
     async def store_pieces(
         self,
@@ -135,7 +135,7 @@ class Fetcher:
                     else:
                         return hotkey, task.result()
         finally:
-            await end(list(asked))
+            await cancel_all(list(asked))
 
 
 def read_document(

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from node.concurrency import for_each
+from node.failures.retries import Attempt
 from node.peers.calls import Peers
 from node.protocol.calls import Method
 from node.protocol.errors import Unavailable
 from node.protocol.messages import Heartbeat, Presence
 from node.protocol.wire import Signer, seal
-from node.runtime.retries import Attempt
-from node.runtime.tasks import each
 
 _AT_ONCE = 32
 
@@ -49,7 +49,7 @@ class Heartbeats:
                 except Unavailable as error:
                     errors.append(error)
 
-            await each(list(waiting), send, _AT_ONCE)
+            await for_each(list(waiting), send, _AT_ONCE)
             if errors:
                 raise Unavailable(f"no heartbeat reached {errors[0]}")
 

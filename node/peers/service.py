@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
+from node.exchange.state import State
+from node.failures.reporting import SETBACKS
 from node.peers.calls import Peers
 from node.protocol.calls import Method, Reply, Request, pack, unpack
 from node.protocol.errors import Malformed, Refused, printable, redacted
-from node.reduce.state import State
-from node.runtime.reports import SETBACKS
 from node.store.database import Database
 
 Answer = tuple[Reply, bytes]

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from node.exchange.exchange import Exchange, exchange_for
+from node.exchange.state import State
 from node.protocol.messages import Manifest
 from node.protocol.record import Finding, Head
 from node.protocol.rules import Rules
 from node.protocol.turns import EVERY_TURN
-from node.reduce.exchange import Exchange, exchange_for
-from node.reduce.state import State
 
 
 @dataclass(frozen=True)

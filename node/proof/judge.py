@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from cachetools import LRUCache
 
 from node.data.corpus import Corpus, PairedCorpus, SampledCorpus
+from node.exchange.exchange import Part, exchange_stepping
+from node.exchange.state import State
+from node.proof import prober as v2
 from node.proof import v1
 from node.proof.inputs import RoundInputs
-from node.proof.v2 import prober as v2
-from node.proof.v2.meter import WorkMeter
+from node.proof.meter import WorkMeter
+from node.protocol import figures as v2_figures
 from node.protocol.accusations import convict
 from node.protocol.adoption import adopt, check_adoption, newly_adopted
 from node.protocol.reasons import Reason, Status
@@ -18,10 +21,7 @@ from node.protocol.rules import Trial, check_record
 from node.protocol.run import Run
 from node.protocol.turns import EVERY_TURN, reach_of, turn_of
 from node.protocol.v1 import figures as v1_figures
-from node.protocol.v2 import figures as v2_figures
 from node.protocol.wire import Verify, digest_of
-from node.reduce.exchange import Part, exchange_stepping
-from node.reduce.state import State
 
 Probe = v1_figures.Probe | v2_figures.Probe
 

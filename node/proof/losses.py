@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from node.data.corpus import Batch, Corpus
 from node.data.masks import target_share
 from node.data.mix import MixedCorpus
+from node.exchange.layout import Vector
+from node.exchange.vectors import Ranged
 from node.protocol.units import MICRO
-from node.reduce.layout import Vector
-from node.reduce.vectors import Ranged
 
 MAX_LOSS = 100.0
 """Higher losses, and NaN, count as this."""

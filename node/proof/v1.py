@@ -12,9 +12,12 @@ from math import sqrt
 import numpy as np
 
 from node.data.corpus import Batch, PairedCorpus, Stream
+from node.exchange.layout import Vector
+from node.exchange.state import State
+from node.exchange.vectors import Computed, Ranged, parts
 from node.proof.inputs import RoundInputs
 from node.proof.losses import LossMeter, bounded_losses, held_out_loss
-from node.proof.statistics import rank_test
+from node.proof.ranks import rank_test
 from node.protocol.draws import draw
 from node.protocol.messages import Manifest
 from node.protocol.record import Finding
@@ -23,9 +26,6 @@ from node.protocol.run import Run
 from node.protocol.units import MICRO, NORM_UNIT
 from node.protocol.v1.admission import typical_norm
 from node.protocol.v1.figures import WINDOWS, Probe
-from node.reduce.layout import Vector
-from node.reduce.state import State
-from node.reduce.vectors import Computed, Ranged, parts
 
 STEP = 0.25
 """The probing step, as a share of a typical update."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from node.protocol import figures as v2
 from node.protocol.messages import steps_in
 from node.protocol.reasons import MEANINGS, Reason, Status
 from node.protocol.record import Entry, Record, Standing
@@ -10,8 +11,7 @@ from node.protocol.subnet_fit import SECOND_HOTKEY
 from node.protocol.units import MICRO, NORM_UNIT
 from node.protocol.v1 import figures as v1
 from node.protocol.v1.evidence import PROVEN
-from node.protocol.v2 import credit
-from node.protocol.v2 import figures as v2
+from node.protocol.verdicts import credit
 
 
 @dataclass(frozen=True)

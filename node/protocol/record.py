@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import Field, model_validator
 
+from node.protocol import figures as v2
 from node.protocol import formats
 from node.protocol.amendments import Amendments
 from node.protocol.commitment import Pointer
@@ -16,7 +17,6 @@ from node.protocol.reasons import BY_OWNER, MISSING, Reason, Status
 from node.protocol.spec import SourceLosses
 from node.protocol.standing import BaseStanding
 from node.protocol.v1 import figures as v1
-from node.protocol.v2 import figures as v2
 from node.protocol.wire import (
     Count,
     Digest,

@@ -8,11 +8,11 @@ from node.protocol import formats
 from node.protocol.amendments import Amendments
 from node.protocol.errors import Malformed, Outdated
 from node.protocol.rules import Rules
+from node.protocol.rules2 import Protocol2
 from node.protocol.schedule import Round
 from node.protocol.spec import NEWEST_PROTOCOL, RunSpec
 from node.protocol.timeline import Stage, stages_of
 from node.protocol.v1.rules import Protocol1
-from node.protocol.v2.rules import Protocol2
 from node.protocol.wire import Versioned, canonical, digest_of, parse
 
 _PROTOCOLS: dict[int, type[Rules]] = {1: Protocol1, 2: Protocol2}

@@ -12,7 +12,7 @@ from node.protocol.errors import NeedsOperator
 from node.protocol.schedule import WRITES_PER_ROUND
 from node.protocol.spec import Recipe
 from node.protocol.subnet import Subnet, SubnetSettings
-from node.protocol.v2.pay import averaged_rounds
+from node.protocol.verdicts.pay import averaged_rounds
 
 VOTE_BYTES = 160
 """A validator's usual commitment: a vote, an IPv4 address and a repo's name of 38 characters."""

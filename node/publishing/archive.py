@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from node.exchange.state import State
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator
+from node.ports import Hub
 from node.protocol.errors import Malformed, Outdated
 from node.protocol.record import Head
 from node.protocol.run import Run, tag
 from node.protocol.wire import MAX_DOCUMENT_BYTES
-from node.reduce.state import State
-from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
-from node.runtime.ports import Hub
 from node.store import checkpoint, history
 
 T = TypeVar("T")

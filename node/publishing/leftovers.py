@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
+from node.ports import Hub
 from node.protocol.errors import NeedsOperator, Refused
-from node.runtime.ports import Hub
 from node.store import checkpoint
 
 _OF_A_CHECKPOINT = re.compile(

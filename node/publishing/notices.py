@@ -7,13 +7,13 @@ until a decided record carries it.
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from node.ports import Hub
 from node.protocol.adoption import adopt
 from node.protocol.amendments import Amendment
 from node.protocol.errors import NeedsOperator, Refused
 from node.protocol.run import Run
 from node.protocol.successor import Successor, read_successor
 from node.protocol.wire import Verify
-from node.runtime.ports import Hub
 from node.store.files import write_bytes
 
 SUCCESSOR = "successor"

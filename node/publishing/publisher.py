@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from node.config.schema import HubConfig
+from node.exchange.state import State
+from node.failures.reporting import SETBACKS
+from node.failures.retries import patiently
 from node.observe.events import Emit, Published, Trouble
+from node.ports import Hub
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.messages import Claim, steps_in
 from node.protocol.record import Head, Record
@@ -15,10 +19,6 @@ from node.protocol.run import Run, tag
 from node.protocol.wire import Signed, Signer
 from node.publishing.leftovers import leftovers
 from node.publishing.round_files import write_round
-from node.reduce.state import State
-from node.runtime.ports import Hub
-from node.runtime.reports import SETBACKS
-from node.runtime.retries import patiently
 from node.store import checkpoint, history
 from node.store.database import Database
 from node.store.folder import Folder

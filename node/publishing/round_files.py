@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from node.exchange.exchange import exchange_for
 from node.protocol.messages import Manifest
 from node.protocol.record import Record
 from node.protocol.run import Run
 from node.protocol.wire import Signed
-from node.reduce.exchange import exchange_for
 from node.store import history
 from node.store.database import Database
 from node.store.files import write_blobs, write_bytes

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from node.config.schema import NodeConfig
 from node.data.opening import own_place
+from node.ports import Hub
 from node.protocol.errors import Malformed, Refused
 from node.protocol.run import Run
 from node.protocol.spec import RunSpec
-from node.runtime.ports import Hub
 from node.store.folder import Folder
 
 PRIVATE = ".private"

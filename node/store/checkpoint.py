@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from node.exchange.layout import Layout
+from node.exchange.state import State, digest_tensors, flatten
+from node.exchange.vectors import DEFAULT_ALLOCATOR, TENSOR, Allocator
 from node.protocol.errors import Malformed
 from node.protocol.messages import Claim
 from node.protocol.record import Head
 from node.protocol.run import Run
 from node.protocol.spec import Recipe
 from node.protocol.wire import Digest, Document, Signer, canonical, digest_of, seal
-from node.reduce.layout import Layout
-from node.reduce.state import State, digest_tensors, flatten
-from node.reduce.vectors import DEFAULT_ALLOCATOR, TENSOR, Allocator
 from node.store.card import model_card
 from node.store.files import digest_file, read_tensors, write_bytes, write_vector
 from node.store.weights import read_weights, write_weights

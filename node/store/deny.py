@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from node.data.text import decode_text
 from node.store.files import write_bytes
+from node.text import decode_text
 
 
 class DenyList:

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from node.exchange import vectors
+from node.exchange.layout import Vector
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.protocol import formats
 from node.protocol.errors import Malformed, printable
-from node.reduce import vectors
-from node.reduce.layout import Vector
-from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
 
 Tensors = dict[str, NDArray[Any]]
 _DTYPES = {"F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}

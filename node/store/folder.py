@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from node.exchange.layout import Layout
+from node.exchange.state import State
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.record import Head, Record
 from node.protocol.run import Run
 from node.protocol.wire import Verify, unseal
-from node.reduce.layout import Layout
-from node.reduce.state import State
-from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.store.files import Tensors, write_bytes
 from node.store.snapshot import Snapshot
 

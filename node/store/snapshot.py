@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from node.exchange import vectors
+from node.exchange.state import digest_tensors
+from node.exchange.vectors import Allocator
 from node.protocol import formats
 from node.protocol.errors import Malformed
 from node.protocol.wire import canonical, digest_of
-from node.reduce import vectors
-from node.reduce.state import digest_tensors
-from node.reduce.vectors import Allocator
 from node.store.files import (
     Tensors,
     format_in,

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.protocol.errors import Malformed
-from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.store.files import Tensors, read_tensors, write_bytes, write_tensors
 
 WEIGHTS = "model.safetensors"

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from node.runtime.faults import OutOfMemory
+from node.failures.machine import OutOfMemory
 
 T = TypeVar("T")
 

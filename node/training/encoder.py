@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from node.reduce.kernels import GROUP, LEVELS, SMALLEST
-from node.reduce.layout import Vector
-from node.reduce.sparse import BLOCK, Places
+from node.exchange.kernels import GROUP, LEVELS, SMALLEST
+from node.exchange.layout import Vector
+from node.exchange.sparse import BLOCK, Places
 from node.training.backing_off import backing_off
 
 

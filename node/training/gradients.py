@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from node.data.corpus import Batch
-from node.reduce.layout import Vector
-from node.reduce.vectors import Ranged
+from node.exchange.layout import Vector
+from node.exchange.vectors import Ranged
 from node.training import shards
 from node.training.backing_off import backing_off
 from node.training.model import LanguageModel

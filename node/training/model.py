@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from node.data.corpus import Batch
+from node.exchange.layout import Layout, Vector
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import LoraSpec
-from node.reduce.layout import Layout, Vector
-from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.training import shards
 from node.training.backing_off import backing_off
 from node.training.losses import Scorer

@@ -7,8 +7,8 @@ from typing import Any
 
 import psutil
 
+from node.exchange.exchange import Exchange
 from node.protocol.spec import Recipe
-from node.reduce.exchange import Exchange
 
 HOST_OVERHEAD = 1_500_000_000
 DEVICE_OVERHEAD = 1_500_000_000

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from node.exchange.layout import layer_of
 from node.protocol.spec import TrainingSpec
-from node.reduce.layout import layer_of
 from node.training.shards import like, whole
 
 STACK_VALUES = 1 << 24

@@ -16,11 +16,11 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from node.data.corpus import Batch
 from node.data.masks import count_targets, masked
+from node.exchange.layout import Vector
+from node.exchange.vectors import Ranged
+from node.failures.machine import OutOfMemory
 from node.protocol.errors import MusterError
 from node.protocol.spec import LoraSpec
-from node.reduce.layout import Vector
-from node.reduce.vectors import Ranged
-from node.runtime.faults import OutOfMemory
 from node.training.losses import Scorer
 from node.training.model import LanguageModel, layers_of, load_module
 from node.training.trainer import Trainer

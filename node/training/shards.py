@@ -6,8 +6,8 @@ For a sharded tensor these are collective: every rank calls them, and only rank 
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from node.reduce.layout import Vector
-from node.reduce.vectors import Ranged, parts
+from node.exchange.layout import Vector
+from node.exchange.vectors import Ranged, parts
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,9 +10,9 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from node.data.corpus import Batch
 from node.data.masks import count_targets
+from node.exchange.layout import Vector
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.protocol.spec import TrainingSpec
-from node.reduce.layout import Vector
-from node.reduce.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.training import shards
 from node.training.backing_off import backing_off
 from node.training.devices import free_memory

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 
 from node.config.files import load_recipe
-from node.devnet.reference import MODEL
+from node.exchange.exchange import Encoder, Exchange, Part
+from node.exchange.layout import Layout, Vector, layer_of
+from node.exchange.state import State
+from node.planning.bench import device_name
+from node.planning.bench_judging import LEAST_SAMPLES, time_judging
 from node.protocol.errors import MusterError
 from node.protocol.spec import DataSpec, ExchangeSpec, TrainingSpec
 from node.protocol.units import FACTOR_UNIT
-from node.reduce.exchange import Encoder, Exchange, Part
-from node.reduce.layout import Layout, Vector, layer_of
-from node.reduce.state import State
-from node.tools.bench import device_name
-from node.tools.bench_judging import LEAST_SAMPLES, time_judging
+from node.rehearsal.reference import MODEL
 from node.training import fresh
 from node.training.attention import skip_masks
 from node.training.devices import has_bf16, pick_device

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import mean
 
-from node.devnet.cheats import CHEATS
+from node.rehearsal.cheats import CHEATS
 from support.incentive_runs import FULL, MIXES, NO_WORK, SHORT_CHEAT, SOME_WORK, THIRDS, Json
 
 HONEST = ("honest", *THIRDS)

@@ -10,10 +10,10 @@ import torch
 
 from node.chain.keys import Key
 from node.daemon.startup import keep_freed_memory
-from node.devnet import reference
-from node.devnet.cheats import CHEATS
-from node.devnet.rehearsal import Rehearsal
 from node.protocol.record import Head
+from node.rehearsal import reference
+from node.rehearsal.cheats import CHEATS
+from node.rehearsal.in_process import Rehearsal
 from node.training.devices import has_bf16
 
 Json = dict[str, Any]

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from node.exchange.codecs import TwoBit
+from node.exchange.exchange import Exchange, Part
+from node.exchange.layout import Vector
 from node.proof.losses import held_out_loss
 from node.protocol.spec import ExchangeSpec
 from node.protocol.units import FACTOR_UNIT
-from node.protocol.v2.momentum import swarm_momentum
-from node.reduce.codecs import TwoBit
-from node.reduce.exchange import Exchange, Part
-from node.reduce.layout import Vector
-from node.tools.genesis import Created
+from node.protocol.verdicts.momentum import swarm_momentum
+from node.runs.genesis import Created
 from node.training.trainer import Trainer
 
 BATCH = 4

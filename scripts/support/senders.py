@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from node.allreduce.all_reduce import AllReduce
 from node.cli.common import run_async
 from node.config.sources import load_config
 from node.daemon import process
+from node.daemon.assembly import Conduct, Equipment
 from node.daemon.equipment import data_access, equip
-from node.mining.local_model import LocalModel
-from node.participant.assembly import Conduct, Equipment
+from node.exchange.state import State
+from node.miner.all_reduce.all_reduce import AllReduce
+from node.miner.local_model import LocalModel
 from node.publishing import archive
-from node.reduce.state import State
 
 SIZE = 1e-4
 

@@ -14,14 +14,14 @@ from node.chain.keys import verify
 from node.cli.common import run_async
 from node.config.sources import load_config
 from node.daemon import process
-from node.devnet.sim import toy
-from node.mining.training import Training
-from node.participant.assembly import Conduct, Equipment
+from node.daemon.assembly import Conduct, Equipment
+from node.exchange.layout import Layout
+from node.exchange.state import State
+from node.exchange.vectors import DEFAULT_ALLOCATOR, parts, strides
+from node.miner.training import Training
 from node.proof.judge import Judge
 from node.protocol.spec import ExchangeSpec
-from node.reduce.layout import Layout
-from node.reduce.state import State
-from node.reduce.vectors import DEFAULT_ALLOCATOR, parts, strides
+from tests.sim import toy
 
 LAYERS = 8
 SCHEDULE = {"start_block": 1, "train_blocks": 90, "deliver_blocks": 2, "slots": 1, "slot_blocks": 2}

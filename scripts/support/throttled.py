@@ -12,11 +12,11 @@ from node.cli.common import run_async
 from node.config.schema import NodeConfig
 from node.config.sources import load_config
 from node.daemon import equipment, process
+from node.daemon.assembly import Conduct, Equipment
 from node.data.corpus import Batch
-from node.participant.assembly import Conduct, Equipment
+from node.exchange.state import State
 from node.protocol.run import Run
 from node.protocol.wire import Verify
-from node.reduce.state import State
 
 
 def equip(config: NodeConfig, validates: bool, run: Run, start: State, verify: Verify) -> Equipment:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from node.cli.common import run_async
 from node.cli.main import run
+from node.concurrency import race
 from node.config.sources import load_config
 from node.daemon import process
+from node.daemon.assembly import Conduct
 from node.devnet.settings import MAX_UIDS
-from node.participant.assembly import Conduct
-from node.runtime.tasks import beside
 from node.store.spool import Shelf, Spool
 
 TICK = 0.005
@@ -57,6 +57,4 @@ if __name__ == "__main__":
     if rate := float(os.environ["DISK_MB_PER_SECOND"]):
         slow_the_disk(1e6 * rate)
     config = load_config(Path(sys.argv[-1]))
-    run_async(
-        beside(watch_loop(config.folder), process.serve(config, True, Conduct(), equip)), False
-    )
+    run_async(race(watch_loop(config.folder), process.serve(config, True, Conduct(), equip)), False)

@@ -11,12 +11,12 @@ from node.chain.connection import Connection
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import P2pConfig
 from node.devnet.rate_limit import RateLimit
-from node.devnet.sim import network
-from node.devnet.sim import world as simulation
-from node.devnet.sim.world import cast
 from node.observe.events import Judged, Trouble, Void
 from node.protocol.schedule import Schedule
 from tests.chain.runtime_node import RuntimeNode
+from tests.sim import network
+from tests.sim import world as simulation
+from tests.sim.world import cast
 
 pytestmark = pytest.mark.downloads
 ROUNDS, TEMPO = 5, 460

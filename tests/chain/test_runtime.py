@@ -12,15 +12,15 @@ from node.chain import refusals, storage
 from node.chain.connection import Connection
 from node.chain.rpc import header_hash
 from node.chain.subtensor import SubtensorChain
+from node.concurrency import race
 from node.devnet.settings import WEIGHTS_RATE_LIMIT, Settings
-from node.devnet.sim.adapters import SharedChain
-from node.devnet.sim.time import VirtualLoop
 from node.protocol.commitment import Commitment, Pointer
 from node.protocol.errors import ConfigError, NeedsOperator, Pruned, Refused, Unavailable
 from node.protocol.schedule import COMMITMENT_BUDGET
 from node.protocol.subnet import SubnetSettings
-from node.runtime.tasks import beside
 from tests.chain.runtime_node import RuntimeNode, error_indices, real_codec, recording
+from tests.sim.adapters import SharedChain
+from tests.sim.time import VirtualLoop
 from tests.support import ZEROS, key
 
 pytestmark = pytest.mark.downloads
@@ -51,7 +51,7 @@ def play(node, script, *endpoints):
 
     async def main():
         async with Connection(endpoints or ["ws://a"]) as connection:
-            return await beside(blocks(), script(SubtensorChain(connection, 1, ZEROS, key(0))))
+            return await race(blocks(), script(SubtensorChain(connection, 1, ZEROS, key(0))))
 
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(main())

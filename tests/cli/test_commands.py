@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from node.cli.demo import KINDS
-from node.devnet.adversaries import ADVERSARIES
+from node.rehearsal.adversaries import ADVERSARIES
 from tests.support import key, muster
 
 

@@ -21,11 +21,12 @@ from hypothesis import strategies as st
 
 from node.chain.connection import Connection
 from node.cli.main import parser, run
-from node.devnet import reference, server
+from node.devnet import server
 from node.devnet.tokens import Tokens
 from node.observe import secrecy
 from node.protocol.errors import ConfigError
-from node.tools.steering.invite import Invite
+from node.rehearsal import reference
+from node.runs.invite import Invite
 from tests.support import ZEROS, key, muster
 
 HALVES = "Qz7mK2pXw9LdRb4T", "Vn3sJ8cYe5HgUa6F"

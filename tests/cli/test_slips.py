@@ -17,9 +17,9 @@ from node.config.files import load_recipe
 from node.config.limits import check_start
 from node.config.schema import NodeConfig
 from node.daemon.monitor import monitoring
+from node.failures.reporting import trouble_of
 from node.observe.events import Alert, Trouble
 from node.protocol.errors import ConfigError
-from node.runtime.reports import trouble_of
 from node.store.folder import Folder
 from tests.support import ZEROS, in_process, key
 

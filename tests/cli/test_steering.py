@@ -17,19 +17,20 @@ import tomli_w
 
 from node.chain.connection import Connection
 from node.chain.keys import Key, verify
+from node.chain.registration import newest_subnet
 from node.chain.subtensor import SubtensorChain
 from node.cli.main import run
 from node.config.sources import load_config
-from node.devnet import reference, server
+from node.devnet import server
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
 from node.protocol.errors import ConfigError, Malformed, Refused
 from node.protocol.successor import Successor, read_successor
 from node.protocol.wire import seal
 from node.publishing import notices, shared_data
-from node.runtime.registration import newest_subnet
-from node.tools.steering.desk import Desk
-from node.tools.steering.invite import Invite
+from node.rehearsal import reference
+from node.runs.invite import Invite
+from node.runs.opened_run import OpenedRun
 from tests.support import STDLIB, ZEROS, in_process, key, make_run
 
 OWNER = key("lab")
@@ -79,9 +80,11 @@ class Lab:
 
     def live(self):
         async def read():
-            desk = await Desk.open(load_config(self.folder / "owner.toml"), self.folder / "seen")
-            async with desk.connect() as connection:
-                return await desk.live(connection)
+            opened = await OpenedRun.open(
+                load_config(self.folder / "owner.toml"), self.folder / "seen"
+            )
+            async with opened.connect() as connection:
+                return await opened.live(connection)
 
         return asyncio.run(read())
 

@@ -7,12 +7,12 @@ import pytest
 import transformers
 
 from node.data.chats import Chat, chat_of
+from node.data.report import spans
 from node.data.tokens import Tokenizer
-from node.devnet import reference
-from node.devnet.cheats import CHEATS
-from node.devnet.rehearsal import Rehearsal
 from node.protocol.errors import ConfigError
-from node.tools.data_report import spans
+from node.rehearsal import reference
+from node.rehearsal.cheats import CHEATS
+from node.rehearsal.in_process import Rehearsal
 from tests.data.samples import (
     CHATML,
     END,

@@ -6,7 +6,7 @@ import pytest
 
 from node.chain import calls, storage
 from node.chain.devnet import open_timelock
-from node.devnet.ledger import Ledger
+from node.devnet.chain_state import ChainState
 from node.protocol.errors import Refused
 from tests.stored.reopening import unpack
 
@@ -15,7 +15,7 @@ class Subnet:
     """A ledger whose hotkeys are named after their first UIDs, and whose writes are unsigned."""
 
     def __init__(self, *stakes, path=":memory:", **settings):
-        self.ledger = Ledger(path, 1, "seed", lambda *_: True, **settings)
+        self.ledger = ChainState(path, 1, "seed", lambda *_: True, **settings)
         for uid, stake in enumerate(stakes):
             self.ledger.register(str(uid), "cold", stake)
 

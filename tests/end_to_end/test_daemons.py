@@ -8,7 +8,7 @@ import subprocess
 
 from numpy._core._multiarray_umath import __cpu_dispatch__
 
-from node.devnet.swarm import Seat, Swarm
+from node.rehearsal.swarm import Seat, Swarm
 from tests.support import STDLIB, key, muster, processes_mentioning, require_procps
 
 SMALL = {"data": {"held_out": 32, "sequence_length": 64}}

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import aiomqtt
 
-from node.devnet.swarm import GENESIS_REPO, Seat, Swarm
 from node.hub.client import HubClient
 from node.protocol.run import tag
+from node.rehearsal.swarm import GENESIS_REPO, Seat, Swarm
 from tests.support import STDLIB, free_port, get, muster, require_program
 
 CONFIGS = Path(__file__).parents[2] / "configs"

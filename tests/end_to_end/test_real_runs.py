@@ -9,13 +9,13 @@ import torch
 import transformers
 
 from node.data.opening import DataAccess
-from node.devnet.reference import MODEL
-from node.devnet.swarm import Seat, Swarm
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
 from node.protocol.run import tag
 from node.publishing import archive
+from node.rehearsal.reference import MODEL
+from node.rehearsal.swarm import Seat, Swarm
 from node.store.checkpoint import METADATA_KEYS
 from node.training import fresh
 from node.training.losses import Scorer

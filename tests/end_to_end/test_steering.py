@@ -11,8 +11,8 @@ import tomllib
 import tomli_w
 
 from node.config.sources import load_config
-from node.devnet import reference
-from node.devnet.swarm import Seat, Swarm
+from node.rehearsal import reference
+from node.rehearsal.swarm import Seat, Swarm
 from node.store.folder import Folder
 from tests.support import STDLIB
 from tests.support import muster as command_line

@@ -5,12 +5,12 @@ import cProfile
 import pytest
 
 from node.chain.keys import verify
-from node.devnet.sim import toy
-from node.mining.local_model import LocalModel
+from node.miner.local_model import LocalModel
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Judge
 from node.protocol.record import Head
 from node.protocol.wire import digest_of
+from tests.sim import toy
 from tests.support import ZEROS, arrival, key
 
 

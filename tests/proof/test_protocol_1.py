@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 from scipy.stats import mannwhitneyu
 
-from node.devnet import reference
-from node.devnet.cheats import CHEATS
-from node.devnet.rehearsal import Rehearsal
-from node.devnet.sim import toy
-from node.proof.statistics import rank_test
+from node.proof.ranks import rank_test
 from node.proof.v1 import Prober, RoundBasis
 from node.protocol.errors import Malformed
 from node.protocol.messages import Manifest, Stretch
 from node.protocol.record import Outcome
 from node.protocol.rewards import weights
 from node.protocol.units import NORM_UNIT
+from node.rehearsal import reference
+from node.rehearsal.cheats import CHEATS
+from node.rehearsal.in_process import Rehearsal
+from tests.sim import toy
 from tests.support import STDLIB, key
 
 NO_WORK = ["noise", "copier", "wrong-data", "head-only", "flipped", "malformed", "nan"]

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from node.chain.keys import verify
-from node.devnet import reference
-from node.devnet.cheats import CHEATS, Cheat
-from node.devnet.rehearsal import Rehearsal
 from node.proof.judge import Judge
 from node.protocol.errors import Malformed
 from node.protocol.record import Outcome
+from node.rehearsal import reference
+from node.rehearsal.cheats import CHEATS, Cheat
+from node.rehearsal.in_process import Rehearsal
 from node.training.gradients import GradientMeter
 from node.training.row_gradients import RowGradients
 from tests.support import STDLIB, key

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from node.proof.v2 import statistics
+from node.proof import work_test
 from node.protocol.units import MICRO
 
 ASSIGNED, DECOYS = 48, 96
 
 
 def measured(scores, assigned=range(ASSIGNED), decoys=range(DECOYS)):
-    found = statistics.test_work(scores, np.array(assigned), np.array(decoys))
+    found = work_test.test_work(scores, np.array(assigned), np.array(decoys))
     return np.array([found.deviations, found.effect, found.effect_error]) / MICRO
 
 

@@ -5,12 +5,12 @@ import pytest
 
 from node.protocol.errors import Malformed
 from node.protocol.explanation import explain
+from node.protocol.figures import Probe, WorkTest
 from node.protocol.messages import Manifest, Stretch
 from node.protocol.record import Head
 from node.protocol.rewards import weights
 from node.protocol.rules import Trial
 from node.protocol.units import FACTOR_UNIT, MICRO, NORM_UNIT
-from node.protocol.v2.figures import Probe, WorkTest
 from tests.support import ROUND_TOKENS, ZEROS, arrival, decide, key, make_run, verdict
 
 START = Head(make_run(protocol=2))

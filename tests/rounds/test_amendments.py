@@ -4,9 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from node.devnet.sim import toy
-from node.devnet.sim.owner import KEY, Owner
-from node.devnet.sim.world import Actor, cast
 from node.observe.events import Amended, Applied, Judged, Recorded, Trouble, Void, Voted
 from node.protocol.adoption import next_amendment
 from node.protocol.amendments import DATA_PIN
@@ -16,6 +13,9 @@ from node.protocol.rewards import weights
 from node.protocol.spec import TrainingSpec
 from node.protocol.wire import seal
 from node.store import history
+from tests.sim import toy
+from tests.sim.owner import KEY, Owner
+from tests.sim.world import Actor, cast
 from tests.support import applied, key, reasons, succeeded, troubles
 
 THREE = ["validator"] * 3

@@ -7,17 +7,17 @@ import pytest
 
 from node.chain.keys import verify
 from node.data.opening import DataAccess
-from node.devnet.sim.adapters import SimHub
-from node.devnet.sim.network import Link
-from node.devnet.sim.owner import KEY, Owner
-from node.devnet.sim.world import World, cast
 from node.protocol.amendments import Adopted
 from node.protocol.errors import Malformed
 from node.protocol.record import Record
 from node.protocol.wire import seal, unseal
+from node.results.audit_run import Audit
+from node.results.published import Published
 from node.store import history
-from node.tools.audit_run import Audit
-from node.tools.published import Published
+from tests.sim.adapters import SimHub
+from tests.sim.network import Link
+from tests.sim.owner import KEY, Owner
+from tests.sim.world import World, cast
 from tests.support import key
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from node.chain.keys import verify
-from node.devnet.sim.world import Actor, cast
 from node.observe.events import (
     Applied,
     Committed,
@@ -28,6 +27,7 @@ from node.protocol.calls import Method, Reply, pack
 from node.protocol.errors import ConfigError, Refused, Unavailable
 from node.protocol.record import Record
 from node.store import history, snapshot
+from tests.sim.world import Actor, cast
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
 THREE = ["validator"] * 3

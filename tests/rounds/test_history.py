@@ -1,8 +1,8 @@
 """What reaches the Hub after an outage that was longer than the disk budget allows for."""
 
-from node.devnet.sim.world import cast
 from node.observe.events import Applied
 from node.store import history
+from tests.sim.world import cast
 from tests.support import troubles, when
 
 ROUNDS = list(range(1, 7))

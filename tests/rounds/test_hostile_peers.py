@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from node.allreduce.all_reduce import AllReduce
-from node.devnet.adversaries import ADVERSARIES
-from node.devnet.sim.world import cast
-from node.mining.local_model import LocalModel
+from node.daemon.assembly import Conduct
+from node.miner.all_reduce.all_reduce import AllReduce
+from node.miner.local_model import LocalModel
 from node.observe.events import Applied, Void
-from node.participant.assembly import Conduct
 from node.protocol.calls import Method, Reply, Request
 from node.protocol.commitment import NIL
 from node.protocol.errors import Refused
 from node.protocol.messages import Attestation, Heartbeat, Presence
 from node.protocol.wire import seal
-from node.validating.ballot import Ballot
+from node.rehearsal.adversaries import ADVERSARIES
+from node.validator.ballot import Ballot
+from tests.sim.world import cast
 from tests.support import applied, play_through, succeeded, troubles, when
 
 
@@ -82,7 +82,7 @@ def test_a_proposer_that_shows_its_record_to_half_and_then_retracts_voids_nothin
         handlers[Method.DOCUMENT] = selective
         await w.finished(8)
 
-    monkeypatch.setattr("node.validating.round.Ballot", TwoFaced)
+    monkeypatch.setattr("node.validator.round.Ballot", TwoFaced)
     w.play(script())
     assert shut_out and applied(w.actors[0]) == [1, 2, 3, 4, 5, 6]
 
@@ -122,7 +122,7 @@ def test_a_proposer_that_moves_its_vote_voids_only_the_rounds_in_which_it_ranks_
         handlers[Method.DOCUMENT] = selective
         await w.finished(16)
 
-    monkeypatch.setattr("node.validating.round.Ballot", Shifty)
+    monkeypatch.setattr("node.validator.round.Ballot", Shifty)
     w.play(script())
     assert led and [event.round for event in miner.seen(Void)] == led
     assert len(applied(miner)) == 4 and succeeded(miner) == applied(miner)

@@ -3,7 +3,7 @@ import pytest
 
 from node.observe.events import Applied, Recorded
 from node.protocol.spec import ExchangeSpec
-from node.protocol.v2.momentum import swarm_momentum
+from node.protocol.verdicts.momentum import swarm_momentum
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from node.mining.pacing import Pace
+from node.miner.pacing import Pace
 from node.observe.events import Applied, Recorded
 from node.protocol.messages import sequences_in, steps_in
 from node.protocol.reasons import Status

@@ -6,9 +6,9 @@ import pytest
 
 from node.chain.keys import Key
 from node.config.files import load_recipe
-from node.devnet.sim.world import Actor, cast
 from node.observe.events import Judged, Void
 from node.protocol.subnet_fit import START_UP_BLOCKS, sized_for_immunity
+from tests.sim.world import Actor, cast
 from tests.support import reasons, succeeded, usual_settings
 
 RUNS = Path(__file__).parents[2] / "configs/runs"

@@ -9,9 +9,7 @@ import pytest
 
 from node.chain.keys import verify
 from node.data.local import LocalCorpus
-from node.devnet.sim import toy
-from node.devnet.sim.network import SimTransport
-from node.devnet.sim.world import cast
+from node.exchange.layout import Layout
 from node.observe.events import (
     Applied,
     Committed,
@@ -27,9 +25,11 @@ from node.protocol.errors import Refused, Unavailable
 from node.protocol.messages import Manifest, steps_in
 from node.protocol.units import FACTOR_UNIT
 from node.protocol.wire import unseal
-from node.reduce.layout import Layout
 from node.store import history
 from node.store.deny import DenyList
+from tests.sim import toy
+from tests.sim.network import SimTransport
+from tests.sim.world import cast
 from tests.support import applied, play_through, play_until, reasons, succeeded, troubles, when
 
 THREE = ["validator"] * 3
@@ -78,7 +78,7 @@ def test_the_state_that_nodes_hold_is_a_plain_mean_of_the_updates(world):
 
 
 def test_the_pieces_that_a_miner_sends_do_not_grow_with_the_swarm(tmp_path):
-    from node.devnet.sim.world import World
+    from tests.sim.world import World
 
     def sent(count):
         w = World(

@@ -6,7 +6,7 @@ import errno
 import numpy as np
 import pytest
 
-from node.mining import saved_work
+from node.miner import saved_work
 from node.observe.events import Committed, Delivered, Judged, Trouble
 from node.protocol.reasons import Status
 from node.store.folder import Folder

@@ -10,18 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from node.devnet.sim.full_size import play_round
-from node.devnet.sim.world import cast
-from node.mining.delivery import Delivery, streams_for
+from node.exchange.exchange import exchange_for
+from node.miner.delivery import Delivery, streams_for
 from node.observe.events import Applied, Delivered, Reduced, Void
 from node.protocol.calls import Method
 from node.protocol.commitment import NIL
 from node.protocol.errors import Refused
 from node.protocol.messages import Attestation, Heartbeat, Presence
 from node.protocol.wire import seal
-from node.reduce.exchange import exchange_for
 from node.store.database import Database
-from node.validating.inbox import Inbox
+from node.validator.inbox import Inbox
+from tests.sim.full_size import play_round
+from tests.sim.world import cast
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
 THREE = ["validator"] * 3

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from node.devnet.sim.world import Actor, cast
 from node.observe.events import Applied, Voted
 from node.protocol.errors import ConfigError
+from tests.sim.world import Actor, cast
 from tests.support import applied, succeeded, troubles, when
 
 

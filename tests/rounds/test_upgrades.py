@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from node.devnet.sim.world import cast
 from node.observe.events import Void
 from node.protocol.commitment import unreadable_format
 from node.protocol.subnet import commitment_for
+from tests.sim.world import cast
 from tests.support import applied, troubles
 
 

@@ -1,7 +1,7 @@
 """A miner's link belongs to its update first."""
 
-from node.devnet.sim.world import cast
 from node.observe.events import Committed, Delivered, Entered, Phase, Published
+from tests.sim.world import cast
 from tests.support import play_through, when
 
 

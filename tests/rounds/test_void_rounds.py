@@ -6,10 +6,10 @@ import json
 import pytest
 from prometheus_client import generate_latest
 
+from node.daemon.status import describe
 from node.observe.board import Board
 from node.observe.events import Applied, Trouble, Void
 from node.observe.metrics import registry_of
-from node.tools.status import describe
 from tests.support import in_process, play_through, when
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from node.devnet.sim.world import cast
 from node.observe.events import Applied, Published, Void
 from node.protocol.record import Head
 from node.protocol.turns import EVERY_TURN, majority_reach
+from tests.sim.world import cast
 from tests.support import applied, play_through, play_until, reasons, succeeded, troubles, when
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 from node.cli.common import run_async
-from node.runtime.loop import JOBS_AT_ONCE, SOCKETS_AT_ONCE
+from node.paced_loop import JOBS_AT_ONCE, SOCKETS_AT_ONCE
 
 CROWD = 256
 

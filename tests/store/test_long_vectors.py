@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import transformers
 
-from node.devnet import reference
+from node.exchange import vectors
+from node.exchange.state import State
 from node.protocol.errors import Malformed
 from node.protocol.record import Head
 from node.publishing.archive import read_genesis
-from node.reduce import vectors
-from node.reduce.state import State
+from node.rehearsal import reference
+from node.runs.genesis import create
 from node.store.checkpoint import write_checkpoint
 from node.store.folder import Folder
-from node.tools.genesis import create
 from node.training.model import LanguageModel
 from tests.support import STDLIB, key
 

@@ -5,11 +5,11 @@ import pytest
 
 from node.chain.keys import verify
 from node.daemon.startup import peer_key
+from node.exchange.layout import Layout
+from node.exchange.state import State
 from node.protocol.errors import ConfigError, Malformed, Outdated
 from node.protocol.record import Head
 from node.protocol.wire import digest_of
-from node.reduce.layout import Layout
-from node.reduce.state import State
 from node.store.database import Database
 from node.store.deny import DenyList
 from node.store.files import read_tensors, replacing, write_tensors

@@ -23,8 +23,8 @@ from pathlib import Path
 
 from node.chain.connection import Connection
 from node.cli.main import run
-from node.devnet.swarm import Seat, Swarm
 from node.protocol.run import Run
+from node.rehearsal.swarm import Seat, Swarm
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(f"{f.parent.name}/{f.name.partition('.')[0]}" for f in FIXTURES.glob("*/*.tar.xz"))

@@ -18,8 +18,8 @@ import aiomqtt
 from prometheus_client.parser import text_string_to_metric_families
 
 from node.cli.main import parser
-from node.devnet.swarm import Seat, Swarm
 from node.observe import events
+from node.rehearsal.swarm import Seat, Swarm
 from tests.stored.reopening import (
     FIXTURES,
     MINER,

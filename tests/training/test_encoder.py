@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
+from node.exchange.exchange import Exchange, Part
+from node.exchange.layout import Layout
+from node.exchange.state import State
 from node.protocol.spec import ExchangeSpec
 from node.protocol.units import FACTOR_UNIT
-from node.reduce.exchange import Exchange, Part
-from node.reduce.layout import Layout
-from node.reduce.state import State
 from node.training.encoder import DeviceEncoder
-from tests.reduce.test_exchange import noise
+from tests.exchange.test_exchange import noise
 from tests.training.test_trainer import CUDA
 
 SIZE = 20_077

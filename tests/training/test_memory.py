@@ -10,20 +10,20 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from node.config.files import load_recipe
-from node.devnet.reference import MODEL
-from node.devnet.sim import toy
-from node.mining.local_model import LocalModel
+from node.daemon.assembly import Participant
+from node.failures.machine import OutOfMemory
+from node.miner.local_model import LocalModel
 from node.observe.events import Alert, Applied, Entered, Phase
-from node.participant.assembly import Participant
 from node.protocol.record import Head
 from node.protocol.spec import ModelSpec, TrainingSpec
-from node.runtime.faults import OutOfMemory
+from node.rehearsal.reference import MODEL
 from node.training import fresh, trainer
 from node.training.encoder import DeviceEncoder
 from node.training.gradients import GradientMeter
 from node.training.model import LanguageModel
 from node.training.needs import activation_bytes
 from node.training.trainer import Trainer
+from tests.sim import toy
 from tests.support import ZEROS, key, succeeded, when
 
 RUNS = Path(__file__).parents[2] / "configs/runs"

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from node.devnet.reference import MODEL
+from node.rehearsal.reference import MODEL
 from node.training import fresh
 from node.training.devices import device_summary
 from node.training.model import LanguageModel

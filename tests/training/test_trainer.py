@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from node.devnet.reference import MODEL
 from node.protocol.errors import ConfigError, MusterError
 from node.protocol.spec import ModelSpec, TrainingSpec
+from node.rehearsal.reference import MODEL
 from node.training import fresh, losses
 from node.training.attention import PLAINLY_CAUSAL
 from node.training.devices import pick_device

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import IO
 
 from node.data.passages import Passage, passages, passages_of
-from node.data.text import decode_text
 from node.data.v1 import rows
 from node.protocol.errors import ConfigError, printable
+from node.text import decode_text
 
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 

@@ -1,0 +1,1 @@
+"""What a node does when something outside it fails: naming the cause, reporting and retrying."""

@@ -1,1 +1,0 @@
-"""Calls between nodes, over hivemind's libp2p streams."""

@@ -1,0 +1,1 @@
+"""Estimating a run before it starts, for `muster plan` and `muster bench`."""

@@ -1,0 +1,94 @@
+"""Why a spec would not work for a swarm, each reason with its remedy."""
+
+from collections.abc import Iterator
+
+from node.planning.goodput import own_seconds, work
+from node.planning.links import seconds_to_carry, transfers
+from node.planning.scenario import WRITE_BLOCKS, Scenario
+
+LEAST_BUSY_SHARE = 0.5
+"""A device that trains for less of the time than this is a problem, and not just a cost."""
+
+
+def problems(scenario: Scenario) -> list[str]:
+    checks = _of_numbers, _of_links, _of_judging, _of_training
+    return [problem for check in checks for problem in check(scenario)]
+
+
+def amount(size: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1e9, "GB"), (1e6, "MB")) if size >= s), (1e3, "kB"))
+    return f"{figure(size / scale)} {unit}"
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _of_numbers(scenario: Scenario) -> Iterator[str]:
+    miners, scoring = scenario.swarm.miners, scenario.spec.scoring
+    if miners > scoring.max_updates:
+        yield (
+            f"Only {scoring.max_updates} of the {miners} updates are judged and averaged. "
+            "Raise scoring.max_updates."
+        )
+    if miners < scoring.min_miners:
+        yield f"The run waits for {scoring.min_miners} miners. Lower scoring.min_miners."
+
+
+def _of_links(scenario: Scenario) -> Iterator[str]:
+    for each in transfers(scenario):
+        if (taken := seconds_to_carry(scenario, each.node, each.size)) > each.seconds:
+            remedy = f"Raise {each.key}, or ask" if each.key else "Ask"
+            yield (
+                f"A {each.node}'s {' and '.join(each.directions)} of {each.what} "
+                f"({amount(each.size)}) takes {figure(taken)} s, and has {figure(each.seconds)} s. "
+                f"{remedy} for links of {figure(each.mbit)} Mbit/s."
+            )
+
+
+def _of_judging(scenario: Scenario) -> Iterator[str]:
+    schedule, judging, what = scenario.spec.schedule, scenario.judging, "Computing the next state"
+    in_slot, allowed = judging.after, scenario.seconds(schedule.judge_blocks)
+    if not scenario.shares:
+        in_slot, what = scenario.probing + in_slot, f"Judging {scenario.judged} updates"
+    elif scenario.probing > allowed:
+        yield (
+            f"Judging {scenario.judged} updates takes {figure(scenario.probing)} s, and has "
+            f"{figure(allowed)} s. Raise schedule.judge_blocks, or lower scoring.samples."
+        )
+    if (taken := in_slot + scenario.seconds(WRITE_BLOCKS)) > scenario.seconds(schedule.slot_blocks):
+        yield (
+            f"{what} and voting take {figure(taken)} s, and a slot has "
+            f"{figure(scenario.seconds(schedule.slot_blocks))} s. Raise schedule.slot_blocks."
+        )
+
+
+def _of_training(scenario: Scenario) -> Iterator[str]:
+    spec, speeds = scenario.spec, scenario.swarm.speeds
+    sizes = spec.training.batch_sizes
+    step = sizes[0] * spec.data.sequence_length / min(speeds)
+    taken = scenario.submitting + scenario.seconds(WRITE_BLOCKS)
+    what = "Encoding, saving and committing an update"
+    # A miner that cannot size its batches may begin a step just before it has to stop.
+    if len(sizes) == 1 and 0 < work(scenario, min(speeds))[0] < spec.training.inner_steps:
+        taken, what = taken + step, f"A slow miner's last step, and then {what.lower()},"
+    if taken > (lead := scenario.seconds(spec.schedule.lead_blocks)):
+        yield (
+            f"{what} take {figure(taken)} s, and have {figure(lead)} s. Raise schedule.lead_blocks."
+        )
+    if step > own_seconds(scenario):
+        key = "min_batch_size" if scenario.shares else "batch_size"
+        yield (
+            f"At {figure(min(speeds))} tokens/s, one step takes {figure(step)} s, and a miner has "
+            f"{figure(own_seconds(scenario))} s on the newest state. Lower training.{key}, or "
+            "raise schedule.train_blocks."
+        )
+    steps, tokens = work(scenario, max(speeds))
+    if steps and (busy := tokens / max(speeds) / scenario.round_seconds) < LEAST_BUSY_SHARE:
+        most = spec.training.inner_steps * sizes[-1] * spec.data.sequence_length
+        key = "max_batch_size" if scenario.shares else "batch_size"
+        keys = f"{key} or inner_steps" if tokens == most else "overlap_steps"
+        yield (
+            f"At {figure(max(speeds))} tokens/s, a miner trains for {busy:.0%} of the time. "
+            f"Raise training.{keys}."
+        )

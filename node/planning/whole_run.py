@@ -1,0 +1,104 @@
+"""The figures of a plan, as `muster plan --json` prints them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from node.planning import links
+from node.planning.goodput import (
+    averaged_updates,
+    busy_seconds,
+    goodput,
+    own_seconds,
+    round_tokens,
+)
+from node.planning.hardware import hardware, machines
+from node.planning.problems import problems
+from node.planning.scenario import Scenario, Swarm
+from node.planning.speed import name_with_size
+from node.planning.suggestion import settings, suggest
+from node.planning.throughput import Row
+from node.protocol.spec import Recipe
+from node.training import fresh
+from node.training.flops import forward_flops
+from node.training.model import LanguageModel, with_adapters
+from node.training.needs import Needs
+
+KEPT_ROUNDS = 4
+"""The default of `storage.keep_rounds`."""
+
+
+def scenario_of(spec: Recipe, swarm: Swarm) -> tuple[Scenario, Needs]:
+    """The model is built without weights, only to count them."""
+    module = fresh.skeleton(config := fresh.described(spec.model))
+    fresh.require_positions(module, spec.data.sequence_length)
+    size, flops = module.num_parameters(), forward_flops(module, spec.data.sequence_length)
+    trained = LanguageModel(with_adapters(module, spec.lora) if spec.lora else module).layout
+    needs = Needs(spec, config, trained.size, size if spec.lora else 0)
+    return Scenario(spec, trained, flops, swarm), needs
+
+
+def plan_run(
+    spec: Recipe, swarm: Swarm, table: Sequence[Row], prices: tuple[float, float] | None
+) -> dict[str, Any]:
+    """A swarm without speeds gets those of the table's machines. `prices` are for an hour of a
+    miner and of a validator."""
+    scenario, needs = scenario_of(spec, swarm)
+    parameters = needs.frozen or needs.trained
+    known = machines(spec, name_with_size(needs.config, parameters), table) if table else {}
+    speeds = swarm.speeds or tuple(each.dataset_tokens_per_second for each in known.values())
+    scenario = replace(scenario, swarm=replace(swarm, speeds=speeds))
+    better, judging = suggest(scenario), scenario.judging
+    hours = spec.rounds * scenario.round_seconds / 3600
+    hourly = prices and swarm.miners * prices[0] + swarm.validators * prices[1]
+    stored = links.published_bytes(scenario)
+    return {
+        "run": spec.name,
+        "parameters": parameters,
+        "miners": swarm.miners,
+        "validators": swarm.validators,
+        "tokens_per_second": speeds,
+        **_verdict(scenario),
+        "averaged_updates": averaged_updates(scenario),
+        "inner_steps": spec.training.inner_steps,
+        "needed_tokens_per_second": _speed_for_all_steps(scenario),
+        "rounds": spec.rounds,
+        "run_hours": round(hours, 2),
+        "run_tokens": round(spec.rounds * round_tokens(scenario)),
+        "cost": None if hourly is None else round(hours * hourly, 2),
+        "judge_seconds_per_update": round(judging.update, 4),
+        "judging_seconds": round(scenario.probing + judging.after, 3),
+        "judging_measured": swarm.judge_seconds is not None,
+        "update_bytes": scenario.update_bytes,
+        "aggregate_bytes": scenario.aggregate_bytes,
+        **links.needed_mbit(scenario),
+        "miner_disk_gb": round(needs.disk(True, False, 1, KEPT_ROUNDS) / 1e9, 1),
+        "validator_disk_gb": round(
+            needs.disk(False, True, scenario.delivered, KEPT_ROUNDS) / 1e9, 1
+        ),
+        "hub_storage_gb": round((stored + 4 * (needs.trained + needs.frozen)) / 1e9, 3),
+        "hardware": [asdict(each) for each in hardware(scenario, needs, known)],
+        "suggested": {"spec": settings(better), **_verdict(better)},
+    }
+
+
+def _verdict(scenario: Scenario) -> dict[str, Any]:
+    schedule = scenario.spec.schedule
+    return {
+        "goodput": round(goodput(scenario), 3),
+        "problems": problems(scenario),
+        "round_seconds": scenario.round_seconds,
+        "settling_share": round(1 - schedule.train_blocks / schedule.round_blocks, 3),
+    }
+
+
+def _speed_for_all_steps(scenario: Scenario) -> float:
+    """With the smallest batches. A round that leaves no time to train counts as leaving a block."""
+    training, block = scenario.spec.training, scenario.swarm.block_seconds
+    step = training.batch_sizes[0] * scenario.spec.data.sequence_length
+    paced = len(training.batch_sizes) > 1 and training.overlap_steps
+    own_steps = 0 if paced else training.inner_steps - training.overlap_steps
+    return step * max(
+        training.inner_steps / max(block, busy_seconds(scenario)),
+        own_steps / max(block, own_seconds(scenario)),
+    )

@@ -1,1 +1,0 @@
-"""Protocol 2's probe. Start with `prober.py`."""

@@ -1,0 +1,1 @@
+"""From findings to statuses, weights and pay. Start with `rulings.py`."""

@@ -1,0 +1,55 @@
+"""What a step along an update does to the loss of data that it was not assigned."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from node.protocol.figures import Probe
+from node.protocol.spec import ScoringSpec
+from node.protocol.units import MICRO
+from node.protocol.verdicts.credit import CLEARLY, MEMORY
+from node.protocol.weighted import weighted_quantile
+
+REPEATED_HARM = 2 * CLEARLY
+"""Standard errors of harm, summed over rounds, that count like one clear case."""
+
+
+def assess(scoring: ScoringSpec, probe: Probe, earlier: int) -> tuple[int, bool]:
+    """A hotkey's recent harm with this probe added, and whether the update counts as harmful.
+
+    Good rounds pay off earlier harm, but build no store of goodwill.
+    """
+    harm = (-probe.gain - scoring.harm_margin * MICRO) / probe.gain_error
+    total = min(max(0.0, MEMORY * earlier / MICRO + harm), 2 * REPEATED_HARM)
+    return round(total * MICRO), harm >= CLEARLY or (harm > 0 and total >= REPEATED_HARM)
+
+
+@dataclass(frozen=True)
+class UsualStep:
+    """What a round's typical update does. It decides weights in the aggregate, and never pay."""
+
+    gain: int
+    most_curvature: float
+    """Clipping by norm treats all weights alike. This ceiling goes by their effect on the loss."""
+
+
+def usual_step(scoring: ScoringSpec, probes: Sequence[tuple[Probe, int]]) -> UsualStep:
+    """From medians over these (probe, tokens), each with one error's benefit of the doubt."""
+    gain = weighted_quantile([(p.gain - p.gain_error, tokens) for p, tokens in probes], 1, 2)
+    highs = [(p.curvature + p.curvature_error, tokens) for p, tokens in probes]
+    curvature = max(0, weighted_quantile(highs, 1, 2) or 0)
+    margin = scoring.harm_margin * MICRO
+    return UsualStep(gain or 0, scoring.clip_ratio * scoring.clip_ratio * curvature + margin)
+
+
+def helpfulness(probe: Probe, usual: UsualStep) -> float:
+    """Lowers the weight of an update that neither helps nor harms, and would dilute the others."""
+    if usual.gain <= 0:
+        return 1.0
+    share = min(max((probe.gain + 2 * probe.gain_error) / (0.8 * usual.gain), 0.25), 1.0)
+    return share * share
+
+
+def restraint(probe: Probe, usual: UsualStep) -> float:
+    """Lowers the weight of an update that helps in a small step, and overshoots in a whole one."""
+    curvature = probe.curvature - CLEARLY * probe.curvature_error
+    return usual.most_curvature / curvature if curvature > usual.most_curvature else 1.0

@@ -1,0 +1,197 @@
+"""Protocol 2's verdicts and running totals, as an exact function of the parent and the findings.
+
+An update is averaged unless it is refuted or harmful, and paid once its miner's work is proven.
+So a run whose proof is still weak goes on learning, and the credit follows later.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+
+from node.protocol.figures import Account, Probe, Standing
+from node.protocol.messages import sequences_in, steps_in
+from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
+from node.protocol.record import Entry, Finding, Head, Verdict
+from node.protocol.rules import Verdicts
+from node.protocol.spec import RunSpec, ScoringSpec
+from node.protocol.units import FACTOR_UNIT, MICRO
+from node.protocol.verdicts import credit, harm, pay
+from node.protocol.verdicts.credit import PROVEN, Claim, FullWork
+from node.protocol.verdicts.swaps import former_hotkeys
+from node.protocol.weighted import weighted_quantile
+
+LEAST_PROVEN_SHARE = 0.25
+"""Credit waits while less than this share of the averaged tokens is proven. Small claims are the
+easiest to prove, and would otherwise take all the pay while the large ones gather evidence."""
+_STRIKES = {Reason.MALFORMED, Reason.NON_FINITE, Reason.HARMFUL}
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One probed update, and its miner's standing as far as it has been worked out."""
+
+    probe: Probe
+    tokens: int
+    claim: Claim | None
+    """None if its work was not tested."""
+    standing: Standing
+    trusted: bool
+    harmful: bool
+
+    @property
+    def proven(self) -> bool:
+        return self.trusted or credit.confidence(self.standing.account) >= PROVEN
+
+
+@dataclass(frozen=True)
+class _Ruling:
+    reason: Reason
+    standing: Standing
+    weight: int = 0
+    """In the aggregate, in tokens."""
+    estimate: int = 0
+    confidence: int = 0
+    credit: int = 0
+    claimed: int | None = None
+
+
+def is_established(spec: RunSpec, parent: Head, finding: Finding) -> bool:
+    """Whether a hotkey was trusted or proven before this round, and so may shape its probes."""
+    account = parent.standing(finding.hotkey, finding.registered, Standing).account
+    return finding.hotkey in spec.scoring.trusted or credit.confidence(account) >= PROVEN
+
+
+def tokens_of(spec: RunSpec, finding: Finding) -> int:
+    return sequences_in(finding.claim, spec.training.batch_size) * spec.data.sequence_length
+
+
+def give_verdicts(
+    spec: RunSpec, parent: Head, round_number: int, findings: Sequence[Finding], convicts: set[str]
+) -> Verdicts:
+    before = {f.hotkey: parent.standing(f.hotkey, f.registered, Standing) for f in findings}
+    for hotkey in before.keys() & parent.swaps.values():
+        names = former_hotkeys(spec, parent, hotkey)
+        before[hotkey] = before[hotkey].model_copy(update={"formerly": names})
+    cases = {
+        f.hotkey: _open_case(spec, f, f.probe, before[f.hotkey])
+        for f in findings
+        if isinstance(f.probe, Probe)
+    }
+    proven = {key: case for key, case in cases.items() if case.proven and not case.harmful}
+    full = credit.full_work([case.claim for case in proven.values() if case.claim])
+    usual = harm.usual_step(spec.scoring, [(c.probe, c.tokens) for c in (proven or cases).values()])
+    rulings = {
+        key: replace(_rule(case, full, usual), claimed=case.tokens) for key, case in cases.items()
+    }
+
+    averaged = {key: cases[key].tokens for key, ruling in rulings.items() if ruling.weight}
+    accepted = [key for key in averaged if rulings[key].reason is Reason.ACCEPTED]
+    if sum(averaged[key] for key in accepted) >= LEAST_PROVEN_SHARE * sum(averaged.values()):
+        # Proven miners share the places under the cap, and their judged rounds pay for the others.
+        passed_over = (finding for finding in findings if finding.obstacle is Reason.OVER_CAP)
+        over_cap = sum(is_established(spec, parent, finding) for finding in passed_over)
+        odds = 1 + over_cap / spec.scoring.max_updates
+        rulings |= {key: _pay(cases[key], rulings[key], odds) for key in accepted}
+
+    norms = {finding.hotkey: finding.norm for finding in findings}
+    sized = [(norms[key], rulings[key].weight) for key in accepted or averaged]
+    norm = weighted_quantile(sized, 1, 2) or parent.norm
+    total = sum(ruling.weight for ruling in rulings.values())
+
+    # A ban outlives a deregistration, or registering again would end it.
+    standings = {
+        hotkey: Standing(registered=known.registered, banned_until=known.banned_until)
+        for hotkey, known in parent.standings.items()
+        if known.banned_until > round_number
+    }
+    entries = []
+    for finding in findings:
+        hotkey, unjudged = finding.hotkey, finding.obstacle or WITHOUT_UPDATE[finding.presence]
+        ruling = rulings.get(hotkey) or _Ruling(unjudged, before[hotkey])
+        verdict = _verdict(finding, ruling, total, int(norm * spec.scoring.clip_ratio))
+        entries.append(Entry(finding=finding, verdict=verdict))
+        after = _totals(spec.scoring, round_number, ruling, hotkey in convicts)
+        if after != Standing(registered=finding.registered):
+            standings[hotkey] = after
+    return Verdicts(tuple(entries), {**standings}, norm)
+
+
+def _open_case(spec: RunSpec, finding: Finding, probe: Probe, before: Standing) -> _Case:
+    tokens, account = tokens_of(spec, finding), before.account
+    thin = spec.exchange.codec == "thin"
+    claim = Claim(tokens, steps_in(finding.claim), probe.work, thin) if probe.work else None
+    if claim:
+        account = credit.with_evidence(account, claim)
+    recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
+    changes = {"position": finding.claim[-1].block, "account": account, "harm": recent_harm}
+    trusted = finding.hotkey in spec.scoring.trusted
+    return _Case(probe, tokens, claim, before.model_copy(update=changes), trusted, harmful)
+
+
+def _rule(case: _Case, full: FullWork | None, usual: harm.UsualStep) -> _Ruling:
+    """Whether an update is averaged, and with what weight."""
+    account, refuted, estimate, doubted = case.standing.account, False, case.tokens, 1.0
+    if (claim := case.claim) and not case.trusted:
+        account = credit.with_comparison(account, claim, full)
+        alone = credit.with_comparison(credit.with_evidence(Account(), claim), claim, full)
+        refuted = credit.is_refuted(account, alone)
+        shown = min(max(credit.level(alone), 0.0), 1.0)
+        estimate = round(case.tokens * shown * shown)
+        # With the benefit of the doubt, so that noise does not make honest miners' weights unequal.
+        doubted = credit.paid_share(credit.level(account, credit.CLEARLY))
+    confidence = round(credit.confidence(account) * MICRO)
+    if case.harmful or refuted:
+        forfeited = case.standing.model_copy(update={"account": Account(), "refuted": True})
+        reason = Reason.HARMFUL if case.harmful else Reason.UNPROVEN
+        return _Ruling(reason, forfeited, estimate=estimate, confidence=confidence)
+    left_out = case.standing.refuted and not case.proven
+    standing = case.standing.model_copy(update={"account": account, "refuted": left_out})
+    if left_out:
+        return _Ruling(Reason.PROBATION, standing, estimate=estimate, confidence=confidence)
+    helpfulness = 1.0 if case.trusted else harm.helpfulness(case.probe, usual)
+    weight = max(1, ceil(case.tokens * doubted * helpfulness * harm.restraint(case.probe, usual)))
+    reason = Reason.ACCEPTED if case.proven else Reason.GRACE
+    return _Ruling(reason, standing, weight, estimate=estimate, confidence=confidence)
+
+
+def _pay(case: _Case, ruling: _Ruling, odds: float) -> _Ruling:
+    account = ruling.standing.account
+    due = credit.credit_due(account)
+    if case.trusted:
+        due = max(case.tokens, account.claimed - account.paid)
+    paid = account.model_copy(update={"paid": min(account.claimed, account.paid + due)})
+    standing = ruling.standing.model_copy(update={"account": paid})
+    return replace(ruling, standing=standing, credit=round(due * odds))
+
+
+def _verdict(finding: Finding, ruling: _Ruling, total_weight: int, ceiling: int) -> Verdict:
+    """An update longer than `ceiling` is scaled down to it."""
+    reason, factor = ruling.reason, 0
+    if ruling.weight:
+        kept = min(ceiling, finding.norm)
+        factor = FACTOR_UNIT * ruling.weight * kept // (total_weight * finding.norm)
+        if kept < finding.norm and reason is Reason.ACCEPTED:
+            reason = Reason.CLIPPED
+    return Verdict(
+        status=MEANINGS[reason].status,
+        reason=reason,
+        estimate=ruling.estimate,
+        confidence=ruling.confidence,
+        credit=ruling.credit,
+        claimed=ruling.claimed,
+        factor=factor,
+        share=FACTOR_UNIT * ruling.weight // max(1, total_weight),
+    )
+
+
+def _totals(scoring: ScoringSpec, round_number: int, ruling: _Ruling, convicted: bool) -> Standing:
+    """The standing with this round's credit, strike or ban."""
+    standing = pay.with_credit(scoring, ruling.standing, ruling.credit)
+    strikes = standing.strikes + (ruling.reason in _STRIKES)
+    if MEANINGS[ruling.reason].status is Status.SUCCESS:
+        strikes = max(0, strikes - 1)
+    totals: dict[str, object] = {"strikes": strikes}
+    if convicted or strikes >= scoring.strikes:
+        totals |= {"banned_until": round_number + scoring.ban_rounds, "strikes": 0, "score": 0}
+        totals |= {"account": Account(), "refuted": True, "harm": 0, "recent": ()}
+    return standing.model_copy(update=totals)

@@ -1,0 +1,1 @@
+"""Reading what a run has produced: auditing, totalling, exporting and measuring it."""

@@ -1,0 +1,212 @@
+"""Replays a published run from its starting weights, and checks all that it claims."""
+
+import shutil
+from collections.abc import Mapping
+
+from node.chain.keys import verify
+from node.data.opening import DataAccess
+from node.exchange.exchange import exchange_for, exchange_stepping
+from node.exchange.state import State
+from node.following.decisions import newest_decision
+from node.ports import Chain
+from node.proof.inputs import RoundInputs
+from node.proof.judge import Judge
+from node.protocol.accusations import convict
+from node.protocol.adoption import check_adoption
+from node.protocol.errors import Malformed, Pruned, Unavailable
+from node.protocol.messages import Manifest
+from node.protocol.record import Head, Outcome, Record
+from node.protocol.rewards import same_weights, weights
+from node.protocol.rules import RunTotals, Trial
+from node.protocol.tally import active, hinges_on_unread_votes, tally, upgrade_notice
+from node.protocol.wire import unseal
+from node.publishing import archive
+from node.results.audit_checkpoint import Say, audit_checkpoint, require_pieces
+from node.results.audit_judges import Judges
+from node.results.published import Published, require_parent
+from node.store import history
+
+WEIGHT_HISTORY = 32
+"""How many records old the chain's weights may be, given the rate limit and commit-reveal."""
+
+
+class Audit:
+    """One run's audit. Each step raises Malformed with the first thing that does not hold."""
+
+    def __init__(self, published: Published, say: Say) -> None:
+        self._published, self._say = published, say
+        self._run, self._scratch = published.run, published.scratch
+        self.head = Head(self._run)
+        self._digests = {0: self._run.id}
+        self._weights: list[tuple[int, dict[int, float]]] = []
+
+    async def replay(self, data: DataAccess) -> None:
+        published, genesis = self._published, self._scratch / "genesis"
+        await archive.download_genesis(
+            published.hub, self._run.spec.genesis.repo, self._run.id, genesis
+        )
+        _, state = archive.read_genesis(genesis, self._run.id)
+        self._say(f"the starting weights are those of run {self._run.id}")
+        count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
+        judges, rejudged = Judges(self._run, data, genesis, self._say), 0
+        for number in published.rounds():
+            record = await published.record(number)
+            if record.body.parent_round > self.head.round:
+                raise Unavailable(
+                    f"the record of round {record.body.parent_round} is not published"
+                )
+            require_parent(record.body, self.head.pointer)
+            try:
+                check_adoption(self.head, record.body, verify)
+                _check_verdicts(self.head, record.body)
+                spec = self.head.run.rules(number).spec
+                if published.has(number, history.UPDATES) and (judge := judges.for_spec(spec)):
+                    await self._rejudge(judge, record.body, state)
+                    rejudged += 1
+                state = await self._apply(record.body, state)
+            except Malformed as error:
+                raise Malformed(f"round {number}: {error}") from None
+            self.head, self._digests[number] = Head(self._run, record), record.digest
+            self._weights = [*self._weights[-WEIGHT_HISTORY:], (number, weights(record.body))]
+        self._say(
+            f"{count} records are signed, linked, and have the verdicts that their findings give"
+        )
+        self._say(f"their aggregates replay to state {state.digest[:12]}, bit for bit")
+        if amendments := len(self.head.run.amendments):
+            self._say(
+                f"{amendments} amendments are the owner's, in order, and were adopted in time"
+            )
+        if rejudged:
+            self._say(f"{rejudged} of {count} rounds judge the same again, from their updates")
+        if kept > rejudged:
+            self._say(f"not checked: the judging of {kept} rounds, which needs --data")
+        if count > kept:
+            self._say(f"not checked: the judging of {count - kept} rounds without their updates")
+
+    async def _rejudge(self, judge: Judge, record: Record, state: State) -> None:
+        blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)
+        findings, manifests = [entry.finding for entry in record.entries], {}
+        for finding in findings:
+            if finding.manifest and finding.examined:
+                manifest = unseal(Manifest, blobs.get(finding.manifest, b""), verify)
+                if manifest.digest != finding.manifest:
+                    raise Malformed(f"the manifest of UID {finding.uid} is not the one on record")
+                require_pieces(
+                    blobs,
+                    exchange_for(self.head.run, record.round).needed(manifest.body.pieces),
+                    f"UID {finding.uid}'s update",
+                )
+                manifests[manifest.digest] = manifest.body
+        inputs = RoundInputs(
+            parent=self.head,
+            state=state,
+            round=record.round,
+            block_hash=record.block_hash,
+            arrivals=[finding.on_arrival() for finding in findings],
+            manifests=manifests,
+            read=blobs.__getitem__,
+            block_hashes=dict(record.data_hashes),
+            accusations=record.accusations,
+        )
+        try:
+            judge.check(inputs, record)
+        except KeyError as error:
+            raise Malformed(f"it lacks the hash of block {error}") from None
+
+    async def _apply(self, record: Record, state: State) -> State:
+        blobs: Mapping[str, bytes] = {}
+        if record.outcome is Outcome.APPLIED:
+            blobs = await self._published.part(record.round, history.AGGREGATE, history.Bundle)
+            require_pieces(blobs, record.aggregate, "the aggregate")
+        exchange = exchange_stepping(self.head.run, record.round, record.entries)
+        state = exchange.apply(state, record, blobs.__getitem__)
+        if state.digest != record.state:
+            raise Malformed("the aggregate does not lead to the state on record")
+        return state
+
+    async def checkpoints(self) -> None:
+        hub, folder, count = self._published.hub, self._scratch / "checkpoint", 0
+        for repo in self._published.repos:
+            for number, step in history.checkpoints(self._run.id, await hub.tags(repo)):
+                if step or not 0 < number <= self.head.round:  # A tag may be newer than the audit.
+                    continue
+                await archive.download_checkpoint(hub, repo, self._run, (number, 0), folder)
+                try:
+                    if audit_checkpoint(
+                        folder, lambda _: None, self._run.id, agreed=True
+                    ).digest != self._digests.get(number):
+                        raise Malformed("its record is not the run's")
+                except Malformed as error:
+                    raise Malformed(f"checkpoint {number} in {repo}: {error}") from None
+                shutil.rmtree(folder)
+                count += 1
+        self._say(
+            f"{count} checkpoints hold the replayed bits, and metadata that fits their records"
+        )
+
+    def report_weights(self) -> None:
+        shares = self._weights[-1][1] if self._weights else {}
+        listed = ", ".join(f"UID {uid} {share:.4f}" for uid, share in shares.items())
+        self._say(
+            f"the chain weights that follow: {listed or 'none, as nobody has earned anything'}"
+        )
+
+    async def compare_weights(self, chain: Chain) -> None:
+        subnet = await chain.subnet(await chain.head())
+        for neuron in active(self.head.run, subnet, self.head.round):
+            if (shown := await chain.weights(neuron.uid)) == {neuron.uid: 1}:
+                shown = {}  # This is how a validator pays nobody.
+            rounds = [number for number, shares in self._weights if same_weights(shares, shown)]
+            verdict = f"are those of round {rounds[-1]}" if rounds else "fit no recent record"
+            self._say(f"the weights that UID {neuron.uid} has on chain {verdict}")
+
+
+def _check_verdicts(parent: Head, record: Record) -> None:
+    findings = [entry.finding for entry in record.entries]
+    parent = parent.after_swaps(findings)
+    if any(f.probe and not (f.claim and f.norm) for f in findings):
+        raise Malformed("it has a probe of an update without steps")
+    rules = parent.run.rules(record.round)
+    if record.format != rules.record_format:
+        raise Malformed("it is not in the format of the run's protocol")
+    convicts = {convict(parent, each, verify) for each in record.accusations}
+    judged = rules.verdicts(parent, findings, convicts)
+    for theirs, ours in zip(record.entries, judged.entries, strict=True):
+        if theirs != ours:
+            raise Malformed(
+                f"the verdict on UID {ours.finding.uid} does not follow from its findings"
+            )
+    if (record.standings, record.norm) != (judged.standings, judged.norm):
+        raise Malformed("the running totals do not follow from the verdicts")
+    trial = Trial(record.trial_loss, record.loss_rise)
+    if record.outcome is not Outcome.APPLIED and record.source_losses != parent.source_losses:
+        raise Malformed("the sources' losses changed, although the model did not")
+    outcome = Outcome.ROLLED_BACK if rules.rolls_back(parent, trial) else Outcome.APPLIED
+    outcome = outcome if record.accepted else Outcome.EMPTY
+    if (record.outcome, record.loss) != (
+        outcome,
+        record.trial_loss if outcome is Outcome.APPLIED else parent.loss,
+    ):
+        raise Malformed("the outcome does not follow from the losses")
+    totals = RunTotals(record.learned, record.waste, record.tokens)
+    if rules.run_totals(parent, record.entries, outcome) != totals:
+        raise Malformed("the counts of rounds and of tokens do not follow from the rest")
+
+
+async def compare_votes(chain: Chain, head: Head, say: Say) -> None:
+    run = head.run
+    block = await chain.head()
+    if run.round(head.round).tally > block:
+        raise Malformed(f"the chain has not reached the tally of round {head.round}")
+    try:
+        subnet = await chain.subnet(run.round(head.round).tally)
+        found = tally(run, subnet, head.round)
+        if not found and hinges_on_unread_votes(run, subnet, head.round):
+            return say(f"not checked: the chain's votes; {upgrade_notice(run, subnet, head.round)}")
+    except Pruned:
+        found = (await newest_decision(chain, run, run.round_at(block).number - 1, 0)).record
+        if not found or found.round > head.round:
+            return say(f"not checked: the chain no longer shows the votes of round {head.round}")
+    if found != head.pointer:
+        raise Malformed(f"the chain's votes did not decide this record of round {head.round}")
+    say(f"the chain's votes decided this record of round {head.round}")

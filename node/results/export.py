@@ -1,0 +1,71 @@
+"""A checkpoint as a plain model, with its adapters merged and nothing of muster's beside it."""
+
+import shutil
+from pathlib import Path
+
+from node.ports import Hub
+from node.protocol.errors import ConfigError
+from node.protocol.record import Head
+from node.protocol.run import Run, tag
+from node.protocol.units import MICRO
+from node.publishing import archive
+from node.results.audit_checkpoint import audit_checkpoint
+from node.store import checkpoint
+from node.store.files import write_bytes
+from node.store.weights import INDEX
+
+_NOT_CARRIED = (checkpoint.ADAPTER_CONFIG, INDEX)
+
+
+async def download(hub: Hub, repo: str, run: Run, at: tuple[int, int], folder: Path) -> None:
+    """The checkpoint at (round, step)."""
+    if at == (0, 0):
+        await archive.download_genesis(hub, repo, run.id, folder)
+    else:
+        await archive.download_checkpoint(hub, repo, run, at, folder)
+
+
+async def base_for(hub: Hub, run: Run, folder: Path, scratch: Path) -> Path:
+    """The folder with the model that a checkpoint's adapters, if it has any, were trained on."""
+    holder = folder
+    if not all((folder / checkpoint.BASE / name).is_file() for name in run.spec.genesis.base):
+        await archive.download_genesis(hub, run.spec.genesis.repo, run.id, holder := scratch)
+    checkpoint.check_base(holder, run)
+    return checkpoint.base_of(holder, run.spec)
+
+
+async def export(hub: Hub, folder: Path, scratch: Path, out: Path, dtype: str = "float32") -> Head:
+    """Audit the checkpoint in `folder`, and write its model into the empty folder `out`."""
+    head = audit_checkpoint(folder, lambda _: None)
+    write_model(head.run, folder, await base_for(hub, head.run, folder, scratch), out, dtype)
+    write_bytes(out / checkpoint.CARD, _card(head).encode())
+    return head
+
+
+def write_model(run: Run, folder: Path, base: Path, out: Path, dtype: str = "float32") -> None:
+    from node.training import plain
+
+    module = plain.load(base, folder if run.spec.lora else None)
+    plain.save(module, out, dtype, run.spec.shard_mb)
+    config = checkpoint.without_metadata(checkpoint.read_config(folder))
+    checkpoint.write_config(out, config | {"dtype": dtype, "torch_dtype": dtype})
+    for name in run.spec.genesis.files:
+        if name not in _NOT_CARRIED:
+            shutil.copyfile(folder / name, out / name)
+
+
+def require_room(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise ConfigError(f"{out} already exists: name a new or an empty folder with --out")
+
+
+def _card(head: Head) -> str:
+    return f"""---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [muster]
+---
+
+Trained with muster in run `{head.run.id}`, and exported after `{tag(head.run.id, head.round)}`.
+The agreed state had a held-out loss of {head.loss / MICRO:.4f} then.
+"""

@@ -1,0 +1,1 @@
+"""Making a run, steering it, and letting others join it."""

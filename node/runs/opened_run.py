@@ -1,0 +1,64 @@
+"""What each of the owner's commands starts from: a node config, and the run that it names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from node.chain.connection import Connection
+from node.chain.keys import Key
+from node.chain.subtensor import SubtensorChain
+from node.config.schema import NodeConfig, secret
+from node.daemon.startup import load_key
+from node.data.tokens import Tokenizer
+from node.hub.client import HubClient
+from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Refused
+from node.protocol.run import Run
+from node.publishing import archive
+from node.runs.live import Live, read_live
+
+
+@dataclass(frozen=True)
+class OpenedRun:
+    """A published run as this machine sees it. Its tokenizer lies in `description`."""
+
+    config: NodeConfig
+    hub: HubClient
+    run: Run
+    description: Path
+
+    @classmethod
+    async def open(cls, config: NodeConfig, scratch: Path) -> "OpenedRun":
+        options, wanted = config.hub, config.run
+        hub = HubClient(options.endpoint, secret(options.token), options.timeout, patient=True)
+        folder = scratch / wanted.id
+        try:
+            run = await archive.download_description(hub, wanted.repo, wanted.id, folder)
+        except NeedsOperator:
+            raise
+        except (Refused, Malformed) as error:
+            raise ConfigError(f"cannot get run {wanted.id[:12]}: {error}") from None
+        return cls(config, hub, run, folder)
+
+    @property
+    def scratch(self) -> Path:
+        return self.description.parent
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.of_run(self.run, self.description)
+
+    def owners_key(self) -> Key:
+        if not (owner := self.run.spec.owner):
+            raise ConfigError(
+                f"run {self.run.id[:12]} names no owner, so nobody can steer it: "
+                "start a new run from its checkpoint, with `owner` in the spec"
+            )
+        if (key := load_key(self.config)).hotkey != owner:
+            raise ConfigError(f"the run's owner is {owner}, but [wallet] holds {key.hotkey}")
+        return key
+
+    def connect(self) -> Connection:
+        chain = self.config.chain
+        return Connection([self.config.network, *chain.fallbacks], chain.timeout)
+
+    async def live(self, connection: Connection) -> Live:
+        chain = SubtensorChain(connection, self.run.spec.netuid, self.run.id)
+        return await read_live(self.hub, chain, self.run, self.scratch)

@@ -1,1 +1,0 @@
-"""Jobs that run without a daemon."""

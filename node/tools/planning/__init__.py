@@ -1,1 +1,0 @@
-"""What `muster plan` says about a whole run. Start with `whole_run.py`."""

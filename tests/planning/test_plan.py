@@ -1,0 +1,174 @@
+"""`muster plan` for a whole run."""
+
+import json
+import tomllib
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from node.config.files import load_recipe
+from node.planning.goodput import goodput
+from node.planning.problems import problems
+from node.planning.scenario import Swarm
+from node.planning.suggestion import settings, suggest
+from node.planning.whole_run import scenario_of
+from node.protocol.spec import Recipe
+from node.rehearsal.reference import amended
+from tests.sim.planned import simulated_goodput
+from tests.support import in_process
+
+LLAMA = Path(__file__).parents[2] / "configs/runs/llama-1b.toml"
+HOTKEY = "5GrwvaEF5zXb26Fz9rcQpDWS57CtERHpNehXCPcNoHGKutQY"
+UPDATE = 292_200_352
+PHASES = {"train": 400, "deliver": 30, "share": 20, "judge": 45, "slot": 15, "lead": 7}
+SPEC = {
+    "name": "llama",
+    "netuid": 1,
+    "rounds": 100,
+    "checkpoint_every": 10,
+    "model": tomllib.loads(LLAMA.read_text())["model"],
+    "data": {"path": "books", "sequence_length": 1024, "held_out": 256},
+    "training": {
+        "inner_steps": 100,
+        "batch_size": 1024,
+        "min_batch_size": 256,
+        "max_batch_size": 16_384,
+    },
+    "scoring": {"samples": 48},
+    "schedule": {f"{name}_blocks": blocks for name, blocks in PHASES.items()} | {"slots": 2},
+    "validators": {"first": [HOTKEY]},
+}
+ROUND = 540 * 12
+SWARM = Swarm(miners=64, validators=3, speeds=(10_000, 200_000))
+
+
+def write_spec(folder, **changes):
+    (path := folder / "run.toml").write_text(tomli_w.dumps(amended(SPEC, changes)))
+    return path
+
+
+def recipe(fields):
+    return Recipe.model_validate_json(json.dumps(fields))
+
+
+@cache
+def usual():
+    return scenario_of(recipe(SPEC), SWARM)[0]
+
+
+def scenario(swarm=None, **changes):
+    spec = recipe(amended(SPEC, changes))
+    return replace(usual(), spec=spec, swarm=replace(SWARM, **swarm or {}))
+
+
+def test_the_figures_of_a_run_that_works(tmp_path, capsys):
+    swarm = "--miners", 64, "--validators", 4, "--tokens-per-second", 24_000
+    arguments = "plan", "--spec", write_spec(tmp_path), *swarm, "--price-per-hour", 2
+    found = json.loads(in_process(capsys, *arguments, "--validator-price", 1, "--json")[1])
+    assert found["problems"] == [] and 0.98 < found["goodput"] < 1
+    assert (found["round_seconds"], found["run_hours"]) == (ROUND, 180)
+    assert found["cost"] == 180 * (64 * 2 + 4)
+    offered = 64 * 24_000 * 100 * ROUND
+    assert found["run_tokens"] == pytest.approx(found["goodput"] * offered, 1e-3)
+    # Ten checkpoints with momentum, an aggregate a round, and the starting weights.
+    assert found["hub_storage_gb"] == pytest.approx(10 * 8.8 + 100 * 0.2922 + 4.4, 1e-3)
+
+    def mbit(size, blocks):
+        return pytest.approx(size * 8 / 1e6 / 0.9 / (blocks * 12), 1e-3)
+
+    assert found["miner_upload_mbit"] == mbit(UPDATE, 20)
+    assert found["miner_download_mbit"] == mbit(UPDATE * 63 / 64, 110)
+    assert found["validator_download_mbit"] == mbit(1.2 * 64 * UPDATE, 40)
+    assert found["validator_upload_mbit"] == mbit(1.2 * 48 * UPDATE, 40)
+    text = in_process(capsys, *arguments)[1]
+    assert "No problems" in text and "7.5 days" in text
+    assert tomllib.loads(text[text.index("protocol = ") :]) == found["suggested"]["spec"]
+
+
+def test_a_measured_time_to_judge_replaces_the_estimate(tmp_path, capsys):
+    arguments = "--spec", write_spec(tmp_path), "--miners", 10, "--tokens-per-second", 24_000
+    found = json.loads(in_process(capsys, "plan", *arguments, "--judge-seconds", 20, "--json")[1])
+    assert found["judge_seconds_per_update"] == 20 and found["judging_seconds"] > 200
+    assert found["cost"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((), "--tokens-per-second or --table"),
+        (("--tokens-per-second", 1, "--validator-price", 1), "needs --price-per-hour"),
+    ],
+)
+def test_a_question_that_lacks_a_part_says_which(tmp_path, capsys, arguments, cause):
+    code, _, error = in_process(capsys, "plan", "--spec", write_spec(tmp_path), *arguments)
+    assert code == 78 and cause in error
+
+
+FAULTS = {
+    "scoring.max_updates": {"scoring": {"max_updates": 32}},
+    "scoring.min_miners": {"scoring": {"min_miners": 65}},
+    "schedule.judge_blocks": {"swarm": {"judge_seconds": 9}, "schedule": {"slot_blocks": 30}},
+    "schedule.slot_blocks": {"schedule": {"slot_blocks": 5}},
+    "schedule.lead_blocks": {"schedule": {"lead_blocks": 4}},
+    "schedule.deliver_blocks": {"swarm": {"miner_mbit": 8}},
+    "training.min_batch_size": {"swarm": {"speeds": (50,)}},
+    "training.max_batch_size": {"training": {"max_batch_size": 4096}},
+    "training.overlap_steps": {"training": {"overlap_steps": 0}, "schedule": {"train_blocks": 99}},
+}
+
+
+@pytest.mark.parametrize("key", FAULTS)
+def test_each_fault_is_one_problem_that_names_its_key(key):
+    assert not problems(scenario())
+    (problem,) = problems(faulty := scenario(**FAULTS[key]))
+    assert key in problem
+    if key != "scoring.min_miners":
+        assert not problems(better := suggest(faulty)) and goodput(better) > 0.9
+
+
+def test_a_miner_that_cannot_upload_in_time_adds_nothing():
+    assert goodput(scenario({"miner_mbit": 5})) == 0
+
+
+def test_a_suggestion_is_a_valid_spec_that_works():
+    for miners, validators, speed in product((1, 64, 256), (1, 12), (10_000, 200_000)):
+        swarm = {"miners": miners, "validators": validators, "speeds": (speed,)}
+        keys = settings(suggest(scenario(swarm, schedule={"train_blocks": 20})))
+        better = scenario(swarm, **keys)
+        assert not problems(better) and goodput(better) > 0.95
+        assert better.spec.schedule.train_blocks >= 0.8 * better.spec.schedule.round_blocks
+
+
+def test_where_no_schedule_can_help_the_suggestion_says_so():
+    assert "Mbit/s" in problems(suggest(scenario({"validator_mbit": 10})))[0]
+
+
+def test_release_1s_run_keeps_an_a100_idle():
+    """Of 64 updates 32 are averaged, and each takes 36 steps of 512 sequences in 480 blocks."""
+    phases = {"train_blocks": 230, "deliver_blocks": 25, "slots": 2, "slot_blocks": 75}
+    training = {"inner_steps": 36, "batch_size": 512}
+    changes = {"protocol": 1, "scoring": {"max_updates": 32, "samples": 16}}
+    spec = recipe(SPEC | changes | {"training": training, "schedule": phases})
+    old = replace(usual(), spec=spec, swarm=replace(SWARM, speeds=(24_000,)))
+    assert goodput(old) == pytest.approx(32 * 36 * 512 * 1024 / (64 * 24_000 * 480 * 12))
+    assert any("14% of the time" in problem for problem in problems(old))
+    assert goodput(suggest(old)) > 0.95
+
+
+@pytest.mark.parametrize("training", [{}, {"overlap_steps": 0}], ids=["overlap", "none"])
+def test_the_simulator_bears_out_the_goodput(tmp_path, training):
+    few = {"inner_steps": 25, "min_batch_size": 1024, "max_batch_size": 65_536}
+    planned = scenario({"miners": 4}, training=few | training)
+    assert simulated_goodput(tmp_path, planned, 1) == pytest.approx(goodput(planned), abs=0.02)
+
+
+@pytest.mark.parametrize(("miners", "validators"), [(64, 3), (256, 12)])
+def test_the_shipped_llama_keeps_every_gpu_busy(miners, validators):
+    shipped = replace(usual(), spec=load_recipe(LLAMA))
+    for speed in (10_000, 24_000, 50_000, 200_000):
+        planned = replace(shipped, swarm=Swarm(miners, validators, (speed,)))
+        assert not problems(planned) and goodput(planned) >= 0.9

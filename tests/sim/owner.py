@@ -1,0 +1,65 @@
+"""A simulated run's owner, who posts amendments on the Hub, and the seeds that have one."""
+
+import asyncio
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from node.chain.keys import Key, verify
+from node.protocol.adoption import adopt, next_amendment
+from node.protocol.amendments import DATA_PIN
+from node.protocol.run import Run
+from node.protocol.wire import seal
+from node.publishing.notices import path_of
+from tests.sim import toy
+from tests.sim.world import World
+
+KEY = Key.from_phrase("the simulated owner")
+
+
+class Owner:
+    """Numbers each amendment after those that the validators have adopted, and its own since."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._posted: Run = world.run.amended(())
+
+    def sign(self, changes: dict[str, Any], at: int = 0, rival: bool = False) -> bytes:
+        """A `rival` takes the number of the last amendment, which is an owner's worst mistake."""
+        adopted, posted = self._world.run.amendments, self._posted.amendments
+        signed = [each.signed for each in posted]
+        if signed[: len(adopted)] != [each.signed for each in adopted]:
+            posted = adopted
+        run = self._posted.amended(posted[: len(posted) - rival])
+        raw = seal(next_amendment(run, changes, at), KEY).raw
+        self._posted = adopt(run, 0, [raw.decode()], verify)
+        return raw
+
+    def amend(self, changes: dict[str, Any], at: int = 0, rival: bool = False) -> None:
+        raw = self.sign(changes, at, rival)
+        self.post(len(self._posted.amendments), raw)
+
+    def post(self, number: int, raw: bytes) -> None:
+        refs = self._world.repos[toy.REPO]
+        refs["main"] = refs["main"] | {path_of(self._world.run, number): raw}
+
+    async def meddle(self, random: Random, blocks: float) -> None:
+        """Make a few amendments within this time, some of them in place of the one before."""
+        validators = [actor.key.hotkey for actor in self._world.actors if actor.validates]
+        honest = [a.key.hotkey for a in self._world.actors if a.validates and a.honest]
+        choices: list[Callable[[], dict[str, Any]]] = [
+            lambda: {"training.learning_rate": random.choice([0.03, 0.04])},
+            lambda: {"training.batch_size": random.choice([6, 8, 10])},
+            lambda: {"exchange.outer_momentum": random.choice([0.3, 0.5])},
+            lambda: {"schedule.train_blocks": random.choice([34, 47, 70])},
+            lambda: {"schedule.slot_blocks": random.choice([11, 14])},
+            lambda: {DATA_PIN: toy.corpus(random.randrange(toy.CORPORA)).digest},
+            lambda: dict.fromkeys(
+                ("validators.first", "validators.allowed"), random.choice([honest, validators])
+            ),
+        ]
+        count = random.randint(2, 5)
+        for _ in range(count):
+            await asyncio.sleep(random.uniform(0, blocks / count))
+            rival = bool(self._posted.amendments) and random.random() < 0.3
+            self.amend(random.choice(choices)() | random.choice(choices)(), rival=rival)

@@ -1,0 +1,99 @@
+import pytest
+
+from node.following.catching_up import CatchUp
+from node.observe.events import Applied
+from node.protocol import rewards
+from node.protocol.record import Head
+from node.store.folder import Folder
+from node.validator import weights
+from node.validator.proposals import Proposals
+from tests.sim.faults import Story, build, simulate
+from tests.sim.promises import BrokenPromise
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_promises_hold_under_random_faults(tmp_path, seed):
+    assert simulate(tmp_path, seed)["decided"] >= 3
+
+
+@pytest.mark.parametrize("seed", [7263, 7455])
+def test_a_miner_that_joins_a_thin_run_late_is_not_refuted(tmp_path, seed):
+    assert simulate(tmp_path, seed)["turnover"]
+
+
+def test_a_switcher_whose_commitment_is_late_plays_on(tmp_path):
+    assert simulate(tmp_path, 9697)["decided"] >= 3
+
+
+def test_a_trace_tells_each_nodes_story(tmp_path, capsys):
+    simulate(tmp_path, 0, trace=True)
+    lines = capsys.readouterr().out.splitlines()
+    assert any("miner-3" in line and "round 7: SUCCESS" in line for line in lines)
+
+
+def test_a_seed_replays_exactly(tmp_path):
+    def trace(name):
+        world, lines = build(tmp_path / name, 5, 3), []
+        world.watchers.append(
+            lambda a, e: lines.append((world.chain.final, a.name, e.name, getattr(e, "state", "")))
+        )
+        world.play(Story(world, 5).tell())
+        return lines
+
+    assert trace("first") == trace("second")
+
+
+def vote_without_checking(patch):
+    async def approves(self, digest, voters, last_resort):
+        return True
+
+    patch.setattr(Proposals, "approves", approves)
+
+
+def forget_to_save_the_state(patch):
+    patch.setattr(Folder, "save_state", lambda *_: None)
+
+
+def skip_the_state_check_and_apply_twice_when_behind(patch):
+    original = CatchUp._missed_records
+
+    async def missed_records(self, newest):
+        follower, missed = self.follower, await original(self, newest)
+        for record in missed[:-1]:
+            await self.sources.complete_aggregate(record.body)
+            for _ in range(2):
+                follower.state = await follower.begin_next_state(record).finish()
+            follower.head = Head(follower.run, record)
+            self.emit(Applied(record.body.round, record.digest, "", 0, follower.state.digest, 0, 0))
+        return missed[-1:]
+
+    patch.setattr(CatchUp, "_missed_records", missed_records)
+
+
+def let_weights_depend_on_when_they_are_set(patch):
+    calls = iter(range(10**9))
+
+    def drifting(record, holders=None):
+        shares = {
+            uid: share + next(calls) * 1e-6
+            for uid, share in rewards.weights(record, holders).items()
+        }
+        return {uid: share / sum(shares.values()) for uid, share in shares.items()}
+
+    patch.setattr(weights, "weights", drifting)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (vote_without_checking, "honest, connected miner failed|no progress|honest and connected"),
+        (forget_to_save_the_state, "applied round . again"),
+        (skip_the_state_check_and_apply_twice_when_behind, "two states"),
+        (let_weights_depend_on_when_they_are_set, "different weights"),
+    ],
+)
+def test_a_planted_bug_is_caught(tmp_path, monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(BrokenPromise, match=symptom):
+        for seed in range(30):
+            simulate(tmp_path / str(seed), seed)
