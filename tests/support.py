@@ -1,6 +1,7 @@
 """Builders that several test files share."""
 
 import asyncio
+import json
 import os
 import random
 import shutil
@@ -18,17 +19,20 @@ import pytest
 from node.chain.keys import Key
 from node.cli.main import run
 from node.observe.events import Applied, Judged, Trouble
+from node.protocol.figures import Probe, WorkTest
+from node.protocol.head import Head
 from node.protocol.messages import Stretch
-from node.protocol.record import Finding, Head, Outcome, Record
+from node.protocol.record import Finding, Outcome, Record
+from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.spec import Genesis, RunSpec
 from node.protocol.units import MICRO, NORM_UNIT
-from node.protocol.v1.figures import Probe
 from node.protocol.wire import seal
 from node.rehearsal import reference
 
 ZEROS = "0" * 64
 STDLIB = Path(sysconfig.get_path("stdlib"))
+ERROR = 0.18
 ROUND_TOKENS = 15 * 4 * 128
 
 
@@ -37,8 +41,7 @@ def key(name):
     return Key.from_phrase(str(name))
 
 
-def make_run(validators=("v",), protocol=1, **changes):
-    changes["protocol"] = protocol
+def make_run(validators=("v",), **changes):
     recipe = reference.recipe(Path(), [key(name).hotkey for name in validators], 100, 0, **changes)
     digests = dict.fromkeys(("state", "buffers_digest", "config", "data"), ZEROS)
     genesis = Genesis(
@@ -47,21 +50,23 @@ def make_run(validators=("v",), protocol=1, **changes):
     return Run.seal(RunSpec(**recipe.model_dump(), genesis=genesis))
 
 
-def probed(uid, rank=0.7, *, gain=0.01, steps=15, norm=1.0, error=0.08, hotkey=None, registered=0):
-    ranks = rank if isinstance(rank, list | tuple) else [rank] * 4
+def probed(uid, effect=3.0, *, steps=15, batch=4, gain=0.01, curvature=0.02, norm=1.0):
+    """With effect=None, the work was not tested."""
+    work = effect is not None and WorkTest(
+        deviations=round(min(effect / ERROR, 9) * MICRO),
+        effect=round(effect * MICRO),
+        effect_error=round(ERROR * MICRO),
+    )
     probe = Probe(
-        ranks=tuple(round(each * MICRO) for each in ranks),
-        rank_error=round(error * MICRO),
+        work=work or None,
         gain=round(gain * MICRO),
-        gain_error=2000,
+        gain_error=1000,
+        curvature=round(curvature * MICRO),
+        curvature_error=1000,
     )
-    return arrival(uid, hotkey=hotkey, registered=registered, manifest=ZEROS).model_copy(
-        update={
-            "claim": (Stretch(block=1, steps=steps),),
-            "norm": round(norm * NORM_UNIT),
-            "probe": probe,
-        }
-    )
+    claim = (Stretch(block=1, steps=steps, sequences=steps * batch),)
+    fields = {"claim": claim, "norm": round(norm * NORM_UNIT), "probe": probe}
+    return arrival(uid, manifest=ZEROS).model_copy(update=fields)
 
 
 def arrival(uid, hotkey=None, registered=0, **fields):
@@ -70,10 +75,9 @@ def arrival(uid, hotkey=None, registered=0, **fields):
 
 def decide(head, findings, convicts=(), **fields):
     """The next head, with the real judge's verdicts on these findings."""
-    rules = head.run.rules(head.round + 1)
+    rules = Rules.of(head.run, head.round + 1)
     judged = rules.verdicts(head, findings, set(convicts))
     values = {
-        "format": rules.record_format,
         "run": head.run.id,
         "round": head.round + 1,
         "signer": key("v").hotkey,
@@ -88,6 +92,7 @@ def decide(head, findings, convicts=(), **fields):
         "loss": MICRO,
         "state": ZEROS,
     }
+    values |= vars(rules.run_totals(head, judged.entries, fields.get("outcome", Outcome.APPLIED)))
     return Head(head.run, seal(Record(**values | vars(judged) | fields), key("v")))
 
 
@@ -231,3 +236,17 @@ def push_data_set(hub, repo, files):
 def torchrun(ranks):
     where = f"--master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node {ranks}"
     return [sys.executable, "-m", "torch.distributed.run", *where.split()]
+
+
+def hub_of_devnet(address, folder):
+    """A client with the devnet's own token."""
+    from node.devnet.tokens import Tokens
+    from node.hub.client import HubClient
+
+    return HubClient(address, Tokens.in_folder(folder).host)
+
+
+def last_state(node_folder):
+    """The digest of the state that a node last logged as applied."""
+    events = map(json.loads, (node_folder / "log.jsonl").read_text().splitlines())
+    return [event["state"] for event in events if event["event"] == "applied"][-1]

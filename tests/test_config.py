@@ -86,9 +86,15 @@ def test_the_docs_name_every_key_and_reason():
 
 @pytest.mark.parametrize(
     ("changes", "samples"),
-    [({}, 192), ({"protocol": 1}, 48), ({"scoring": {"samples": 48}}, 48), ({"exchange": {}}, 48)],
+    [({}, 192), ({"scoring": {"samples": 48}}, 48), ({"exchange": {}}, 48)],
 )
 def test_thin_updates_get_more_samples_unless_the_spec_says_otherwise(changes, samples):
     fields = {"name": "a", "netuid": 1, "rounds": 1, "model": {"config": {}}}
     fields |= {"validators": {"first": ["5" * 48]}, "exchange": {"codec": "thin"}}
     assert Recipe.model_validate(fields | changes).scoring.samples == samples
+
+
+def test_a_spec_that_asks_for_an_earlier_protocol_is_told_to_drop_the_key():
+    fields = {"name": "a", "netuid": 1, "rounds": 1, "model": {"config": {}}, "protocol": 1}
+    with pytest.raises(ValueError, match="remove the key"):
+        Recipe.model_validate(fields | {"validators": {"first": ["5" * 48]}})

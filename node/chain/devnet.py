@@ -96,7 +96,6 @@ class DevnetLink:
     """A `Link` to a devnet."""
 
     timelock = staticmethod(open_timelock)
-    _WRITE, _WANT = "write", "want"
 
     def __init__(self, socket: DevnetSocket, name: str, block_time: float, on_demand: bool) -> None:
         """`name` is the hash of the chain's first block."""
@@ -117,14 +116,13 @@ class DevnetLink:
     async def want(self, after: int) -> None:
         if self.on_demand and after > self._wanted:
             self._wanted = after
-            await self.socket.send(self._WANT, after)
+            await self.socket.send("want", after)
 
     async def block_hash(self, block: int) -> str | None:
         return str(await self.socket.ask("block_hash", block))
 
     async def metagraph(self, netuid: int, block_hash: str) -> dict[str, Any] | None:
-        name = "SubnetInfoRuntimeApi.get_metagraph"
-        graph: dict[str, Any] | None = await self.socket.ask("query", name, [netuid], block_hash)
+        graph: dict[str, Any] | None = await self.socket.ask("metagraph", netuid, block_hash)
         return graph
 
     async def storage(self, items: Sequence[Item], block_hash: str | None = None) -> list[Any]:
@@ -133,4 +131,4 @@ class DevnetLink:
     async def write(self, call: Call, pair: Any, recent: Header) -> None:
         nonce = await self.socket.ask("nonce", pair.ss58_address)
         signature = bytes(pair.sign(call_message(self._name, list(call), nonce))).hex()
-        await self.socket.ask(self._WRITE, pair.ss58_address, list(call), nonce, signature)
+        await self.socket.ask("write", pair.ss58_address, list(call), nonce, signature)

@@ -6,10 +6,8 @@ from bittensor.settings import resolve_endpoint
 
 from node.chain.devnet import DevnetLink, DevnetSocket
 from node.chain.link import Link
-from node.chain.old_devnet import OldDevnetLink
 from node.chain.pacing import Pacer
 from node.chain.rpc import RpcLink
-from node.protocol.errors import Refused
 from node.proxies import proxy_note, spare_loopback
 
 
@@ -26,10 +24,7 @@ async def dial(endpoint: str, pacer: Pacer) -> Link:
             socket = DevnetSocket(endpoint, pacer)
             unless_open.push_async_callback(socket.close)
             await socket.connect()
-            try:
-                link = DevnetLink(socket, *await socket.ask("follow"))
-            except Refused:
-                link = await OldDevnetLink.over(socket)
+            link = DevnetLink(socket, *await socket.ask("follow"))
         else:
             spare_loopback(url := resolve_endpoint(endpoint)[1])
             node = RpcLink(url, pacer)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from node.chain.link import BEST_BLOCK, Item
-from node.protocol.commitment import unreadable_format
 from node.protocol.subnet import Neuron, SubnetSettings, commitment_for
 
 MOST_WEIGHT = 65535
@@ -77,7 +76,6 @@ def neurons_from(run_id: str, graph: Mapping[str, Any], slots: Sequence[Any]) ->
             weights_block=column("last_update", uid),
             commitment=commitment_for(run_id, raw),
             commitment_block=int(slot.get("block", 0)),
-            unreadable_format=unreadable_format(run_id, raw),
             incentive=column("incentives", uid) / MOST_WEIGHT,
         )
 

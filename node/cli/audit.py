@@ -8,7 +8,7 @@ from node.protocol.errors import ConfigError, Malformed, Unavailable, printable
 
 if TYPE_CHECKING:
     from node.ports import Chain
-    from node.protocol.record import Head
+    from node.protocol.head import Head
     from node.results.audit_checkpoint import Say
 
 

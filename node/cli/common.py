@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from node.observe.secrecy import admit_token, masked
-from node.protocol.errors import ConfigError, printable
+from node.protocol.errors import ConfigError, MusterError, printable
 
 if TYPE_CHECKING:
     from node.config.schema import NodeConfig
@@ -55,6 +55,19 @@ def print_json(value: object) -> None:
 def progress(line: str, limit: int = 300) -> None:
     indent = " " * (len(line) - len(line.lstrip(" ")))
     print(indent + printable(masked(line), limit), file=sys.stderr, flush=True)
+
+
+def confirm(options: Options, question: str) -> None:
+    """Raises unless the user answers yes, or has given `--yes`."""
+    if not options.yes:
+        print(
+            f"{question} [y/N] ",
+            end="",
+            file=sys.stderr if vars(options).get("json") else None,
+            flush=True,
+        )
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise MusterError("nothing was published: answer yes, or give --yes")
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

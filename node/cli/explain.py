@@ -1,19 +1,19 @@
 """`muster explain`, which says why a UID got its status and pay in each round."""
 
 import json
-from contextlib import closing
 from dataclasses import asdict, fields
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from node.cli.common import Commands, Options, add, at_least, run_async
-from node.cli.source import add_demo, add_source, open_run, use_demo
+from node.cli.source import add_demo, add_source, node_folder_of, open_run, use_demo
 from node.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from node.protocol.explanation import Explanation
     from node.protocol.record import Record
     from node.protocol.voids import VoidRound
+    from node.protocol.wire import Signed
 
 
 def add_commands(commands: Commands) -> None:
@@ -32,16 +32,18 @@ def add_commands(commands: Commands) -> None:
 
 
 def explain(options: Options) -> None:
+    from node.old_formats import reading
     from node.protocol import explanation
 
     use_demo(options)
-    records, voids = _local(options) if options.config and not options.repo else ([], [])
-    if not (records or voids):
-        records = run_async(_published(options))
+    signed, voids = _local(options)
+    if not (signed or voids):
+        signed = run_async(_published(options))
+    records = [each.body for each in signed]
     found = [
-        explanation.explain(r, e)
-        for r in records
-        for e in r.entries
+        reading.explain(r, e)
+        for r in signed
+        for e in r.body.entries
         if e.finding.uid == options.uid
     ]
     if records and not found:
@@ -84,22 +86,16 @@ def _print(found: "list[Explanation]", paragraphs: dict[int, str]) -> None:
         print("\n" + ("\n  ".join(each.lines()) if each else paragraphs[number]))
 
 
-def _local(options: Options) -> "tuple[list[Record], list[VoidRound]]":
+def _local(options: Options) -> "tuple[list[Signed[Record]], list[VoidRound]]":
     """The newest records in the node's folder, and the void rounds among and after them."""
-    from node.config.sources import load_config
-    from node.store.database import Database
-    from node.store.folder import Folder
-
-    config = load_config(options.config)
-    file = Folder(config.folder).database
-    if not (file.exists() and config.run.id.startswith(options.run or "")):
+    if not (node := node_folder_of(options)):
         return [], []
-    with closing(Database(file, read_only=True)) as database:
-        records = [record.body for record in database.decided(0, options.last, newest=True)]
-        since = records[0].parent_round if records else 0
+    with node.database() as database:
+        records = database.decided(0, options.last, newest=True)
+        since = records[0].body.parent_round if records else 0
         return records, [void for void in database.voids() if void.round > since][-options.last :]
 
 
-async def _published(options: Options) -> "list[Record]":
+async def _published(options: Options) -> "list[Signed[Record]]":
     async with open_run(options) as (published, _):
-        return [(await published.record(n)).body for n in published.rounds()[-options.last :]]
+        return [await published.record(n) for n in published.rounds()[-options.last :]]

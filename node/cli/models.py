@@ -106,7 +106,7 @@ async def _measure(options: Options, results: "Results") -> int:
     with TemporaryDirectory(
         dir=options.out.parent if options.out.parent.is_dir() else None
     ) as scratch:
-        evaluator = Evaluator(hub, data_of(options), plain, options.device, Path(scratch))
+        evaluator = Evaluator(hub, data_of(options), plain, options.device, Path(scratch), progress)
         for repo in options.repos:
             tags = await tasks.chosen_tags(hub, repo, options, Path(scratch))
             due = [tag for tag in tags if not results.get(repo, {}).get(tag)]

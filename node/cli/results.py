@@ -1,21 +1,23 @@
 """`muster ledger`, which says who earned what, and `muster export`, which writes a plain model."""
 
 import sys
-from contextlib import closing, suppress
+from copy import copy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from node.cli.common import Commands, Options, add, at_least, path, print_json, progress, run_async
-from node.cli.source import add_demo, add_source, hub_for, open_run, use_demo
+from node.cli.source import add_demo, add_source, hub_for, node_folder_of, open_run, use_demo
 from node.protocol.errors import ConfigError, Unavailable
 
 if TYPE_CHECKING:
-    from node.protocol.record import Head
+    from node.protocol.head import Head
+    from node.protocol.run import Run
     from node.results.ledger import Ledger
+    from node.results.node_folder import NodeFolder
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_RECORDS_AT_ONCE = 16
+_NOT_ASKED = "the Hub cannot tell whether the run went on"
 
 
 def add_commands(commands: Commands) -> None:
@@ -24,12 +26,18 @@ def add_commands(commands: Commands) -> None:
     formats.add_argument("--json", action="store_true", help="print the result as JSON")
     formats.add_argument("--csv", action="store_true", help="print the result as CSV")
 
-    exporting = add(commands, "export", export, "write a checkpoint as a plain model")
+    exporting = add(commands, "export", export, "write a run's weights as a plain model")
     option = exporting.add_argument
-    option("folder", nargs="?", type=path, metavar="FOLDER", help="a downloaded checkpoint")
+    option(
+        "folder",
+        nargs="?",
+        type=path,
+        metavar="FOLDER",
+        help="a downloaded checkpoint, or a node's folder",
+    )
     option("--out", type=path, required=True, metavar="DIR", help="a new or an empty folder")
     which = exporting.add_mutually_exclusive_group()
-    which.add_argument("--tag", "--revision", help="(default: the newest agreed checkpoint)")
+    which.add_argument("--tag", "--revision", help="(default: the newest agreed state)")
     which.add_argument("--round", type=at_least(0, int), metavar="N", help="that round's")
     option(
         "--dtype",
@@ -46,8 +54,11 @@ def add_commands(commands: Commands) -> None:
 
 def ledger(options: Options) -> None:
     use_demo(options)
-    found = _local(options) if options.config and not options.repo else None
-    found = found or run_async(_published(options))
+    found = node.ledger() if (node := node_folder_of(options)) else None
+    if not (found and (found.head.round or found.head.carried)):
+        found = run_async(_published(options))
+    elif not (found.head.final or (node and node.folder.in_use())):
+        found = _newer_if_published(options, found)
     if options.json:
         print_json(found.as_json())
     elif options.csv:
@@ -56,37 +67,26 @@ def ledger(options: Options) -> None:
         print("\n".join(found.table()))
 
 
-def _local(options: Options) -> "Ledger | None":
-    """None unless the node's folder holds every record since the start."""
-    from node.config.sources import load_config
-    from node.protocol.run import Run
-    from node.results.ledger import Ledger
-    from node.store import checkpoint
-    from node.store.database import Database
-    from node.store.folder import Folder
-
-    folder = Folder(load_config(options.config).folder)
-    if not (folder.database.exists() and (folder.genesis / checkpoint.RUN).exists()):
-        return None
-    run = Run.read(checkpoint.read_part(folder.genesis, checkpoint.RUN))
-    if not run.id.startswith(options.run or ""):
-        return None
-    found = Ledger(run)
-    with closing(Database(folder.database, read_only=True)) as database, suppress(Unavailable):
-        while records := database.decided(found.head.round, _RECORDS_AT_ONCE):
-            for record in records:
-                found.add(record)
-        return found if found.head.round else None
-    return None
+def _newer_if_published(options: Options, stopped: "Ledger") -> "Ledger":
+    """A run may have gone on without a node that is stopped."""
+    try:
+        return run_async(_published(options, stopped))
+    except Unavailable as error:
+        unsure = f"the node stopped after round {stopped.head.round}, and {_NOT_ASKED}: {error}"
+        if options.csv:  # The other forms name their last round, and CSV has no place for it.
+            raise Unavailable(f"{unsure}. Leave out --csv for the totals so far") from None
+        progress(f"Note: {unsure}", 1000)
+        return stopped
 
 
-async def _published(options: Options) -> "Ledger":
+async def _published(options: Options, known: "Ledger | None" = None) -> "Ledger":
     from node.results.ledger import Ledger
 
     async with open_run(options) as (published, _):
-        found = Ledger(published.run)
+        found = known or Ledger(published.run)
         for number in published.rounds():
-            found.add(await published.record(number))
+            if number > found.head.round:
+                found.add(await published.record(number))
         return found
 
 
@@ -96,7 +96,7 @@ def export(options: Options) -> None:
     if options.folder and not options.folder.is_dir():
         raise ConfigError(f"{options.folder} is not a folder; for a Hub repo, use --repo")
     if options.folder and (options.tag or options.round is not None):
-        raise ConfigError("a folder holds one checkpoint: leave out --tag and --round")
+        raise ConfigError("a folder holds one state: leave out --tag and --round")
     require_room(out := options.out.resolve())
     out.parent.mkdir(parents=True, exist_ok=True)
     # Beside the result, so that it appears whole or not at all, and on a disk with room for it.
@@ -113,18 +113,49 @@ def export(options: Options) -> None:
 async def _export(options: Options, scratch: Path) -> "Head":
     from node.protocol.run import tag
     from node.results import export
-    from node.results.finding_runs import find_checkpoint
+    from node.results.node_folder import NodeFolder
     from node.store.history import position_of, run_of_tag
 
-    if not (folder := options.folder):
-        use_demo(options)
-        at = None if options.round is None else (options.round, 0)
-        if options.tag:
-            at, options.run = position_of(options.tag), run_of_tag(options.tag)
-        async with open_run(options, needs_records=False) as (published, _):
-            hub, run, folder = published.hub, published.run, scratch / "checkpoint"
-            repo, at = await find_checkpoint(hub, published.repos, run, at)
-        progress(f"Downloading {tag(run.id, *at)} from {repo}")
-        await export.download(hub, repo, run, at, folder)
+    at = None if options.round is None else (options.round, 0)
+    if options.tag:
+        at, options.run = position_of(options.tag), run_of_tag(options.tag)
     out = scratch / "model"
+    if folder := options.folder:
+        if node := NodeFolder.find(folder, options.run):
+            return export.from_node(node, scratch / "checkpoint", out, options.dtype)
+    else:
+        use_demo(options)
+        if (node := node_folder_of(options)) and await _is_wanted(node, at, options):
+            return export.from_node(node, scratch / "checkpoint", out, options.dtype)
+        run, repo, at = await _find_checkpoint(options, at)
+        progress(f"Downloading {tag(run.id, *at)} from {repo}")
+        await export.download(hub_for(options), repo, run, at, folder := scratch / "checkpoint")
     return await export.export(hub_for(options), folder, scratch / "genesis", out, options.dtype)
+
+
+async def _find_checkpoint(
+    options: Options, at: tuple[int, int] | None
+) -> "tuple[Run, str, tuple[int, int]]":
+    from node.results.finding_runs import find_checkpoint
+
+    async with open_run(copy(options), needs_records=False) as (published, _):
+        run = published.run
+        return run, *await find_checkpoint(published.hub, published.repos, run, at)
+
+
+async def _is_wanted(node: "NodeFolder", at: tuple[int, int] | None, options: Options) -> bool:
+    """Whether the node's own state is the one that was asked for, or else the newest to be had."""
+    head = node.head()
+    if at or not (head.record or head.carried):
+        return bool(head.record) and at == (head.round, 0)
+    if head.final or node.folder.in_use():
+        return True
+    try:
+        return (await _find_checkpoint(options, None))[2] <= (head.round, 0)
+    except ConfigError:  # No checkpoint is published yet.
+        return True
+    except Unavailable as error:
+        progress(
+            f"Note: the node stopped after round {head.round}, and {_NOT_ASKED}: {error}", 1000
+        )
+        return True

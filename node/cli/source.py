@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from node.data.opening import DataAccess
     from node.hub.client import HubClient
     from node.ports import Chain
+    from node.results.node_folder import NodeFolder
     from node.results.published import Published
 
 CHAIN_TIMEOUT = 30
@@ -44,6 +45,17 @@ def add_demo(parser: argparse.ArgumentParser) -> None:
 def use_demo(options: Options) -> None:
     if options.dir or (not (options.config or options.repo) and DEMO.is_dir()):
         options.config = (options.dir or DEMO) / "nodes" / "0" / "config.toml"
+
+
+def node_folder_of(options: Options) -> "NodeFolder | None":
+    """The run as the folder of the node with this `--config` holds it, unless `--repo` is named."""
+    from node.config.sources import load_config
+    from node.results.node_folder import NodeFolder
+
+    if options.repo or not options.config:
+        return None
+    config = load_config(options.config)
+    return NodeFolder.find(config.folder, options.run or config.run.id)
 
 
 def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -112,10 +124,8 @@ async def open_run(
                         if newest.id != run.id:
                             later = SubtensorChain(connection, newest.spec.netuid, newest.id)
                             repos += await validators_repos(later, newest)
-                for repo in filter(None, dict.fromkeys(repos)):
-                    with suppress(Unavailable):
-                        await published.add([repo])
-            if needs_records and not published.rounds():
+                await published.add_those_that_answer(repos)
+            if needs_records and not (published.rounds() or run.spec.genesis.carried):
                 raise Unavailable(
                     f"no records of run {run.id[:12]} were found: name a validator's --repo"
                 )

@@ -1,6 +1,5 @@
 """`muster amend`, `invite` and `successor`, with which an owner steers a published run."""
 
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -13,12 +12,13 @@ from node.cli.common import (
     add_overrides,
     at_least,
     config_of,
+    confirm,
     network,
     path,
     progress,
     run_async,
 )
-from node.protocol.errors import ConfigError, MusterError, printable
+from node.protocol.errors import ConfigError, printable
 
 if TYPE_CHECKING:
     from node.runs.amend import Draft
@@ -95,8 +95,7 @@ def amend(options: Options) -> None:
         if not (prepared := run_async(prepare(Path(scratch)))):
             return
         if not options.yes:
-            if not _confirmed():
-                raise MusterError("nothing was published: answer yes, or give --yes")
+            confirm(options, "Sign and publish it?")
             run_async(publish_if_current(*prepared))
     print("Published. It counts once a record adopts it: run this again to see whether one has.")
 
@@ -107,11 +106,6 @@ def _show(ready: "Draft", now: int) -> None:
     print("".join(f"  {line}\n" for line in ready.differences))
     for note in ready.notes:
         print(printable(note, 1000))
-
-
-def _confirmed() -> bool:
-    print("Sign and publish it? [y/N] ", end="", flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def invite(options: Options) -> None:

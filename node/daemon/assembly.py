@@ -370,7 +370,6 @@ class Participant:
             heartbeats=self._heartbeats,
             inbox=inbox,
             sharing=sharing,
-            update_fetching=update_fetching,
             posted_amendments=PostedAmendments(
                 hub=io.hub, folder=io.folder, verify=io.verify, emit=io.emit
             ),

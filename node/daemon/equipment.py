@@ -80,7 +80,7 @@ def equip(
     trainer = judge = None
     if validator:
         meter = load_meter(config, run, device, folder.genesis)
-        judge = Judge(run, corpus, meter, verify)
+        judge = Judge(corpus, meter, verify)
         modules.append(meter.model.module)
     if config.trains(validator):
         trainer = load_trainer(config, run, device, folder.genesis, folder.allocator)
@@ -105,7 +105,7 @@ def assist(config: NodeConfig) -> None:
     from node.training.ranks import ShardedTrainer
 
     device, folder = open_device(config), folder_of(config)
-    run = Run.read(checkpoint.read_part(folder.genesis, checkpoint.RUN))
+    run = checkpoint.read_run(folder.genesis)
     trainer = load_trainer(config, run, device, folder.genesis, folder.allocator)
     assert isinstance(trainer, ShardedTrainer)
     trainer.obey()

@@ -32,7 +32,7 @@ from node.hub.client import HubClient
 from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
 from node.protocol.calls import Method, max_message_bytes
 from node.protocol.commitment import Commitment
-from node.protocol.run import Run
+from node.protocol.run import Run, must_migrate
 from node.protocol.subnet import Neuron
 from node.protocol.wire import Verify
 from node.store.moves import Move
@@ -61,7 +61,6 @@ async def serve(
         role, stopping = "validator" if validator else "miner", Stopping(config.stop_timeout)
         stopping.listen()
         while True:  # Once for each run, if the node follows successors.
-            succession.put_away_earlier_run(folder, config.run.id)
             async with monitoring(config, role, key.hotkey, stopping) as emit:
                 living = _live(config, validator, conduct, equip, key, emit)
                 if isinstance(outcome := await race(stopping.signalled(emit), living), str):
@@ -84,6 +83,12 @@ async def _live(
         reached = asyncio.ensure_future(at_start(emit, "reaching the chain", connection.head))
         stack.callback(reached.cancel)
         run, genesis = await startup.load_genesis(config, folder, hub, emit)
+        lookout = succession.Succession(run, hub, folder, emit)
+        if not run.is_current:
+            if not run.spec.owner:
+                raise must_migrate(run)
+            await stack.aclose()
+            return await lookout.migrated()
         await reached
         chain = SubtensorChain(connection, run.spec.netuid, run.id, key)
 
@@ -155,7 +160,6 @@ async def _live(
         dialling = dial_back.watch(run, connection, peers, emit, identity)
         checking = watch.keep_checking(connection.reached)
         follows = config.run.follow_successor and run.spec.owner
-        lookout = succession.Succession(run, hub, folder, emit)
         playing: Coroutine[Any, Any, Move | None]
         playing = participant.take_part(identity, while_playing=connection.paced())
         if follows:

@@ -88,7 +88,7 @@ class RoundLoop:
         has_data = not self.data or await self.data.ready_for(now.number)
         # Late in a long round, the chain has pruned the commit block, and it cannot be joined.
         in_time = await self.chain.head() < min(now.tally, now.commit + KEPT_BLOCKS)
-        if in_time and has_data and not self.run.ends_by(follower.decided.round):
+        if in_time and has_data:
             play = self.role.play(now, self.new_sources())
         else:
             play = self.chain.wait(now.tally)

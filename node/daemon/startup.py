@@ -25,6 +25,7 @@ from node.store import checkpoint
 from node.store.database import Database
 from node.store.files import write_bytes
 from node.store.folder import Folder
+from node.store.moves import read_moves
 
 PORT = "port"
 DESCRIPTORS = 8192
@@ -129,6 +130,8 @@ async def load_genesis(
     config: NodeConfig, folder: Folder, hub: Hub, emit: Emit
 ) -> tuple[Run, State]:
     """The run and its starting state. They are downloaded once, so a restart needs no Hub."""
+    if left := _run_that_was_left(folder, config.run.id):
+        folder.put_away(left.id)
     if folder.genesis.exists():
         try:
             return await read_own_genesis(config, folder.allocator)
@@ -151,7 +154,8 @@ async def read_own_genesis(config: NodeConfig, allocator: Allocator) -> tuple[Ru
     try:
         return await asyncio.to_thread(archive.read_genesis, folder.genesis, run_id, allocator)
     except Malformed:
-        _refuse_another_run(folder, run_id)
+        if not _run_that_was_left(folder, run_id):
+            _refuse_another_run(folder, run_id)
         raise
 
 
@@ -167,6 +171,16 @@ async def fetch_genesis(
         raise
     except (Refused, Malformed) as error:
         raise ConfigError(f"cannot get run {run_id[:12]}; check [run]: {error}") from None
+
+
+def _run_that_was_left(folder: Folder, run_id: str) -> Run | None:
+    """The folder's run, if the node has moved on from it or can no longer play it."""
+    try:
+        held = checkpoint.read_run(folder.genesis)
+    except Malformed:
+        return None
+    moved = any(move.left == held.id for move in read_moves(folder.path))
+    return held if held.id != run_id and (moved or not held.is_current) else None
 
 
 def _refuse_another_run(folder: Folder, run_id: str) -> None:

@@ -41,13 +41,14 @@ def describe(status: dict[str, Any]) -> list[str]:
         "in sync" if status["in_sync"] else "NOT in sync": True,
         "STALLED": not status["healthy"],
         "paused": status["paused"],
-        "the owner has paused the run": status.get("run_paused"),
+        "the owner has paused the run": status["run_paused"],
         "its port is closed": status["reachable"] is False,
     }
     # Rounds in which a run waited have a number, but do not count towards its length.
-    extra = status["decided_round"] - status.get("progress", status["decided_round"])
+    # A migrated run began with some of its length used up, which makes this negative.
+    extra = status["decided_round"] - status["progress"]
     number, length = status["round"], status["rounds"] + extra if status["rounds"] else "?"
-    waited = f" ({extra} added for rounds that learned nothing)" if extra else ""
+    waited = f" ({extra} added for rounds that learned nothing)" if extra > 0 else ""
     rows = [
         ("Node", f"{status['role']} {status['hotkey']}, UID {shown('uid')}"),
         ("Run", shown("run_name")),
@@ -59,11 +60,11 @@ def describe(status: dict[str, Any]) -> list[str]:
         ("Peers", f"{peers['alive']} of {peers['registered']} UIDs alive: {counts}"),
         ("Page", status["page"]),
     ]
-    if status.get("device"):
+    if status["device"]:
         rows.insert(2, ("Device", "{device} ({hardware}), {precision}".format_map(status)))
-    if void := status.get("last_void"):  # A daemon of release 1 does not report it.
+    if void := status["last_void"]:
         rows.append(("Void", f"round {void['round']}, as {void['meaning']}. {void['remedy']}"))
-    for each in status.get("amendments", ())[-SHOWN_AMENDMENTS:]:
+    for each in status["amendments"][-SHOWN_AMENDMENTS:]:
         told = f"number {each['number']}, from round {each['holds_from']}"
         rows.append(("Amended", f"{told}: {'; '.join(each['lines'])}"))
     for task, trouble in status["troubles"].items():

@@ -46,7 +46,7 @@ class SubnetWatch:
 
     async def _objections(self, with_schedule: bool = True) -> list[Objection]:
         settings = await self.chain.settings()
-        spec = self.run.rules(self.run.round_at(await self.chain.head()).number).spec
+        spec = self.run.spec_in(self.run.round_at(await self.chain.head()).number)
         found = list(subnet_fit.to_subnet(settings))
         if with_schedule:
             found += subnet_fit.to_schedule(spec, settings)

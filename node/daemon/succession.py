@@ -1,4 +1,4 @@
-"""How a node that has opted in moves from its run to the successor that the owner has named."""
+"""How a node moves to another run: a successor, if it has opted in, or its own run's migration."""
 
 import asyncio
 from dataclasses import dataclass
@@ -8,16 +8,14 @@ from node.chain.keys import verify
 from node.chain.registration import newest_subnet
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig
-from node.failures.reporting import tolerating
+from node.failures.reporting import tolerating, trouble_of
 from node.observe.events import Emit, Lingering, Moved
 from node.ports import Hub
 from node.protocol.errors import Malformed
-from node.protocol.run import Run
+from node.protocol.run import Run, must_migrate
 from node.protocol.tally import active, vote_of
-from node.protocol.wire import digest_of
 from node.publishing import notices
-from node.store import checkpoint, moves
-from node.store.files import write_bytes
+from node.store import moves
 from node.store.folder import Folder
 from node.store.moves import Move
 
@@ -38,8 +36,17 @@ class Succession:
     async def named(self) -> Move:
         """For a node whose run has ended: waits until the owner names the next."""
         self.emit(Lingering())
+        return await self._await_notice(notices.SUCCESSOR)
+
+    async def migrated(self) -> Move:
+        """For a run of an earlier protocol: waits until its owner has migrated it."""
+        if not (move := await self._look(notices.MIGRATION)):
+            self.emit(trouble_of("joining the run", must_migrate(self.run)))
+        return move or await self._await_notice(notices.MIGRATION)
+
+    async def _await_notice(self, name: str) -> Move:
         pause = PAUSES[0]
-        while not (move := await self._look()):
+        while not (move := await self._look(name)):
             await asyncio.sleep(pause)
             pause = min(1.1 * pause, PAUSES[1])
         return move
@@ -55,7 +62,7 @@ class Succession:
                 subnet = await newest_subnet(SubtensorChain(connection, netuid, self.run.id))
                 now = self.run.round_at(subnet.block)
                 deserted = not any(map(vote_of, active(self.run, subnet, now.number)))
-                if deserted and (move := await self._look()):
+                if deserted and (move := await self._look(notices.SUCCESSOR)):
                     there = await newest_subnet(SubtensorChain(connection, netuid, move.id))
                     if any(neuron.permit and vote_of(neuron) for neuron in there.neurons):
                         return move
@@ -63,9 +70,9 @@ class Succession:
                 continue
             await asyncio.sleep(PAUSES[1])
 
-    async def _look(self) -> Move | None:
+    async def _look(self, name: str) -> Move | None:
         with tolerating(self.emit, _TASK), self.folder.scratch() as scratch:
-            if named := await notices.posted_successor(self.hub, self.run, verify, scratch):
+            if named := await notices.posted_successor(self.hub, self.run, verify, scratch, name):
                 visited = {self.run.id, *(m.left for m in moves.read_moves(self.folder.path))}
                 if named.id in visited:
                     raise Malformed(f"the successor, {named.id[:12]}, is a run that came before")
@@ -75,19 +82,7 @@ class Succession:
 
 def commit_to(move: Move, config: NodeConfig, emit: Emit) -> NodeConfig:
     """Note the move, after which the node starts in the new run even if it crashes."""
-    made = (*moves.read_moves(config.folder), move)
-    write_bytes(config.folder / moves.NAME, moves.encoded(made))
+    moves.add_move(config.folder, move)
     emit(Moved(move.id, move.repo))
     run = config.run.model_copy(update={"repo": move.repo, "id": move.id})
     return config.model_copy(update={"run": run})
-
-
-def put_away_earlier_run(folder: Folder, run_id: str) -> None:
-    """Move the files of a run that the node has left into a subfolder. Nothing is deleted."""
-    left = {move.left for move in moves.read_moves(folder.path)} - {run_id}
-    held = folder.genesis / checkpoint.RUN
-    if held.exists() and (earlier := digest_of(held.read_bytes())) in left:
-        (shelf := folder.earlier_runs / earlier[:12]).mkdir(parents=True, exist_ok=True)
-        files = (*folder.path.glob(f"{folder.database.stem}.*"), *folder.path.glob("*.safetensors"))
-        for file in (*files, folder.genesis):  # The last one marks the work as done.
-            file.replace(shelf / file.name)

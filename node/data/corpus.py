@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,25 +33,6 @@ Claimed = Sequence[tuple[Stream, int]]
 """How many sequences of each stream an update claims."""
 
 
-class Corpus(Protocol):
-    """A run's data, local or on the Hub. Miners train on it, and validators probe with it."""
-
-    digest: str
-    held_out: Batch
-    remote: bool
-    """Whether a stream's first sequences take a download, so that it is best to stay with one."""
-
-    def assigned(self, stream: Stream, counters: range) -> Batch: ...
-
-
-@runtime_checkable
-class PairedCorpus(Corpus, Protocol):
-    """What protocol 1's probe needs of the data."""
-
-    def evidence(self, claimed: Claimed, samples: int, seed: str) -> tuple[Batch, Batch]:
-        """A sample of the claimed sequences, and decoys from the same data."""
-
-
 Clusters = NDArray[np.int64]
 """A number for each row. Rows with the same number came from one download, and may be alike."""
 
@@ -61,9 +42,15 @@ class Sample(NamedTuple):
     clusters: Clusters
 
 
-@runtime_checkable
-class SampledCorpus(Corpus, Protocol):
-    """What protocol 2's probe needs of the data."""
+class Corpus(Protocol):
+    """A run's data, local or on the Hub. Miners train on it, and validators probe with it."""
+
+    digest: str
+    held_out: Batch
+    remote: bool
+    """Whether a stream's first sequences take a download, so that it is best to stay with one."""
+
+    def assigned(self, stream: Stream, counters: range) -> Batch: ...
 
     def sample(self, claimed: Claimed, size: int, seed: str) -> Sample:
         """Up to `size` of the claimed sequences, from all over the claim."""

@@ -65,12 +65,6 @@ class LocalCorpus:
     def assigned(self, stream: Stream, counters: range) -> Batch:
         return self.batch([self._index(stream, counter) for counter in counters])
 
-    def evidence(self, claimed: Claimed, samples: int, seed: str) -> tuple[Batch, Batch]:
-        drawn = spread(claimed, min(samples, self._size // 2), seed)
-        assigned = [self._index(stream, counter) for stream, counter, _ in drawn]
-        decoys = sample(samples, self._size, "decoy", seed, claimed[0][0].hotkey, without=assigned)
-        return self.batch(assigned), self.batch(decoys)
-
     def sample(self, claimed: Claimed, size: int, seed: str) -> Sample:
         indices = [
             self._index(stream, counter) for stream, counter, _ in spread(claimed, size, seed)

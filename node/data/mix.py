@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from node.data.corpus import Batch, Claimed, Sample, SampledCorpus, Stream
+from node.data.corpus import Batch, Claimed, Corpus, Sample, Stream
 from node.protocol.draws import draw, sample
 from node.protocol.wire import canonical, digest_of
 
@@ -21,7 +21,7 @@ _WEIGHT_UNIT = 1 << 40
 class Ingredient(NamedTuple):
     name: str
     weight: float
-    corpus: SampledCorpus
+    corpus: Corpus
 
 
 class MixedCorpus:

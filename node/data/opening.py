@@ -5,14 +5,11 @@ from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.data.corpus import Corpus, SampledCorpus
-from node.data.footers import Footers
+from node.data.corpus import Corpus
 from node.data.groups import Source
 from node.data.mix import Ingredient, MixedCorpus
 from node.data.sources import SourceReader
 from node.data.tokens import Tokenizer
-from node.data.v1 import local as local_v1
-from node.data.v1.remote import RemoteCorpus
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
 from node.protocol.spec import DataSpec, RunSpec, SourceSpec
@@ -26,7 +23,7 @@ def own_place(source: SourceSpec) -> str:
     return f"{source.name}-{(source.digest or '')[:12]}"
 
 
-def combined(spec: DataSpec, corpora: Sequence[SampledCorpus]) -> SampledCorpus:
+def combined(spec: DataSpec, corpora: Sequence[Corpus]) -> Corpus:
     """The run's corpus, from a pinned spec. Its digest covers all that decides the sequences."""
     pairs = zip(spec.sources, corpora, strict=False)
     sources = [Ingredient(source.name, source.weight, corpus) for source, corpus in pairs]
@@ -52,48 +49,29 @@ class DataAccess:
 
     def for_run(self, run: Run, genesis: Path, round_number: int = 1) -> Corpus:
         """The data of this round. `genesis` is a folder with the run's tokenizer."""
-        return self.for_spec(run.rules(round_number).spec, Tokenizer.of_run(run, genesis))
+        return self.for_spec(run.spec_in(round_number), Tokenizer.of_run(run, genesis))
 
     def for_spec(self, spec: RunSpec, tokenizer: Tokenizer) -> Corpus:
-        if spec.protocol > 1:
-            return combined(spec.data, [self._open(spec.data, s, tokenizer) for s in spec.data.mix])
-        corpus = self.open_v1(spec.data, tokenizer, spec.genesis.data)
-        if corpus.digest != spec.genesis.data:
-            raise _differs(spec.data.repo, self.path)
-        return corpus
+        return combined(spec.data, [self._open(spec.data, s, tokenizer) for s in spec.data.mix])
 
-    def open_v1(self, spec: DataSpec, tokenizer: Tokenizer, expected: str = "") -> Corpus:
-        cache = self.token_cache
-        if spec.repo:
-            source, footers = (
-                self.hub(spec.repo, spec.revision or "main"),
-                cache and cache / "footers",
-            )
-            return RemoteCorpus(source, spec, tokenizer, self.cache_bytes(spec), Footers(footers))
-        if not self.path:
-            raise ConfigError("data is not set: name your copy of the run's data")
-        if cache:
-            return local_v1.cached(self.path, spec, tokenizer, cache, expected)
-        return local_v1.read(self.path, spec, tokenizer)
-
-    def _open(self, spec: DataSpec, source: SourceSpec, tokenizer: Tokenizer) -> SampledCorpus:
+    def _open(self, spec: DataSpec, source: SourceSpec, tokenizer: Tokenizer) -> Corpus:
         def reader() -> SourceReader:
             return SourceReader(spec, source, tokenizer, self.token_cache)
 
-        corpus: SampledCorpus | None
+        corpus: Corpus | None
         if (corpus := reader().kept()) is not None:
             return corpus
         if source.repo:
             hub = self.hub(source.repo, source.revision or "main")
             if (corpus := reader().from_hub(hub, self.cache_bytes(spec))).digest != source.digest:
-                raise _differs(source.repo, None)
+                raise differs(source.repo, None)
             return corpus
         failures = []
         for place in self.places(spec, source):
             try:
                 if (corpus := reader().from_disk(place)).digest == source.digest:
                     return corpus
-                failures.append(_differs(None, place))
+                failures.append(differs(None, place))
             except ConfigError as error:
                 failures.append(error)
         raise failures[0]
@@ -116,7 +94,7 @@ class DataAccess:
         return found
 
 
-def _differs(repo: str | None, path: Path | None) -> ConfigError:
+def differs(repo: str | None, path: Path | None) -> ConfigError:
     if repo:
         return ConfigError(
             f"the data set {repo} differs from the run's, or gives other tokens here: "

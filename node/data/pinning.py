@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from node.data.corpus import Corpus, SampledCorpus, Stream
+from node.data.corpus import Corpus, Stream
 from node.data.opening import DataAccess, combined, own_place
 from node.data.slots import SlottedCorpus
 from node.data.sources import SourceReader
@@ -45,7 +45,7 @@ class Pinned:
 def pin(
     spec: DataSpec, tokenizer: Tokenizer, access: DataAccess, previous: DataSpec | None = None
 ) -> Pinned:
-    """Read every source for protocol 2, from the paths in `spec`.
+    """Read every source from the paths in `spec`.
 
     A repo that names no revision stays at the commit that the `previous` spec pinned.
     """
@@ -54,7 +54,7 @@ def pin(
     for source in spec.mix:
         reader = SourceReader(spec, source, tokenizer)
         pins: dict[str, Any] = {"path": source.path and Path(source.path).name}
-        corpus: SampledCorpus
+        corpus: Corpus
         if source.repo:
             revision = source.revision or commits.get(source.repo) or "main"
             pins["revision"] = commit = access.hub(source.repo, revision).commit()

@@ -1,4 +1,4 @@
-"""Protocol 2's way through a data set on the Hub, in which a sequence needs only its own text.
+"""A large data set on the Hub, read so that a sequence needs only its own text.
 
 A group's documents are laid end to end and cut into slots of about one sequence's characters. A
 sequence is the first tokens from the start of a slot. So a validator that wants a few sequences

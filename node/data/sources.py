@@ -1,4 +1,4 @@
-"""Opens one source of a protocol 2 run, from local files or from the Hub."""
+"""Opens one source of a run, from local files or from the Hub."""
 
 import tempfile
 from contextlib import ExitStack

@@ -1,8 +1,6 @@
 """The devnet's chain, served as JSON over a WebSocket.
 
-A client begins with `follow`, and is then sent each final block. A daemon of release 1 does not:
-it asks for every block with `next_block`, and is never refused for the rate limit, as it would not
-wait.
+A client begins with `follow`, and is then sent each final block.
 """
 
 import asyncio
@@ -79,7 +77,7 @@ class ChainServer:
 
     async def _reply(self, client: _Client, number: Any, method: str, params: Any) -> None:
         reply: dict[str, Any]
-        if client.follows and self._limit and (delay := self._limit.delay(client.address)):
+        if method != "follow" and self._limit and (delay := self._limit.delay(client.address)):
             reply = {"error": "too many requests from this address", "retry_after": delay}
         else:
             try:
@@ -93,20 +91,15 @@ class ChainServer:
 
     async def _answer(self, client: _Client, method: str, params: Any) -> Any:
         chain_state = self._chain_state
-        if method == "next_block":
-            self._clock.want(client, *params)
-            return await self._clock.final_after(*params)
         methods: dict[str, Any] = {
             "follow": partial(self._follow, client),
             "head": lambda: chain_state.final,
             "netuid": lambda: chain_state.netuid,
-            "block_time": lambda: self._clock.block_time,
             "block_hash": chain_state.block_hash,
             "storage": chain_state.storage,
-            "query": chain_state.query,
+            "metagraph": chain_state.metagraph,
             "nonce": chain_state.nonce,
-            "write": partial(chain_state.submit, release_1=False),
-            "submit": partial(chain_state.submit, release_1=True),
+            "write": chain_state.submit,
             "register": self._register,
             "swap": self._swap,
         }

@@ -9,23 +9,18 @@ from typing import Any
 from node.chain.devnet import call_message
 from node.devnet import epochs
 from node.devnet.epochs import State
-from node.devnet.settings import RELEASE_1, Settings
+from node.devnet.settings import Settings
 from node.devnet.writes import Writes, uid_of
+from node.old_formats.devnet import convert_chain
 from node.protocol import formats
 from node.protocol.errors import Refused
-from node.protocol.schedule import EPOCH_BLOCKS, KEPT_BLOCKS
+from node.protocol.schedule import KEPT_BLOCKS
 from node.protocol.wire import Verify, canonical, digest_of
 
 _COLUMNS = (
     *("hotkeys", "coldkeys", "total_stake", "validator_permit", "block_at_registration"),
     *("last_update", "incentives", "emission"),
 )
-_FOR_RELEASE_1 = {
-    # Its daemons would lock their weights to a drand beacon, which a devnet does not have.
-    "CommitRevealWeightsEnabled": False,
-    "MaxWeightsLimit": 65535,
-    "SubnetEpochConsensus": "Yuma",
-}
 
 
 class ChainState:
@@ -40,8 +35,7 @@ class ChainState:
         """
         self._verify = verify
         self._db = db = sqlite3.connect(path, isolation_level=None)
-        version = db.execute("PRAGMA user_version").fetchone()[0] or 1
-        formats.DEVNET_CHAIN.require(version, str(path))
+        convert_chain(db, path)
         db.executescript(
             f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
             PRAGMA user_version = {formats.DEVNET_CHAIN.newest};
@@ -53,16 +47,13 @@ class ChainState:
             self._store(Settings(), 0)
             db.execute("INSERT INTO chain VALUES (?, ?, 0)", (netuid, seed))
         self.netuid, self._seed, self.head = db.execute("SELECT * FROM chain").fetchone()
-        stored = db.execute("SELECT settings, final FROM settings").fetchone()
-        self.settings = Settings.model_validate_json(stored[0]) if stored else RELEASE_1
-        self._final_before = stored[1] if stored else 0
+        stored, self._final_before = db.execute("SELECT settings, final FROM settings").fetchone()
+        self.settings = Settings.model_validate_json(stored)
         self.change(**changes)
         rows = db.execute("SELECT block, state FROM states ORDER BY block").fetchall()
-        index = self.head // EPOCH_BLOCKS  # For the states of format 1, which name no epoch.
-        blank = {"epoch": {"index": index, "block": index * EPOCH_BLOCKS}, "hidden": []}
-        blank |= {"neurons": [], "commitments": {}, "nonces": {}}
-        self._states: dict[int, State] = {at: blank | json.loads(state) for at, state in rows}
-        self._states.setdefault(0, blank)
+        self._states: dict[int, State] = {at: json.loads(state) for at, state in rows}
+        first = {"epoch": {"index": 0, "block": 0}, "hidden": [], "neurons": []}
+        self._states.setdefault(0, first | {"commitments": {}, "nonces": {}})
 
     def close(self) -> None:
         self._db.close()
@@ -162,25 +153,6 @@ class ChainState:
             "max_uids": self.settings.max_uids,
         }
 
-    def query(self, item: str, params: list[Any], block_hash: str | None) -> Any:
-        """One item or a whole map, as the SDK's client in release 1 asks for it."""
-        state, name = self._at(self._number(block_hash)), item.partition(".")[2]
-        neurons = state["neurons"] if params[0] == self.netuid else []
-        match name:
-            case "get_metagraph":
-                return self.metagraph(params[0], block_hash)
-            case "CommitmentOf":
-                return list(state["commitments"].items())
-            case "Uids":
-                return uid_of(neurons, params[1])
-            case "LastUpdate":
-                return [neuron["last_update"] for neuron in neurons]
-            case "Weights":
-                return [(uid, n["weights"]) for uid, n in enumerate(neurons) if n["weights"]]
-        if name not in (values := self.settings.storage() | _FOR_RELEASE_1):
-            raise Refused(f"the devnet does not have {item}")
-        return values[name]
-
     def register(self, hotkey: str, coldkey: str, stake: int, replace: int | None = None) -> int:
         """Give a hotkey a UID. A known one keeps its own, and on a full subnet one is evicted.
 
@@ -225,10 +197,7 @@ class ChainState:
     def nonce(self, hotkey: str) -> int:
         return int(self._at(self.head + 1)["nonces"].get(hotkey, 0))
 
-    def submit(
-        self, hotkey: str, call: list[Any], nonce: int, signature: str, release_1: bool = False
-    ) -> None:
-        """A daemon of release 1 may set its weights in the open, in spite of commit-reveal."""
+    def submit(self, hotkey: str, call: list[Any], nonce: int, signature: str) -> None:
         message = call_message(self.block_hash(0), call, nonce)
         if not self._verify(hotkey, message, bytes.fromhex(signature)):
             raise Refused("the write has a bad signature")
@@ -238,6 +207,6 @@ class ChainState:
         if params["netuid"] != self.netuid:
             raise Refused("HotKeyNotRegisteredInSubNet")
         writes = Writes(state, self.settings, self.head + 1)
-        writes.apply(hotkey, f"{module}.{function}", params, may_skip_reveal=release_1)
+        writes.apply(hotkey, f"{module}.{function}", params)
         state["nonces"][hotkey] = nonce + 1
         self._save(state)

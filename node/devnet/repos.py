@@ -5,12 +5,12 @@ span of commits that hold it, so a commit costs only as much as it changes.
 """
 
 import hashlib
-import json
 import re
 import sqlite3
 from collections.abc import Mapping
 from pathlib import Path
 
+from node.old_formats.devnet import convert_hub
 from node.protocol import formats
 from node.protocol.wire import canonical
 from node.store.files import write_bytes
@@ -32,8 +32,9 @@ class Repos:
         self.blobs = folder / "blobs"
         self.blobs.mkdir(parents=True, exist_ok=True)
         self._db = db = sqlite3.connect(folder / "repos.sqlite")
-        version = db.execute("PRAGMA user_version").fetchone()[0] or 1
-        formats.DEVNET_HUB.require(version, str(folder))
+        formats.DEVNET_HUB.require(
+            db.execute("PRAGMA user_version").fetchone()[0] or 1, str(folder)
+        )
         db.executescript(
             f"""PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
             PRAGMA user_version = {formats.DEVNET_HUB.newest};
@@ -43,20 +44,7 @@ class Repos:
                 (repo, path, until, since, blob, PRIMARY KEY (repo, path, until)) WITHOUT ROWID;
             CREATE TABLE IF NOT EXISTS refs (repo, name, id, PRIMARY KEY (repo, name));"""
         )
-        if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'commits'").fetchone():
-            self._convert_whole_trees()
-
-    def _convert_whole_trees(self) -> None:
-        """Format 1 kept the whole tree with each commit. The commits keep their names."""
-        newest: dict[str, Tree] = {}
-        with self._db as db:
-            for repo, name, text in db.execute("SELECT * FROM commits ORDER BY rowid"):
-                old, new = newest.get(repo, {}), json.loads(text)
-                changed = {path: new.get(path) for path, _ in old.items() ^ new.items()}
-                self._add_commit(repo, name, changed)
-                newest[repo] = new
-            db.execute("DROP TABLE commits")
-        db.execute("VACUUM")
+        convert_hub(db, self._add_commit)
 
     def close(self) -> None:
         self._db.close()

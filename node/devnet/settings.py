@@ -49,7 +49,3 @@ class Settings(Model):
             "CommitRevealWeightsEnabled": self.commit_reveal,
             "RevealPeriodEpochs": 1,
         }
-
-
-RELEASE_1 = Settings(finality_lag=0, commit_reveal=False)
-"""A chain that release 1 began goes on as it was, since its runs may have no time for a lag."""

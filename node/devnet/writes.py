@@ -13,7 +13,7 @@ from node.chain.calls import FIELD_BYTES
 from node.devnet.epochs import State
 from node.devnet.settings import WEIGHTS_RATE_LIMIT, Settings
 from node.protocol.errors import Refused
-from node.protocol.schedule import COMMITMENT_BUDGET, EPOCH_BLOCKS
+from node.protocol.schedule import COMMITMENT_BUDGET
 from node.protocol.subnet import MOST_HIDDEN_WEIGHTS
 
 _FIELDS, _LEAST_WRITE = 3, 100
@@ -31,14 +31,14 @@ class Writes:
     settings: Settings
     block: int
 
-    def apply(self, hotkey: str, name: str, params: dict[str, Any], may_skip_reveal: bool) -> None:
+    def apply(self, hotkey: str, name: str, params: dict[str, Any]) -> None:
         if (uid := uid_of(self.state["neurons"], hotkey)) is None:
             raise Refused("HotKeyNotRegisteredInSubNet")
         hidden = self.settings.commit_reveal
         if name == "Commitments.set_commitment":
             self._commit(hotkey, params["info"]["fields"][0])
         elif name == "SubtensorModule.set_mechanism_weights":
-            if hidden and not may_skip_reveal:
+            if hidden:
                 raise Refused("CommitRevealEnabled")
             row = self._checked_row(uid, params["dests"], params["weights"])
             self._count_as_active(uid, "SettingWeightsTooFast")
@@ -68,7 +68,7 @@ class Writes:
                 raise Refused(f"a field must be RawN, with N bytes and at most {FIELD_BYTES}")
             size += length
         epoch, old = self.state["epoch"]["index"], self.state["commitments"].get(hotkey)
-        same_epoch = old and old.get("epoch", old["block"] // EPOCH_BLOCKS) == epoch
+        same_epoch = old and old["epoch"] == epoch
         used = (old["used"] if same_epoch else 0) + max(size, _LEAST_WRITE)
         if used > COMMITMENT_BUDGET:
             raise Refused("SpaceLimitExceeded")

@@ -24,7 +24,7 @@ from node.observe.secrecy import masked
 from node.peers.identity import check_port
 from node.protocol.commitment import Address
 from node.protocol.errors import Malformed, MusterError, NeedsOperator, printable
-from node.protocol.run import Run
+from node.protocol.run import Run, must_migrate
 from node.protocol.spec import RAO_PER_TAO
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.tally import eligible
@@ -132,11 +132,13 @@ class Doctor:
             run, _ = await startup.fetch_genesis(
                 self._config, self._hub, self._genesis, self._allocator
             )
+        if not run.is_current:
+            raise must_migrate(run)
         self._run, spec, pinned = run, run.spec, run.spec.genesis
         config = checkpoint.read_config(self._genesis)
         self._needs = Needs(spec, config, pinned.parameters, pinned.frozen)
         detail = f"{spec.name} on subnet {spec.netuid}, {pinned.parameters:,} parameters"
-        over = run.ends_by(run.round_at((self._head or 0) - 1).number - 1)
+        over = False
         if spec.owner and self._head is not None:  # Later checks go by the amended rules.
             live = await read_live(self._hub, self._view(), run, self._scratch)
             self._run, over = live.run, live.head.final
@@ -163,9 +165,9 @@ class Doctor:
         if not self._validator:
             return passed("a miner needs none")
         me, run = _given(self._me, "registration"), _given(self._run, "run")
-        spec = (rules := run.rules(run.round_at(self._head or 0).number)).spec
+        spec = run.spec_in(run.round_at(self._head or 0).number)
         detail = f"{'a' if me.permit else 'no'} permit, and a stake of {me.stake / RAO_PER_TAO:g}"
-        if eligible(rules, me):
+        if eligible(spec, me):
             return passed(detail)
         if spec.validators.allowed and me.hotkey not in spec.validators.allowed:
             return Diagnosis(Result.FAIL, "the run does not allow this hotkey to validate", "Mine.")

@@ -15,7 +15,7 @@ async def check(
     """It needs no registration, so that it can speak before the operator pays for one."""
     head = await chain.head()
     await chain.subnet(head)  # A subnet that does not exist would show the default settings.
-    settings, spec = await chain.settings(), run.rules(run.round_at(head).number).spec
+    settings, spec = await chain.settings(), run.spec_in(run.round_at(head).number)
     found = list(subnet_fit.to_run(spec, settings))
     if config.trains(validator):
         coldkey = me.coldkey if me else coldkey_beside(config.wallet.keyfile)

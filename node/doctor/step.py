@@ -81,6 +81,6 @@ def _judge(config: NodeConfig, run: Run, device: torch.device, genesis: Path) ->
         raise RuntimeError("its loss is not finite")
     parameters = meter.model.parameters
     matrices = [n for n, p in parameters.items() if p.ndim > 1 and layer_of(n) is not None]
-    if matrices and run.spec.protocol > 1:
+    if matrices:
         meter.study(matrices[-1:], batch, batch)
     return f"judging {batch[:, 1:].size:,} tokens took {perf_counter() - began:.1f} s"

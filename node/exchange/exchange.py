@@ -25,6 +25,7 @@ from node.protocol.record import Entry, Outcome, Record
 from node.protocol.run import Run
 from node.protocol.spec import ExchangeSpec
 from node.protocol.units import FACTOR_UNIT, NORM_UNIT
+from node.protocol.verdicts.momentum import swarm_momentum
 
 T = TypeVar("T")
 MAX_VALUE = 2.0**16
@@ -220,13 +221,14 @@ _shared_exchange = lru_cache(maxsize=4)(Exchange)
 
 def exchange_for(run: Run, round_number: int) -> Exchange:
     """For encoding and reducing in this round. The outer step needs `exchange_stepping`."""
-    return _shared_exchange(run.rules(round_number).spec.exchange, run.spec.genesis.parameters)
+    return _shared_exchange(run.spec_in(round_number).exchange, run.spec.genesis.parameters)
 
 
 def exchange_stepping(run: Run, round_number: int, entries: Sequence[Entry]) -> Exchange:
     """As `exchange_for`, with the outer step that a record with these entries takes."""
-    rules = run.rules(round_number)
-    spec = rules.spec.exchange.model_copy(update={"outer_momentum": rules.outer_momentum(entries)})
+    given = run.spec_in(round_number).exchange
+    momentum = swarm_momentum(given, [entry.verdict.share for entry in entries])
+    spec = given.model_copy(update={"outer_momentum": momentum})
     return _shared_exchange(spec, run.spec.genesis.parameters)
 
 

@@ -8,7 +8,8 @@ from node.following.follower import Follower
 from node.following.sources import Sources
 from node.observe.events import Emit, Restored, Synced, Trouble
 from node.protocol.errors import Malformed, Unavailable
-from node.protocol.record import Head, Record
+from node.protocol.head import Head
+from node.protocol.record import Record
 from node.protocol.wire import Signed
 
 REPLAY_ROUNDS = 8

@@ -13,7 +13,8 @@ from node.observe.events import Applied, Emit, Judged, Recorded, Trouble, Void
 from node.ports import Chain, Transport
 from node.protocol.errors import ConfigError, Malformed, Outdated
 from node.protocol.explanation import explain
-from node.protocol.record import Head, Record
+from node.protocol.head import Head
+from node.protocol.record import Record
 from node.protocol.run import Run
 from node.protocol.units import MICRO
 from node.protocol.voids import VoidRound
@@ -68,13 +69,11 @@ class Follower:
     async def read_tallies(self) -> int:
         """Bring `decided` up to date from the chain. Returns the block that this holds at."""
         block = await self.chain.head(fresh=True)
-        if self.head.final or self.run.ends_by(self.decided.round):
+        if self.head.final:
             return block
         decision = await self.amending.newest_decision(block, self.decided, self._known_through)
         last = self.run.round_at(block).number - 1
         self.decided = max(self.decided, decision.record or self.decided)
-        if decision.upgrade_notice:
-            self.emit(Trouble("counting votes", decision.upgrade_notice))
         news, self._reported_through = max(self._reported_through, self.decided.round), last
         if decision.certain:
             self._known_through = max(self._known_through, last)

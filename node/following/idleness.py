@@ -21,7 +21,7 @@ class IdleRounds:
 
     def after(self, record: Record) -> str | None:
         """Count this record. Returns a warning for the operator, if one is due."""
-        spec = self._run.rules(record.round).spec
+        spec = self._run.spec_in(record.round)
         if spec.paused or spec.ended:
             return None
         learned = record.outcome is Outcome.APPLIED

@@ -14,7 +14,8 @@ from node.peers.fetcher import Fetcher, read_document
 from node.ports import Hub
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
-from node.protocol.record import Head, Record
+from node.protocol.head import Head
+from node.protocol.record import Record
 from node.protocol.run import Run
 from node.protocol.wire import Signed, Verify, parse
 from node.publishing import archive

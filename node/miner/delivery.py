@@ -53,7 +53,7 @@ def streams_for(miners: int, validators: int) -> int:
 class Delivery:
     """Uploads an update to one validator, from which the others get it.
 
-    That one might keep it to itself. So under protocol 2, the miner later asks for the receipts of
+    That one might keep it to itself. So the miner later asks for the receipts of
     half of the stake, and sends the update again to any of those validators that still lack it.
     """
 
@@ -66,13 +66,9 @@ class Delivery:
 
     async def deliver(self, now: Round, subnet: Subnet, manifest: Signed[Manifest]) -> None:
         stakes = {neuron.hotkey: neuron.stake for neuron in active(self.run, subnet, now.number)}
-        shares = self.run.rules(now.number).shares
-        streams = streams_for(len(subnet.submissions(now.number)), len(stakes) if shares else 1)
+        streams = streams_for(len(subnet.submissions(now.number)), len(stakes))
         errand = _Errand(manifest, self.peers.other_validators(subnet), stakes, streams)
         upload = {"delivering": partial(self._to_one, errand)}
-        if not shares:
-            await before_deadline(self.chain, self.emit, now.deliver, upload)
-            return
         errand.validators = self._own_order(now, subnet, errand)
         await before_deadline(self.chain, self.emit, now.confirm, upload)
         if not (errand.receipts and errand.is_half(errand.receipts)):

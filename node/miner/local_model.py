@@ -14,8 +14,10 @@ from node.exchange.layout import Vector
 from node.exchange.state import State
 from node.exchange.vectors import Computed, Ranged
 from node.failures.machine import OutOfMemory
+from node.protocol.head import Head
 from node.protocol.messages import Claim, Manifest, Stretch, sequences_in, steps_in
-from node.protocol.record import Head, Outcome, Record
+from node.protocol.record import Outcome, Record
+from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.wire import Signed, Signer, digest_of, seal
 
@@ -93,7 +95,7 @@ class LocalModel:
 
     def step(self, round_number: int, block: int, block_hash: str, size: int = 0) -> float:
         """Train on the next `size` sequences that this block assigns, and return the loss."""
-        rules = self.run.rules(round_number)
+        rules = Rules.of(self.run, round_number)
         usual = rules.spec.training.batch_size
         begun = tuple(stretch for stretch in self.claim[-1:] if stretch.block == block)
         steps, used = steps_in(begun) + 1, sequences_in(begun, usual)
@@ -101,10 +103,8 @@ class LocalModel:
         rate = rules.learning_rate(self.head, self.steps)
         if not isfinite(loss := self.learn(self.batch(block_hash, counters), rate)):
             raise self._diverged()
-        # A run's usual batch size can be amended, so only protocol 1 leaves the count unsaid.
-        sequences = counters.stop if rules.spec.protocol > 1 else None
         earlier = self.claim[: len(self.claim) - len(begun)]
-        self.claim = (*earlier, Stretch(block=block, steps=steps, sequences=sequences))
+        self.claim = (*earlier, Stretch(block=block, steps=steps, sequences=counters.stop))
         return loss
 
     def batch(self, block_hash: str, counters: range) -> Batch:

@@ -24,6 +24,7 @@ from node.ports import Chain
 from node.protocol.errors import Unavailable
 from node.protocol.messages import Presence
 from node.protocol.record import Record
+from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
@@ -49,7 +50,7 @@ class Miner:
     async def play(self, now: Round, sources: Sources) -> None:
         """May be entered at any block, as after a restart. It then joins what is left."""
         # 1. Train on the agreed state, and commit to the update on chain.
-        rests = self.run.rules(now.number).rests(self.follower.head)
+        rests = Rules.of(self.run, now.number).rests(self.follower.head)
         if self.training and self.follower.in_sync and not rests:
             with tolerating(self.emit, "training"):
                 await self._train_and_commit(now, self.training)

@@ -16,8 +16,8 @@ from node.observe.events import Committed, Emit, Trouble
 from node.peers.announcer import Announcer
 from node.ports import Chain
 from node.protocol.commitment import Pointer
+from node.protocol.head import Head
 from node.protocol.messages import Claim, Manifest, steps_in
-from node.protocol.record import Head
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
@@ -68,7 +68,7 @@ class Submitter:
         return now.commit - self._lead(now)
 
     def _lead(self, now: Round) -> int:
-        schedule = self.run.rules(now.number).spec.schedule
+        schedule = self.run.spec_in(now.number).schedule
         wanted = min(schedule.lead_blocks + self._added_lead, schedule.train_blocks // 2)
         return max(schedule.lead_blocks, wanted)
 
@@ -92,8 +92,7 @@ class Submitter:
             model.submission = None  # Committing what cannot be delivered would earn a FAIL.
             raise
         self._manifest = submission.manifest
-        rules = self.run.rules(now.number)
-        if self.publisher and rules.spec.is_checkpoint(rules.progress(model.head)):
+        if self.publisher and self.run.spec_in(now.number).is_checkpoint(model.head.progress + 1):
             own = replace(model.state, weights=submission.weights)
             self._checkpoint = model.head, own, submission.manifest.body.claim
         return self._manifest

@@ -13,8 +13,9 @@ from node.miner.training_loop import Overlap, TrainingLoop
 from node.observe.events import Emit, Phase
 from node.ports import Chain
 from node.protocol.errors import Unavailable
+from node.protocol.head import Head
 from node.protocol.messages import Manifest, steps_in
-from node.protocol.record import Head
+from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 
@@ -52,7 +53,7 @@ class Training:
         model, amended = self.model, self.run.stage(now.number).work_since
         if model.claim and model.claim[0].block < amended:  # They were steps on other data.
             await asyncio.to_thread(model.restart, model.head, model.state)
-        steps = self.run.rules(now.number).most_steps(model.head)
+        steps = Rules.of(self.run, now.number).most_steps(model.head)
         await self.await_start(until)
         with phase(self.emit, now.number, Phase.TRAINING), tolerating(self.emit, "training"):
             if self.model.steps < steps:
@@ -67,7 +68,7 @@ class Training:
 
     def start_overlap(self, now: Round, submitted: Manifest, until: int) -> None:
         """Train on while this round is decided, towards the update that is due at block `until`."""
-        settings = self.run.rules(now.number).spec.training
+        settings = self.run.spec_in(now.number).training
         most = settings.allowance(settings.carry_rounds)
         taken = steps_in(submitted.claim)
         steps = min(taken + settings.inner_steps, most)

@@ -14,6 +14,7 @@ from node.miner.local_model import Diverged, LocalModel
 from node.miner.pacing import Pace
 from node.observe.events import Emit, Trained, Trouble
 from node.ports import Chain
+from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 
@@ -52,7 +53,7 @@ class TrainingLoop:
         """The first block whose data the next step may use."""
         model, hotkey = self.model, self.model.signer.hotkey
         me = registered(await newest_subnet(self.chain), hotkey, self.run.spec.netuid)
-        oldest = self.run.rules(now.number).oldest_block(
+        oldest = Rules.of(self.run, now.number).oldest_block(
             model.head.after_swaps([me]), hotkey, me.registered
         )
         if model.submission:  # More steps on a submitted block would be claimed twice.
@@ -66,7 +67,7 @@ class TrainingLoop:
 
         Where the spec allows several batch sizes, the steps are sized to last until that block.
         """
-        spec, model, clock = self.run.rules(now.number).spec, self.model, asyncio.get_running_loop()
+        spec, model, clock = self.run.spec_in(now.number), self.model, asyncio.get_running_loop()
         sizes, stopped = spec.training.batch_sizes, overlap.stop if overlap else asyncio.Event()
         # A devnet that makes its blocks on demand has no pace to keep.
         timed = await self.chain.block_seconds()

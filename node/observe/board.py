@@ -149,7 +149,7 @@ class Board:
             "round": self.round,
             **self._outlook(),
             "decided_round": self.record.round if self.record else 0,
-            "progress": self.record.progress if self.record else 0,
+            "progress": self.record.learned if self.record else 0,
             "phase": self.phase,
             "healthy": self.healthy(),
             "in_sync": self.in_sync,

@@ -76,8 +76,8 @@ class Announcer:
         me, mine = subnet.by_hotkey.get(self._hotkey), self._written
         if not (me and mine and (found := me.commitment)) or found in self._own:
             return
-        rules = self._run.rules(self._run.round_at(subnet.block).number)
-        settled = subnet.block >= self._written_at + rules.spec.schedule.lead_blocks
+        spec = self._run.spec_in(self._run.round_at(subnet.block).number)
+        settled = subnet.block >= self._written_at + spec.schedule.lead_blocks
         if not settled or me.commitment_block <= self._written_at:
             return
         if (found.peer, found.address) == (mine.peer, mine.address):

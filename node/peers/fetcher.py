@@ -143,9 +143,4 @@ def read_document(
 ) -> Signed[D]:
     """A stranger's document. A manifest may be only as long as this run's model needs."""
     limit = max_manifest_bytes(run.spec.piece_count) if issubclass(model, Manifest) else None
-    document = unseal(model, raw, verify, digest, limit)
-    claim = document.body.claim if isinstance(document.body, Manifest) else ()
-    # Release 1 cannot read such a manifest, and its validators must not differ from newer ones.
-    if run.spec.protocol == 1 and any(stretch.sequences for stretch in claim):
-        raise Malformed("the manifest sizes its own batches, which protocol 1 does not allow")
-    return document
+    return unseal(model, raw, verify, digest, limit)

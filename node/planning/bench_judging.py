@@ -10,8 +10,9 @@ from node.exchange.exchange import CODECS, exchange_for
 from node.exchange.state import State
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Judge
+from node.protocol.head import Head
 from node.protocol.messages import Manifest, Presence, Stretch
-from node.protocol.record import Finding, Head
+from node.protocol.record import Finding
 from node.protocol.run import Run
 from node.protocol.schedule import Schedule
 from node.protocol.spec import DataSpec, Genesis, ModelSpec, Recipe, RunSpec, ValidatorSpec
@@ -53,7 +54,7 @@ def time_judging(model: LanguageModel, recipe: Recipe, bf16: bool, samples: int)
     tokens = np.random.default_rng(0).integers(vocabulary, size=count, dtype=np.uint32)
     run = _run(recipe, data, samples, model.layout.size)
     inputs = _inputs(run, State.at_rest(model.layout, model.weights()))
-    judge = Judge(run, LocalCorpus(tokens, data), GradientMeter(model, bf16), lambda *_: False)
+    judge = Judge(LocalCorpus(tokens, data), GradientMeter(model, bf16), lambda *_: False)
 
     times = [perf_counter(), *(perf_counter() for _ in judge.probe_in_turns(inputs))]
     judge.draft(inputs, _HOTKEYS[0])
@@ -79,7 +80,6 @@ def _run(recipe: Recipe, data: DataSpec, samples: int, parameters: int) -> Run:
     )
     anyone = {"samples": samples, "trusted": (), "min_miners": 1, "max_updates": len(_HOTKEYS)}
     spec = RunSpec(
-        protocol=recipe.protocol,
         name="bench",
         netuid=0,
         rounds=recipe.rounds,

@@ -55,17 +55,15 @@ def averaged_updates(scenario: Scenario) -> int:
     if seconds_to_carry(scenario, "miner", scenario.update_bytes) > uploading:
         return 0
     receiving = scenario.seconds(now.offered - now.commit) if swarm.validators > 1 else uploading
-    updates = scenario.delivered * scenario.update_bytes
+    updates = swarm.miners * scenario.update_bytes
     room = receiving / seconds_to_carry(scenario, "validator", updates)
-    arrived = round(scenario.delivered * float(np.interp(room, *_ARRIVING)))
+    arrived = round(swarm.miners * float(np.interp(room, *_ARRIVING)))
     if (count := min(scenario.judged, arrived)) < scenario.spec.scoring.min_miners:
         return 0
-    if scenario.shares:
-        in_time = (scenario.seconds(now.judged - now.shared) - judging.before) / judging.update
-        count, left = min(count, max(0, int(in_time))), judging.after
-    else:  # Protocol 1 judges all, however long that takes.
-        left = judging.before + count * judging.update + judging.after
-    return count if left <= scenario.seconds(now.tally - now.judged) else 0
+    if judging.after > scenario.seconds(now.tally - now.judged):
+        return 0
+    in_time = (scenario.seconds(now.judged - now.shared) - judging.before) / judging.update
+    return min(count, max(0, int(in_time)))
 
 
 def averaged_tokens(scenario: Scenario, speed: float) -> float:

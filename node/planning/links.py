@@ -46,9 +46,8 @@ def scattered_bytes(scenario: Scenario) -> float:
 
 
 def bytes_after_tally(scenario: Scenario) -> float:
-    """The aggregate's pieces. Protocol 1 scatters the updates only then, too."""
-    gathered = scenario.aggregate_bytes * (1 - 1 / scenario.judged)
-    return gathered + (0 if scenario.shares else scattered_bytes(scenario))
+    """A miner collects the pieces of the aggregate that it does not own."""
+    return scenario.aggregate_bytes * (1 - 1 / scenario.judged)
 
 
 def published_bytes(scenario: Scenario) -> float:
@@ -64,14 +63,13 @@ def transfers(scenario: Scenario) -> list[Transfer]:
 
 def _of_miners(scenario: Scenario) -> list[Transfer]:
     now, seconds = scenario.round, scenario.seconds
-    due = now.confirm if scenario.shares else now.deliver
-    found = [
+    return [
         Transfer(
             "miner",
             ("upload",),
             "its update",
             scenario.update_bytes,
-            seconds(due - now.commit),
+            seconds(now.confirm - now.commit),
             "schedule.deliver_blocks",
         ),
         Transfer(
@@ -82,29 +80,28 @@ def _of_miners(scenario: Scenario) -> list[Transfer]:
             seconds(now.mid_training - now.opens),
             "schedule.train_blocks",
         ),
+        Transfer(
+            "miner",
+            BOTH_WAYS,
+            "the pieces that owners reduce",
+            scattered_bytes(scenario),
+            seconds(now.tally - now.deliver),
+            "schedule.judge_blocks",
+        ),
     ]
-    if scenario.shares:
-        what, time = "the pieces that owners reduce", seconds(now.tally - now.deliver)
-        size, key = scattered_bytes(scenario), "schedule.judge_blocks"
-        found.append(Transfer("miner", BOTH_WAYS, what, size, time, key))
-    return found
 
 
 def _of_validators(scenario: Scenario) -> list[Transfer]:
     now, seconds, spec = scenario.round, scenario.seconds, scenario.spec
-    count, others = scenario.delivered, scenario.swarm.validators - 1
-    repeated = REPEATED if scenario.shares and others else 1.0
+    count, others = scenario.swarm.miners, scenario.swarm.validators - 1
+    repeated = REPEATED if others else 1.0
     updates, what = repeated * count * scenario.update_bytes, f"{count} updates"
-    if scenario.shares:  # Miners are spread over the validators, who share until they take stock.
-        receiving = sending = seconds((now.offered if others else now.deliver) - now.commit)
-        sent, key = updates * others / (others + 1), "schedule.deliver_blocks"
-    else:  # The best-ranked validator gets all, and has half a slot to send them to the others.
-        receiving = seconds(now.deliver - now.commit)
-        sending = seconds(max(2, spec.schedule.slot_blocks // 2))
-        sent, key = updates * others, "schedule.slot_blocks"
+    # Miners are spread over the validators, who share updates until they sign their inventories.
+    time = seconds((now.offered if others else now.deliver) - now.commit)
+    sent, key = updates * others / (others + 1), "schedule.deliver_blocks"
     return [
-        Transfer("validator", ("download",), what, updates, receiving, "schedule.deliver_blocks"),
-        Transfer("validator", ("upload",), "updates for other validators", sent, sending, key),
+        Transfer("validator", ("download",), what, updates, time, key),
+        Transfer("validator", ("upload",), "updates for other validators", sent, time, key),
         Transfer(
             "validator",
             ("upload",),
@@ -123,8 +120,7 @@ def _of_data(scenario: Scenario) -> list[Transfer]:
     most = spec.training.inner_steps * spec.training.batch_sizes[-1] * spec.data.sequence_length
     text = remote * BYTES_PER_TOKEN * min(most, max(scenario.swarm.speeds) * time)
     samples = remote * scenario.judged * min(spec.scoring.samples, SAMPLED_GROUPS) * GROUP_BYTES
-    judging = (now.judged if scenario.shares else now.slots[0]) - now.shared
-    key = "schedule.judge_blocks" if scenario.shares else "schedule.slot_blocks"
+    judging, key = now.judged - now.shared, "schedule.judge_blocks"
     return [
         Transfer("miner", ("download",), "its training data", text, time, ""),
         Transfer(

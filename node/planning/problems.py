@@ -47,18 +47,16 @@ def _of_links(scenario: Scenario) -> Iterator[str]:
 
 
 def _of_judging(scenario: Scenario) -> Iterator[str]:
-    schedule, judging, what = scenario.spec.schedule, scenario.judging, "Computing the next state"
-    in_slot, allowed = judging.after, scenario.seconds(schedule.judge_blocks)
-    if not scenario.shares:
-        in_slot, what = scenario.probing + in_slot, f"Judging {scenario.judged} updates"
-    elif scenario.probing > allowed:
+    schedule = scenario.spec.schedule
+    if scenario.probing > (allowed := scenario.seconds(schedule.judge_blocks)):
         yield (
             f"Judging {scenario.judged} updates takes {figure(scenario.probing)} s, and has "
             f"{figure(allowed)} s. Raise schedule.judge_blocks, or lower scoring.samples."
         )
-    if (taken := in_slot + scenario.seconds(WRITE_BLOCKS)) > scenario.seconds(schedule.slot_blocks):
+    taken = scenario.judging.after + scenario.seconds(WRITE_BLOCKS)
+    if taken > scenario.seconds(schedule.slot_blocks):
         yield (
-            f"{what} and voting take {figure(taken)} s, and a slot has "
+            f"Computing the next state and voting take {figure(taken)} s, and a slot has "
             f"{figure(scenario.seconds(schedule.slot_blocks))} s. Raise schedule.slot_blocks."
         )
 
@@ -77,17 +75,15 @@ def _of_training(scenario: Scenario) -> Iterator[str]:
             f"{what} take {figure(taken)} s, and have {figure(lead)} s. Raise schedule.lead_blocks."
         )
     if step > own_seconds(scenario):
-        key = "min_batch_size" if scenario.shares else "batch_size"
         yield (
             f"At {figure(min(speeds))} tokens/s, one step takes {figure(step)} s, and a miner has "
-            f"{figure(own_seconds(scenario))} s on the newest state. Lower training.{key}, or "
-            "raise schedule.train_blocks."
+            f"{figure(own_seconds(scenario))} s on the newest state. "
+            "Lower training.min_batch_size, or raise schedule.train_blocks."
         )
     steps, tokens = work(scenario, max(speeds))
     if steps and (busy := tokens / max(speeds) / scenario.round_seconds) < LEAST_BUSY_SHARE:
         most = spec.training.inner_steps * sizes[-1] * spec.data.sequence_length
-        key = "max_batch_size" if scenario.shares else "batch_size"
-        keys = f"{key} or inner_steps" if tokens == most else "overlap_steps"
+        keys = "max_batch_size or inner_steps" if tokens == most else "overlap_steps"
         yield (
             f"At {figure(max(speeds))} tokens/s, a miner trains for {busy:.0%} of the time. "
             f"Raise training.{keys}."

@@ -76,19 +76,9 @@ class Scenario:
         return self.seconds(self.spec.schedule.round_blocks)
 
     @property
-    def shares(self) -> bool:
-        """Whether the round has protocol 2's phases for sharing and judging."""
-        return self.spec.protocol > 1
-
-    @property
     def judged(self) -> int:
         """The updates that are due to be judged and averaged."""
         return min(self.swarm.miners, self.spec.scoring.max_updates)
-
-    @property
-    def delivered(self) -> int:
-        """Protocol 1 applies its cap before delivery, and protocol 2 after."""
-        return self.swarm.miners if self.shares else self.judged
 
     @cached_property
     def update_bytes(self) -> int:
@@ -114,10 +104,6 @@ class Scenario:
     def judging(self) -> Judging:
         """A measured time for one update also scales the rest of the device's work."""
         each, once = judging_flops(self.spec, self.trained, self.forward_flops)
-        if not self.shares:  # Five passes in fp32 for each sample, and one over the held-out set.
-            row = self.forward_flops * self.spec.data.sequence_length
-            each = Flops(0, 5 * self.spec.scoring.samples * row)
-            once = Flops(0, self.spec.data.held_out * row)
         update = each.bf16 / A100.bf16 + each.fp32 / A100.fp32 + DECODING * self.trained.size
         slower = (self.swarm.judge_seconds or update) / update
         return Judging(

@@ -10,7 +10,6 @@ from node.planning.links import seconds_to_carry, transfers
 from node.planning.scenario import WRITE_BLOCKS, Scenario
 from node.protocol.inventories import LEAST_STEP_BLOCKS
 from node.protocol.schedule import KEPT_BLOCKS, LEAST_SHARE_BLOCKS, Schedule
-from node.protocol.spec import NEWEST_PROTOCOL
 
 MARGIN = 1.25
 """Each phase gets this much more than its estimate."""
@@ -22,12 +21,11 @@ LARGEST_BATCH = 100_000
 
 
 def suggest(scenario: Scenario) -> Scenario:
-    """The spec under the newest protocol. Its rounds keep their steps, and are not made shorter."""
+    """The rounds keep their steps, and are not made shorter."""
     spec = scenario.spec
     cap = max(spec.scoring.max_updates, scenario.swarm.miners)
     scoring = spec.scoring.model_copy(update={"max_updates": cap})
-    phases = spec.schedule.with_new_phases()
-    scenario = _with(scenario, protocol=NEWEST_PROTOCOL, scoring=scoring, schedule=phases)
+    scenario = _with(scenario, scoring=scoring)
     scenario = _with(scenario, schedule=_schedule(scenario, spec.schedule.round_blocks))
     return _with(scenario, training=spec.training.model_copy(update=_training(scenario)))
 

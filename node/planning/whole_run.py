@@ -74,7 +74,7 @@ def plan_run(
         **links.needed_mbit(scenario),
         "miner_disk_gb": round(needs.disk(True, False, 1, KEPT_ROUNDS) / 1e9, 1),
         "validator_disk_gb": round(
-            needs.disk(False, True, scenario.delivered, KEPT_ROUNDS) / 1e9, 1
+            needs.disk(False, True, scenario.swarm.miners, KEPT_ROUNDS) / 1e9, 1
         ),
         "hub_storage_gb": round((stored + 4 * (needs.trained + needs.frozen)) / 1e9, 3),
         "hardware": [asdict(each) for each in hardware(scenario, needs, known)],

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from node.exchange.exchange import Exchange, exchange_for
 from node.exchange.state import State
+from node.protocol.head import Head
 from node.protocol.messages import Manifest
-from node.protocol.record import Finding, Head
+from node.protocol.record import Finding
 from node.protocol.rules import Rules
 from node.protocol.turns import EVERY_TURN
 
@@ -40,7 +41,7 @@ class RoundInputs:
 
     @property
     def rules(self) -> Rules:
-        return self.parent.run.rules(self.round)
+        return Rules.of(self.parent.run, self.round)
 
     @property
     def exchange(self) -> Exchange:

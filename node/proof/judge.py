@@ -5,25 +5,20 @@ from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
-from node.data.corpus import Corpus, PairedCorpus, SampledCorpus
+from node.data.corpus import Corpus
 from node.exchange.exchange import Part, exchange_stepping
 from node.exchange.state import State
-from node.proof import prober as v2
-from node.proof import v1
 from node.proof.inputs import RoundInputs
 from node.proof.meter import WorkMeter
-from node.protocol import figures as v2_figures
+from node.proof.prober import Prober
 from node.protocol.accusations import convict
 from node.protocol.adoption import adopt, check_adoption, newly_adopted
+from node.protocol.figures import Probe, Trial
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Finding, Outcome, Record
-from node.protocol.rules import Trial, check_record
-from node.protocol.run import Run
 from node.protocol.turns import EVERY_TURN, reach_of, turn_of
-from node.protocol.v1 import figures as v1_figures
+from node.protocol.verdicts import admission, tolerances
 from node.protocol.wire import Verify, digest_of
-
-Probe = v1_figures.Probe | v2_figures.Probe
 
 
 @dataclass(frozen=True)
@@ -41,8 +36,8 @@ class Judge:
     Measurements differ a little between machines. All that follows from them is exact.
     """
 
-    def __init__(self, run: Run, corpus: Corpus, meter: WorkMeter, verify: Verify) -> None:
-        self._run, self._meter, self._verify = run, meter, verify
+    def __init__(self, corpus: Corpus, meter: WorkMeter, verify: Verify) -> None:
+        self._meter, self._verify = meter, verify
         self.use(corpus)
         self._trials: LRUCache[tuple[str, str], Trial] = LRUCache(maxsize=16)
         """By the round's seed and the new state's digest, as most proposals lead to one state."""
@@ -55,13 +50,7 @@ class Judge:
 
     def use(self, corpus: Corpus) -> None:
         """Judge with this data from now on. It may change only between rounds."""
-        self._prober: v1.Prober | v2.Prober
-        if self._run.spec.protocol == 1:
-            assert isinstance(corpus, PairedCorpus)
-            self._prober = v1.Prober(self._run, corpus, self._meter)
-        else:
-            assert isinstance(corpus, SampledCorpus)
-            self._prober = v2.Prober(corpus, self._meter)
+        self._prober = Prober(corpus, self._meter)
 
     def probe_in_turns(self, inputs: RoundInputs) -> Generator[int, None, None]:
         """Probes one update at each step, and gives the reach so far. The caller may stop early.
@@ -85,12 +74,11 @@ class Judge:
         check_adoption(inputs.parent, proposal, self._verify)
         inputs = replace(inputs, amendments=newly_adopted(inputs.parent, proposal))
         theirs = [entry.finding for entry in proposal.entries]
-        if inputs.rules.shares:
-            inputs = replace(inputs, reach=reach_of(inputs.parent, proposal))
-        inputs.rules.check_findings(theirs, self._findings(inputs))
+        inputs = replace(inputs, reach=reach_of(inputs.parent, proposal))
+        tolerances.check_findings(theirs, self._findings(inputs))
         trial = Trial(proposal.trial_loss, proposal.loss_rise, proposal.source_losses)
         draft = self._conclude(inputs, theirs, proposal.signer, trial)
-        check_record(proposal, draft.record)
+        tolerances.check_record(proposal, draft.record)
         return draft
 
     def _convicts(self, inputs: RoundInputs) -> set[str]:
@@ -109,11 +97,13 @@ class Judge:
             self._norms.clear()
             self._probes.clear()
         submitters = [f.hotkey for f in inputs.arrivals if f.manifest]
-        left_out = rules.exclusions(parent, seed, submitters, self._convicts(inputs))
+        left_out = rules.exclusions(parent, submitters, self._convicts(inputs))
         findings = [self._check_form(inputs, f, left_out.get(f.hotkey)) for f in inputs.arrivals]
         sound = [finding for finding in findings if finding.norm]
         late = (f.hotkey for f in sound if turn_of(parent, seed, f.hotkey) >= inputs.reach)
-        unprobed = dict.fromkeys(late, Reason.OUT_OF_TIME) | rules.passed_over(parent, seed, sound)
+        unprobed = dict.fromkeys(late, Reason.OUT_OF_TIME) | admission.passed_over(
+            rules.spec, parent, seed, sound
+        )
         return [_stopped(f, unprobed[f.hotkey]) if f.hotkey in unprobed else f for f in findings]
 
     def _check_form(
@@ -175,15 +165,14 @@ class Judge:
             outcome, state = Outcome.APPLIED, stepping.step(inputs.state, pieces)
             trial = self._trial(inputs, state)
             if their_trial:
-                rules.check_trial(their_trial, trial)
+                tolerances.check_trial(their_trial, trial, rules.rolls_back(their_trial.rise))
                 trial = their_trial
-            if rules.rolls_back(parent, trial):
+            if rules.rolls_back(trial.rise):
                 outcome = Outcome.ROLLED_BACK
                 state = State.at_rest(state.layout, inputs.state.weights, state.allocator)
         claimed = {stretch.block for finding in findings for stretch in finding.claim}
         totals = rules.run_totals(parent, verdicts.entries, outcome)
         record = Record(
-            format=rules.record_format,
             run=parent.run.id,
             round=inputs.round,
             signer=signer,

@@ -1,4 +1,4 @@
-"""What protocol 2's probe needs from a model on a device."""
+"""What the probe needs from a model on a device."""
 
 from collections.abc import Sequence
 from typing import Protocol

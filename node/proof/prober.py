@@ -1,4 +1,4 @@
-"""Protocol 2's probe: does an update point along the gradients of its assigned sequences?
+"""The probe: does an update point along the gradients of its assigned sequences?
 
 A sequence's score is its gradient times the update. Training on a sequence raises its score, so
 the assigned ones should outscore decoys, which are drawn from the same data. Three things sharpen
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from node.data.corpus import Sample, SampledCorpus, Stream
+from node.data.corpus import Corpus, Sample, Stream
 from node.exchange.layout import Vector
 from node.exchange.state import State
 from node.exchange.vectors import Computed, Ranged
@@ -27,9 +27,8 @@ from node.proof.inputs import RoundInputs
 from node.proof.losses import held_out_losses, mean_loss
 from node.proof.meter import WorkMeter
 from node.proof.work_test import test_work
-from node.protocol.figures import Probe, WorkTest
+from node.protocol.figures import Probe, Trial, WorkTest
 from node.protocol.record import Finding
-from node.protocol.rules import Trial
 from node.protocol.units import MICRO
 from node.protocol.verdicts.rulings import is_established, tokens_of
 from node.protocol.weighted import weighted_quantile
@@ -52,7 +51,7 @@ class _Reference:
 class Prober:
     """An update costs one pass forward and part of one back over `scoring.samples` sequences."""
 
-    def __init__(self, corpus: SampledCorpus, meter: WorkMeter) -> None:
+    def __init__(self, corpus: Corpus, meter: WorkMeter) -> None:
         self._corpus, self._meter = corpus, meter
         # Proposals mostly repeat this node's own draft, so probes are kept while they still hold.
         self._basis: object = None

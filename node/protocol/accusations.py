@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from node.protocol.errors import Malformed
+from node.protocol.head import Head
 from node.protocol.messages import MAX_ACCUSATIONS, Attestation
-from node.protocol.record import Head
 from node.protocol.wire import Verify, unseal
 
 

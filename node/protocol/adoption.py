@@ -11,7 +11,8 @@ from node.protocol.amendments import (
     Settings,
 )
 from node.protocol.errors import Malformed
-from node.protocol.record import Head, Record
+from node.protocol.head import Head
+from node.protocol.record import Record
 from node.protocol.run import Run
 from node.protocol.wire import Verify, unseal
 

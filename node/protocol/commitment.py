@@ -1,8 +1,4 @@
-"""What a node keeps in its hotkey's one commitment slot. Each write replaces all of it.
-
-Every version begins with the same ten bytes: `M`, the version, and the start of the run's id. So
-a node can tell a peer that it is too old to read from a stranger who is not in its run.
-"""
+"""What a node keeps in its hotkey's one commitment slot. Each write replaces all of it."""
 
 import re
 import struct
@@ -53,7 +49,7 @@ class Commitment:
     vote: Pointer | None = None
     decided: Pointer | None = None
     """The newest record that a validator knows to be decided."""
-    format: int = 1
+    format: int = formats.COMMITMENT.newest
 
     def encode(self) -> bytes:
         pointers = (self.submission, self.vote, self.decided)
@@ -99,9 +95,3 @@ class Commitment:
         if found.encode() != raw or (repo and not re.fullmatch(REPO_PATTERN, repo)):
             raise Malformed("the commitment is garbled")
         return found
-
-
-def unreadable_format(run_id: str, raw: bytes) -> int | None:
-    """The version of a commitment that is about this run, and too new for this node."""
-    ours = raw[:1] == _MAGIC and raw[2:10].hex() == run_id[:16] != ""
-    return raw[1] if ours and raw[1] > formats.COMMITMENT.newest else None

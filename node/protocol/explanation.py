@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 
-from node.protocol import figures as v2
+from node.protocol.figures import Standing
 from node.protocol.messages import steps_in
 from node.protocol.reasons import MEANINGS, Reason, Status
-from node.protocol.record import Entry, Record, Standing
+from node.protocol.record import Entry, Record
 from node.protocol.rewards import weights
 from node.protocol.subnet_fit import SECOND_HOTKEY
 from node.protocol.units import MICRO, NORM_UNIT
-from node.protocol.v1 import figures as v1
-from node.protocol.v1.evidence import PROVEN
 from node.protocol.verdicts import credit
 
 
@@ -69,18 +67,14 @@ def explain(record: Record, entry: Entry) -> Explanation:
         weight=weight,
         banned_until=banned_until if banned_until >= record.round else None,
         remedy=MEANINGS[verdict.reason].remedy,
-        pay=f"{_pay(entry, standing, pending)} {_share(record, entry, weight)}",
+        pay=f"{_pay(entry, standing, pending)} {_share(entry, weight)}",
     )
 
 
-def _share(record: Record, entry: Entry, weight: float) -> str:
+def _share(entry: Entry, weight: float) -> str:
     finding, share = entry.finding, f"Your share of the pay is {weight:.1%}"
     if finding.validates and finding.manifest:
         return f"{share}, as the chain drops a validator's weight on itself. {SECOND_HOTKEY}"
-    if weight and finding.hotkey == record.signer:
-        # Protocol 1 gives validators weight, and its records name only the one that signs them.
-        lost = "but the chain drops a validator's weight on itself, and so pays less or nothing"
-        return f"{share} by the weights, {lost}. {SECOND_HOTKEY}"
     return f"{share}."
 
 
@@ -88,16 +82,12 @@ def _pending(entry: Entry, standing: Standing | None) -> int:
     """The claimed tokens that may still be credited, in a round that credits none."""
     if entry.verdict.credit or not standing:
         return 0
-    if isinstance(standing, v1.Standing):
-        return standing.arrears.tokens
     return standing.account.claimed - standing.account.paid
 
 
 def _pay(entry: Entry, standing: Standing | None, pending: int) -> str:
     paid, claimed = entry.verdict.credit, entry.verdict.claimed
-    if not (
-        claimed and isinstance(standing, v2.Standing) and entry.verdict.status is Status.SUCCESS
-    ):
+    if not (claimed and standing and entry.verdict.status is Status.SUCCESS):
         waiting = f" Claims of {pending:,} tokens are not paid yet." if pending else ""
         return (f"Credited with {paid:,} tokens." if paid else "No credit.") + waiting
     level, confidence = credit.level(standing.account, doubt=1), credit.confidence(standing.account)
@@ -141,22 +131,16 @@ def _evidence(record: Record, entry: Entry) -> str:
     if not (probe := entry.finding.probe):
         return ""
     verdict, parts = entry.verdict, []
-    if isinstance(probe, v1.Probe):
-        parts.append(
-            f"rank statistic {probe.rank / MICRO:.2f} "
-            f"(chance: 0 ± {probe.rank_error / MICRO:.2f}), or {verdict.estimate:,} tokens of work"
-        )
-    elif work := probe.work:
+    if work := probe.work:
         parts.append(
             f"the assigned data outscored decoys by {work.effect / MICRO:.2f} ± "
             f"{work.effect_error / MICRO:.2f} of their spread, "
             f"{work.deviations / MICRO:.1f} standard deviations beyond chance"
         )
     if parts:
-        parts.append(f"confidence {verdict.confidence / MICRO:.1f} (proven at {PROVEN:g})")
+        parts.append(f"confidence {verdict.confidence / MICRO:.1f} (proven at {credit.PROVEN:g})")
     parts.append(f"gain on decoys {probe.gain / MICRO:+.4f} ± {probe.gain_error / MICRO:.4f}")
-    if isinstance(probe, v2.Probe):
-        parts.append(f"curvature {probe.curvature / MICRO:.4f}")
+    parts.append(f"curvature {probe.curvature / MICRO:.4f}")
     parts.append(
         f"norm {entry.finding.norm / NORM_UNIT:.3g} (typical {record.norm / NORM_UNIT:.3g})"
     )

@@ -1,10 +1,10 @@
-"""What protocol 2 measures of an update, and what it remembers of a hotkey between rounds."""
+"""What is measured of an update, and what is remembered of a hotkey between rounds."""
 
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field
 
-from node.protocol.standing import BaseStanding
 from node.protocol.units import MICRO
 from node.protocol.wire import Count, Hotkey, Integer, Model, absent_unless_set
 
@@ -40,6 +40,17 @@ class Probe(Model):
         return self.work.deviations / MICRO if self.work else None
 
 
+@dataclass(frozen=True)
+class Trial:
+    """What trying a round's aggregate showed, in millionths of a nat."""
+
+    held_out_loss: int
+    rise: int | None = None
+    """How far the loss of a freshly drawn sample rose. None if there was no aggregate to try."""
+    source_losses: dict[str, int] = field(default_factory=dict)
+    """The held-out loss of each source of a mix."""
+
+
 class Account(Model):
     """Sums over a hotkey's recent rounds. Once its work is proven, older rounds fade."""
 
@@ -58,9 +69,18 @@ class Account(Model):
     """The standard error of `shown`."""
 
 
-class Standing(BaseStanding):
-    """A hotkey's running totals under protocol 2."""
+class Standing(Model):
+    """A hotkey's running totals: its pay, its evidence of work and its record of conduct."""
 
+    registered: Count
+    position: Count = 0
+    """The newest block that it has claimed."""
+    credit: Count = 0
+    score: Count = 0
+    """The average of its recent credit, in millionths of a token."""
+    strikes: Count = 0
+    banned_until: Count = 0
+    """The last round of its ban."""
     recent: tuple[Count, ...] = ()
     """Its credit in each of the rounds that its score averages, oldest first."""
     formerly: tuple[Hotkey, ...] = absent_unless_set(())

@@ -1,8 +1,6 @@
 """The version of everything that muster stores or sends.
 
-Each format has its own number, so that a change to one does not make nodes refuse the others.
-A node reads every version up to the newest that it knows. What it sends to others, it writes in
-the oldest version that can hold it, so that older nodes can stay in the run.
+A node refuses a newer version by saying that it must upgrade. `node.old_formats` reads older ones.
 """
 
 from dataclasses import dataclass
@@ -30,9 +28,9 @@ class Format:
 # Exchanged between nodes.
 COMMITMENT = Format(1)
 CALL = Format(1)
-RUN_SPEC = Format(2)
+RUN_SPEC = Format(3)
+"""Version 3 adds `genesis.carried`. A spec without that key is written as version 2."""
 RECORD = Format(2)
-"""Runs of protocol 1 go on writing version 1 of these two."""
 DOCUMENT = Format(1)
 """Every signed document but the record."""
 BUNDLE = Format(1)

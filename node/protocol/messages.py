@@ -14,7 +14,7 @@ class Stretch(Model):
     block: Annotated[int, Field(ge=0, lt=2**32)]
     steps: Annotated[int, Field(ge=1, lt=2**32)]
     sequences: Annotated[int, Field(ge=1, lt=2**40)] | None = absent_unless_set()
-    """Of all those steps together. In protocol 1, every step has the run's batch size."""
+    """Of all those steps together. If it is left out, every step has the run's batch size."""
 
     def size(self, batch_size: int) -> int:
         """Its sequences, given the run's usual batch size."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from node.protocol.amendments import DATA_PIN, Settings, differences, with_changes
 from node.protocol.errors import printable
-from node.protocol.record import Head
+from node.protocol.head import Head
+from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.spec import RunSpec
 
@@ -38,9 +39,9 @@ class Outlook:
 
 
 def outlook_of(head: Head, round_number: int) -> Outlook:
-    run, rules = head.run, head.run.rules(round_number)
+    run, rules = head.run, Rules.of(head.run, round_number)
     last = run.stages[-1]
-    left = last.spec.rounds - (head.progress if rules.waits else round_number - 1)
+    left = last.spec.rounds - head.progress
     if last.spec.ended:
         left = min(left, last.first - round_number)
     left = 0 if head.final else max(0, left)

@@ -1,65 +1,44 @@
-"""What every protocol must decide. `Run.rules` gives the answers for one round."""
+"""The decisions that the rest of muster asks of one round's rules."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass
+from itertools import pairwise
 
-from node.protocol.errors import Malformed
-from node.protocol.messages import Manifest
-from node.protocol.reasons import Reason
-from node.protocol.record import Entry, Finding, Head, Outcome, Record, Standing, Waste
+from node.protocol.head import Head
+from node.protocol.messages import Manifest, steps_in
+from node.protocol.reasons import Reason, Status
+from node.protocol.record import Entry, Finding, Outcome, Waste
+from node.protocol.run import Run
 from node.protocol.spec import RunSpec
-
-
-@dataclass(frozen=True)
-class Verdicts:
-    """The part of a record that follows exactly from its parent and its findings."""
-
-    entries: tuple[Entry, ...]
-    standings: dict[str, Standing]
-    norm: int
+from node.protocol.units import MICRO
+from node.protocol.verdicts import admission
+from node.protocol.verdicts.resting import at_rest
+from node.protocol.verdicts.rulings import Verdicts, give_verdicts
+from node.protocol.verdicts.swaps import is_blocked
 
 
 @dataclass(frozen=True)
 class RunTotals:
-    """The running totals beside the standings. Protocol 1 keeps none."""
+    """A record's running totals, beside its standings."""
 
-    learned: int | None = None
-    waste: dict[str, Waste] = field(default_factory=dict)
-    tokens: int | None = None
-
-
-@dataclass(frozen=True)
-class Trial:
-    """What trying a round's aggregate showed, in millionths of a nat."""
-
-    held_out_loss: int
-    rise: int | None = None
-    """Of the loss of a freshly drawn sample. Protocol 1 does not measure it."""
-    source_losses: dict[str, int] = field(default_factory=dict)
-    """The held-out loss of each source of a mix."""
+    learned: int
+    waste: dict[str, Waste]
+    tokens: int
 
 
 @dataclass(frozen=True)
-class Rules(ABC):
-    """One round's settings, and its protocol's decisions. Ask the run again for the next round.
+class Rules:
+    """One round's settings, and what follows from them. An amendment may change the next round's.
 
     `parent` is always the newest record that was decided before this round.
     """
 
     spec: RunSpec
-    """The settings that hold in this round."""
     round: int
-    record_format: ClassVar[int] = 1
-    shares: ClassVar[bool] = False
-    """Whether validators agree on what arrived before they judge, and judge against a deadline."""
-    ranks_by_stake: ClassVar[bool] = False
-    """Whether a validator ranks first as often as its share of the stake, or as any other does."""
-    pays_validators: ClassVar[bool] = True
-    """Whether a validator that trains gets chain weight, although the chain drops its own."""
-    waits: ClassVar[bool] = False
-    """Whether only the rounds that change the weights count towards the run's length."""
+
+    @classmethod
+    def of(cls, run: Run, round_number: int) -> "Rules":
+        return cls(run.spec_in(round_number), round_number)
 
     def most_steps(self, parent: Head) -> int:
         """The most steps that an update may claim. Void rounds since the parent add theirs."""
@@ -72,59 +51,64 @@ class Rules(ABC):
 
     def rests(self, parent: Head) -> bool:
         """Whether nobody trains: the run is paused or ended, or it waits for its extension."""
-        used_up = self.waits and parent.progress >= self.spec.rounds
-        return self.spec.paused or self.spec.ended or used_up
+        return self.spec.paused or self.spec.ended or parent.progress >= self.spec.rounds
 
-    def progress(self, parent: Head) -> int:
-        """How many of the run's `rounds` are used up if this round learns."""
-        return parent.progress + 1 if self.waits else self.round
-
-    def passed_over(
-        self, parent: Head, block_hash: str, sound: Sequence[Finding]
-    ) -> dict[str, Reason]:
-        """The hotkeys whose well-formed updates are not probed, however much time there is."""
-        return {}
-
-    def outer_momentum(self, entries: Sequence[Entry]) -> float:
-        """That of the step along the aggregate of a record with these entries."""
-        return self.spec.exchange.outer_momentum
-
-    def run_totals(self, parent: Head, entries: Sequence[Entry], outcome: Outcome) -> RunTotals:
-        return RunTotals()
-
-    @abstractmethod
     def oldest_block(self, parent: Head, hotkey: str, registered: int) -> int:
         """The first block whose data a hotkey may claim."""
+        opened = parent.run.round(max(1, parent.round)).opens
+        amended = parent.run.stage(self.round).work_since
+        claimed = parent.standing(hotkey, registered).position
+        return max(opened, amended, registered, claimed + 1 if claimed else 0)
 
-    @abstractmethod
     def exclusions(
-        self, parent: Head, block_hash: str, submitters: Iterable[str], convicts: set[str]
+        self, parent: Head, submitters: Iterable[str], convicts: set[str]
     ) -> dict[str, Reason]:
         """The hotkeys whose updates are not judged in this round, and why."""
+        hotkeys = list(submitters)
+        resting = dict.fromkeys(hotkeys if self.rests(parent) else (), Reason.RUN_RESTS)
+        blocked = {
+            hotkey: Reason.BLOCKED for hotkey in hotkeys if is_blocked(self.spec, parent, hotkey)
+        }
+        return resting | admission.exclusions(parent, self.round, hotkeys, convicts) | blocked
 
-    @abstractmethod
     def manifest_fault(self, parent: Head, finding: Finding, manifest: Manifest) -> Reason | None:
         """What is wrong with a manifest, as far as that can be told without its pieces."""
+        if manifest.signer != finding.hotkey:
+            return Reason.BAD_MANIFEST
+        made_for = manifest.run, manifest.round, manifest.parent
+        if made_for != (parent.run.id, self.round, parent.digest):
+            return Reason.STALE_PARENT
+        blocks = [stretch.block for stretch in manifest.claim]
+        in_order = (
+            blocks
+            and all(earlier < later for earlier, later in pairwise(blocks))
+            and self.oldest_block(parent, finding.hotkey, finding.registered) <= blocks[0]
+            and blocks[-1] <= self.spec.schedule.round(self.round).commit
+        )
+        return None if in_order and self._fits_bounds(parent, manifest) else Reason.BAD_BLOCK_LIST
 
-    @abstractmethod
+    def _fits_bounds(self, parent: Head, manifest: Manifest) -> bool:
+        # Overlapped steps were taken in the parent's round, whose bounds may have been others.
+        then, training = parent.run.spec_in(parent.round).training, self.spec.training
+        least = min(then.batch_sizes[0], training.batch_sizes[0])
+        most = max(then.batch_sizes[-1], training.batch_sizes[-1])
+        return steps_in(manifest.claim) <= self.most_steps(parent) and all(
+            least * stretch.steps <= stretch.size(training.batch_size) <= most * stretch.steps
+            for stretch in manifest.claim
+        )
+
     def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:
         """Decide on every UID. `convicts` are proven to have signed a wrong piece."""
+        verdicts = give_verdicts(self.spec, parent, self.round, findings, convicts)
+        return at_rest(verdicts, parent, self.round) if self.rests(parent) else verdicts
 
-    @abstractmethod
-    def rolls_back(self, parent: Head, trial: Trial) -> bool:
-        """Whether an aggregate with this trial is thrown away."""
+    def rolls_back(self, loss_rise: int | None) -> bool:
+        """Decided on a fresh sample, since a miner could train on the public held-out set."""
+        return (loss_rise or 0) > self.spec.scoring.max_loss_rise * MICRO
 
-    @abstractmethod
-    def check_findings(self, theirs: Sequence[Finding], ours: Sequence[Finding]) -> None:
-        """Raises Malformed if a proposer's findings are further from ours than machines differ."""
-
-    @abstractmethod
-    def check_trial(self, theirs: Trial, ours: Trial) -> None:
-        """Raises Malformed if a proposer's trial is too far from ours."""
-
-
-def check_record(theirs: Record, ours: Record) -> None:
-    """`ours` was derived from their findings, so the two must be equal."""
-    for name in Record.model_fields:
-        if getattr(theirs, name) != getattr(ours, name):
-            raise Malformed(f"the field '{name}' does not follow from its findings")
+    def run_totals(self, parent: Head, entries: Sequence[Entry], outcome: Outcome) -> RunTotals:
+        applied = outcome is Outcome.APPLIED
+        averaged = (e.verdict for e in entries if applied and e.verdict.status is Status.SUCCESS)
+        added = sum(verdict.claimed or 0 for verdict in averaged)
+        waste = admission.count_waste(parent, self.round, entries)
+        return RunTotals(parent.progress + applied, waste, parent.tokens + added)

@@ -1,4 +1,4 @@
-"""A run: its id, and the one place that says which rules and deadlines hold in a round."""
+"""A run: its id, and the one place that says which settings and deadlines hold in a round."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
@@ -6,20 +6,15 @@ from functools import lru_cache
 
 from node.protocol import formats
 from node.protocol.amendments import Amendments
-from node.protocol.errors import Malformed, Outdated
-from node.protocol.rules import Rules
-from node.protocol.rules2 import Protocol2
+from node.protocol.errors import Malformed, NeedsOperator, Outdated
 from node.protocol.schedule import Round
-from node.protocol.spec import NEWEST_PROTOCOL, RunSpec
+from node.protocol.spec import PROTOCOL, RunSpec
 from node.protocol.timeline import Stage, stages_of
-from node.protocol.v1.rules import Protocol1
 from node.protocol.wire import Versioned, canonical, digest_of, parse
-
-_PROTOCOLS: dict[int, type[Rules]] = {1: Protocol1, 2: Protocol2}
 
 
 class _Versions(Versioned):
-    protocol: int = 1
+    protocol: int = PROTOCOL
 
 
 @lru_cache(maxsize=16)
@@ -36,7 +31,7 @@ class Run:
 
     spec: RunSpec
     """The spec as published. Nodes read from it only what is fixed for the whole run, such as the
-    model and the subnet. For all else they ask `rules` and `round` each time."""
+    model and the subnet. For all else they ask `spec_in` and `round` each time."""
     id: str
     raw: bytes
     amendments: Amendments = ()
@@ -48,22 +43,24 @@ class Run:
 
     @classmethod
     def seal(cls, spec: RunSpec) -> "Run":
-        # With a newer format, release 1 says that it must upgrade, and not that the spec is broken.
-        version = 1 if spec.protocol == 1 else 2
+        version = formats.RUN_SPEC.newest if spec.genesis.carried else 2
         return cls.read(canonical(spec.model_copy(update={"format": version})))
 
     @classmethod
-    def read(cls, raw: bytes, expected: str | None = None) -> "Run":
-        if expected not in (None, digest_of(raw)):
-            raise Malformed(f"the run spec is that of run {digest_of(raw)}, not of {expected}")
+    def read(cls, raw: bytes) -> "Run":
         versions = parse(_Versions, raw)
         formats.RUN_SPEC.require(versions.format, "the run spec")
-        if versions.protocol > NEWEST_PROTOCOL:
+        if versions.protocol > PROTOCOL:
             raise Outdated(
                 f"the run uses protocol {versions.protocol}: "
-                f"the node that knows only up to protocol {NEWEST_PROTOCOL} must upgrade"
+                f"the node that knows only up to protocol {PROTOCOL} must upgrade"
             )
         return cls(parse(RunSpec, raw), digest_of(raw), raw)
+
+    @property
+    def is_current(self) -> bool:
+        """False for a run of an earlier protocol, which can be read and migrated but not played."""
+        return self.spec.protocol == PROTOCOL
 
     def amended(self, amendments: Amendments) -> "Run":
         """A copy with just these amendments. `adoption.py` checks who has signed them."""
@@ -76,8 +73,9 @@ class Run:
     def stage(self, round_number: int) -> Stage:
         return self.stages[bisect_right(self.stages, round_number, 1, key=lambda s: s.first) - 1]
 
-    def rules(self, round_number: int) -> Rules:
-        return _PROTOCOLS[self.spec.protocol](self.stage(round_number).spec, round_number)
+    def spec_in(self, round_number: int) -> RunSpec:
+        """The settings that hold in this round."""
+        return self.stage(round_number).spec
 
     def round(self, number: int) -> Round:
         return self.stage(number).spec.schedule.round(number)
@@ -96,9 +94,23 @@ class Run:
         lengths = (stage.spec.rounds for stage in self.stages if stage.first >= now.first)
         return now.spec.ended or progress >= max(lengths)
 
-    def ends_by(self, round_number: int) -> bool:
-        """Whether any record of this round is the run's last. If not, `Head.final` can tell."""
-        return not self.rules(round_number).waits and round_number >= self.spec.rounds
+
+def must_migrate(run: Run) -> NeedsOperator:
+    """What to tell an operator whose run is not `is_current`."""
+    protocol = run.spec.protocol
+    cause = f"run {run.id[:12]} uses protocol {protocol}, and this muster plays only {PROTOCOL}"
+    remedy = (
+        "Its owner carries it on with `muster migrate --config FILE`, and its nodes then follow."
+        if run.spec.owner
+        else "Stop its nodes, carry it on with `muster migrate --config FILE` on one validator, "
+        "and put the [run] that this prints into the other nodes' configs."
+    )
+    return NeedsOperator(cause, remedy)
+
+
+def require_id(raw: bytes, expected: str | None) -> None:
+    if expected not in (None, digest_of(raw)):
+        raise Malformed(f"the run spec is that of run {digest_of(raw)}, not of {expected}")
 
 
 def tag(run_id: str, round_number: int, step: int = 0) -> str:

@@ -31,9 +31,9 @@ class Round:
     deliver: int
     """The updates must have reached a validator by this block."""
     shared: int
-    """Validators get updates from each other until this block. In protocol 1 it is `deliver`."""
+    """Validators get updates from each other until this block."""
     judged: int
-    """No probe that ends later counts. In protocol 1 it is `deliver`, and binds nobody."""
+    """No probe that ends later counts."""
     slots: tuple[int, ...]
     """The block at which each validator's proposal is read, in the order of their ranks."""
     tally: int
@@ -63,7 +63,7 @@ class Schedule(Model):
     deliver_blocks: int = Field(12, ge=2)
     share_blocks: Annotated[int, Field(ge=0)] = absent_unless_set(0)
     judge_blocks: Annotated[int, Field(ge=0)] = absent_unless_set(0)
-    """These two phases are protocol 2's. A spec that does not size them gets `with_new_phases`."""
+    """Either of these two is 0 until `with_default_phases` has sized it."""
     slot_blocks: int = Field(7, ge=2)
     slots: int = Field(3, ge=1, le=16)
     lead_blocks: int = Field(5, ge=1)
@@ -76,7 +76,7 @@ class Schedule(Model):
         )
         return self.train_blocks + arriving + self.judge_blocks + voting
 
-    def with_new_phases(self) -> "Schedule":
+    def with_default_phases(self) -> "Schedule":
         """Sharing gets as long as a first upload has, and judging as long as a slot."""
         share = self.share_blocks or max(LEAST_SHARE_BLOCKS, 2 * self.deliver_blocks // 3)
         phases = {"share_blocks": share, "judge_blocks": self.judge_blocks or self.slot_blocks}
@@ -93,12 +93,9 @@ class Schedule(Model):
             )
         if 0 < self.share_blocks < LEAST_SHARE_BLOCKS:
             raise ValueError(f"share_blocks must be at least {LEAST_SHARE_BLOCKS}")
-        phases, blocks = "delivery and voting", self.round_blocks - self.train_blocks
-        if self.share_blocks:
-            phases, blocks = "delivery and sharing", self.deliver_blocks + self.share_blocks
-        if blocks >= KEPT_BLOCKS:
+        if self.deliver_blocks + self.with_default_phases().share_blocks >= KEPT_BLOCKS:
             raise ValueError(
-                f"{phases} must take under {KEPT_BLOCKS} blocks, "
+                f"delivery and sharing must take under {KEPT_BLOCKS} blocks, "
                 "after which the chain forgets the submissions"
             )
         if self.lead_blocks >= self.train_blocks:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from node.protocol.carried import Carried
 from node.protocol.commitment import REPO_PATTERN
 from node.protocol.schedule import Schedule
 from node.protocol.wire import (
@@ -21,7 +22,8 @@ FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")]
 BYTES = "bytes"
 """The name of the tokenizer whose tokens are the bytes of the text."""
 RAO_PER_TAO = 10**9
-NEWEST_PROTOCOL = 2
+PROTOCOL = 2
+"""The number of the rules that this code plays by. Earlier runs reach them by `muster migrate`."""
 
 
 class ModelSpec(Model):
@@ -69,7 +71,7 @@ class Origin(Model):
     """What is learned of a chat."""
     group_sequences: int | None = Field(None, ge=1)
     digest: Digest | None = absent_unless_set()
-    """From protocol 2 on, `muster genesis` pins the tokens here."""
+    """`muster genesis` pins the tokens here."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -181,7 +183,7 @@ class TrainingSpec(Model):
         return range(least, most + 1)
 
     def with_overlap(self) -> "TrainingSpec":
-        """Protocol 2's default is a fifth of the steps, as deciding takes a fifth of a round."""
+        """The default is a fifth of the steps, as deciding takes a fifth of a round."""
         if "overlap_steps" in self.model_fields_set:
             return self
         return self.model_copy(update={"overlap_steps": self.inner_steps // 5})
@@ -227,8 +229,7 @@ class ScoringSpec(Model):
     """With fewer well-formed updates than this, a round judges none, and the run waits."""
     samples: int = Field(48, ge=8, le=4096)
     grace_rounds: int = Field(5, ge=0)
-    """Protocol 1 averages unproven updates only in these. Protocol 2 always does, and uses this
-    only to put off the warning that nobody is paid."""
+    """For so many rounds at the start, no node warns that nobody is paid."""
     clip_ratio: float = Field(1.5, ge=1, le=100)
     harm_margin: float = Field(0.01, ge=0)
     max_loss_rise: float = Field(0.1, ge=0)
@@ -258,7 +259,7 @@ class ValidatorSpec(Model):
 class Recipe(Model):
     """A run spec as its owner writes it."""
 
-    protocol: int = Field(NEWEST_PROTOCOL, ge=1, le=NEWEST_PROTOCOL)
+    protocol: int = PROTOCOL
     name: str = Field(pattern=r"^\w[\w .-]{0,63}$")
     netuid: int = Field(ge=0, lt=2**16)
     rounds: int = Field(ge=1, lt=2**31)
@@ -286,47 +287,34 @@ class Recipe(Model):
             raise ValueError("lora needs model.pretrained")
         return self
 
+    @field_validator("protocol")
+    @classmethod
+    def _is_this_protocol(cls, protocol: int) -> int:
+        if protocol != PROTOCOL:
+            raise ValueError(f"this muster makes only runs of protocol {PROTOCOL}: remove the key")
+        return protocol
+
     @field_validator("schedule")
     @classmethod
-    def _has_its_protocols_phases(cls, schedule: Schedule, info: ValidationInfo) -> Schedule:
-        return schedule if info.data.get("protocol") == 1 else schedule.with_new_phases()
+    def _has_every_phase(cls, schedule: Schedule) -> Schedule:
+        return schedule.with_default_phases()
 
     @field_validator("scoring")
     @classmethod
     def _samples_suit_the_codec(cls, scoring: ScoringSpec, info: ValidationInfo) -> ScoringSpec:
         """A thin update shows about half the effect, which takes four times the samples."""
         thin = getattr(info.data.get("exchange"), "codec", None) == "thin"
-        if not thin or info.data.get("protocol") == 1 or "samples" in scoring.model_fields_set:
+        if not thin or "samples" in scoring.model_fields_set:
             return scoring
         return scoring.model_copy(update={"samples": 4 * scoring.samples})
 
     @field_validator("training")
     @classmethod
-    def _overlaps_by_default(cls, training: TrainingSpec, info: ValidationInfo) -> TrainingSpec:
-        return training if info.data.get("protocol") == 1 else training.with_overlap()
-
-    @model_validator(mode="after")
-    def _fits_its_protocol(self) -> Self:
-        schedule = self.schedule
-        if self.protocol == 1 and (schedule.share_blocks or schedule.judge_blocks):
-            raise ValueError("schedule.share_blocks and schedule.judge_blocks need protocol 2")
-        if self.protocol == 1 and self.scoring.min_miners > 1:
-            raise ValueError("scoring.min_miners needs protocol 2")
-        if self.protocol == 1 and (self.training.min_batch_size or self.training.max_batch_size):
-            raise ValueError("training.min_batch_size and max_batch_size need protocol 2")
-        if self.protocol == 1 and self.scoring.trusted:
-            raise ValueError("scoring.trusted needs protocol 2")
-        newer = ("sources", "exclude", "format", "quoted", "prompt", "loss", "digest")
-        if self.protocol == 1 and (used := self.data.keys_set(newer)):
-            raise ValueError(f"data.{used[0]} needs protocol 2")
-        return self
+    def _overlaps_by_default(cls, training: TrainingSpec) -> TrainingSpec:
+        return training.with_overlap()
 
     @model_validator(mode="after")
     def _can_be_steered(self) -> Self:
-        if self.protocol == 1 and (self.owner or self.blocked):
-            raise ValueError("owner and blocked need protocol 2")
-        if self.protocol == 1 and self.training.decay_rounds is not None:
-            raise ValueError("training.decay_rounds needs protocol 2")
         if (self.paused or self.ended) and not self.owner:
             raise ValueError("paused and ended need an owner")
         if both := set(self.blocked) & set(self.validators.first):
@@ -375,14 +363,14 @@ class Genesis(Model):
     byte_tokens: bool
     separator: Count | None = None
     data: Digest
+    carried: Carried | None = absent_unless_set()
+    """Only in a run that `muster migrate` has made."""
 
 
 class RunSpec(Recipe):
     """A run spec as it is published: the owner's recipe, and what `muster genesis` pinned."""
 
-    format: int = 1
-    protocol: int = Field(1, ge=1, le=NEWEST_PROTOCOL, exclude_if=lambda number: number == 1)
-    """Left out when it is 1, as release 1 refuses keys that it does not know."""
+    format: int = 2
     genesis: Genesis
 
     @property

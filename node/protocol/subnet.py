@@ -28,8 +28,6 @@ class Neuron:
     commitment: Commitment | None = None
     """Present only if it is well formed and about this run."""
     commitment_block: int = 0
-    unreadable_format: int | None = None
-    """The version of a commitment about this run that is too new to be read here."""
     incentive: float = 0
     """Its share of the miners' pay at the last epoch."""
 

@@ -18,8 +18,6 @@ VOTE_BYTES = 160
 """A validator's usual commitment: a vote, an IPv4 address and a repo's name of 38 characters."""
 START_UP_BLOCKS = 300
 """An hour for a newcomer to download the run. It also misses the round that is then under way."""
-CLOSE_ENOUGH = 0.95
-"""Of a veteran's score. The fading average of protocol 1 never reaches all of it."""
 END_THE_BURN = "The subnet's owner must turn off its commitment burn: muster writes only free ones."
 SECOND_HOTKEY = "Train under a second hotkey, with `muster miner`."
 
@@ -69,7 +67,6 @@ def to_subnet(settings: SubnetSettings) -> Iterator[Objection]:
         yield Objection(
             f"the subnet demands {settings.least_weights} weights of each validator, so while "
             "fewer miners earn, the rest are set to zero",
-            "Validators of muster's first release then set none. "
             "The subnet's owner can set min_allowed_weights to 1.",
         )
 
@@ -106,10 +103,7 @@ def rounds_within_immunity(spec: Recipe, settings: SubnetSettings) -> int:
 
 def _to_immunity(spec: Recipe, settings: SubnetSettings) -> Iterator[Objection]:
     rounds, span = rounds_within_immunity(spec, settings), spec.scoring.average_rounds
-    if spec.protocol == 1:
-        reached = min(1.0, (1 - (1 - 1 / span) ** rounds) / CLOSE_ENOUGH)
-    else:
-        reached = rounds / averaged_rounds(spec.scoring)
+    reached = rounds / averaged_rounds(spec.scoring)
     if reached < 1:
         shorten = "Lower scoring.average_rounds" if rounds and span > 1 else "Shorten the rounds"
         yield Objection(
@@ -125,7 +119,7 @@ def sized_for_immunity(recipe: Recipe, settings: SubnetSettings) -> Recipe:
     if "average_rounds" in scoring.model_fields_set or rounds >= scoring.average_rounds:
         return recipe
     shorter = scoring.model_copy(update={"average_rounds": rounds})
-    return recipe if recipe.protocol == 1 else recipe.model_copy(update={"scoring": shorter})
+    return recipe.model_copy(update={"scoring": shorter})
 
 
 def to_lag(spec: Recipe, settings: SubnetSettings) -> Iterator[Objection]:

@@ -2,23 +2,21 @@
 
 from collections import Counter
 
-from node.protocol import formats
 from node.protocol.commitment import NIL, Pointer
 from node.protocol.draws import shuffled_by_weight
-from node.protocol.rules import Rules
 from node.protocol.run import Run
-from node.protocol.spec import RAO_PER_TAO
+from node.protocol.spec import RAO_PER_TAO, RunSpec
 from node.protocol.subnet import Neuron, Subnet
 
 
-def eligible(rules: Rules, neuron: Neuron) -> bool:
+def eligible(spec: RunSpec, neuron: Neuron) -> bool:
     """Whether a hotkey may validate at all."""
-    wanted = rules.spec.validators
+    wanted = spec.validators
     return (
         neuron.permit
         and neuron.stake >= wanted.min_stake * RAO_PER_TAO
         and (not wanted.allowed or neuron.hotkey in wanted.allowed)
-        and neuron.hotkey not in rules.spec.blocked
+        and neuron.hotkey not in spec.blocked
     )
 
 
@@ -30,23 +28,18 @@ def active(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
     """The validators whose stake counts in a round: those that have voted lately.
 
     The spec's first validators start as if they had, and do so again when an amendment changes the
-    list. A commitment that is too new to read may
-    hold a vote, so it counts as one. Otherwise the nodes that have not upgraded would take
-    themselves for the majority, and go their own way.
+    list.
     """
-    now, rules = run.round_at(subnet.block).number, run.rules(round_number)
+    now, spec = run.round_at(subnet.block).number, run.spec_in(round_number)
 
     def voted_lately(neuron: Neuron) -> bool:
-        if neuron.unreadable_format:
-            written = run.round_at(neuron.commitment_block - 1).number
-            return round_number - written <= rules.spec.validators.active_rounds
         vote = vote_of(neuron)
         voted = [vote.round] if vote and vote.round <= now else []
-        if neuron.hotkey in rules.spec.validators.first:
+        if neuron.hotkey in spec.validators.first:
             voted.append(run.stage(round_number).validators_since - 1)
-        return bool(voted) and round_number - max(voted) <= rules.spec.validators.active_rounds
+        return bool(voted) and round_number - max(voted) <= spec.validators.active_rounds
 
-    return [n for n in subnet.neurons if eligible(rules, n) and voted_lately(n)]
+    return [n for n in subnet.neurons if eligible(spec, n) and voted_lately(n)]
 
 
 def ranked(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
@@ -55,11 +48,11 @@ def ranked(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
     A liar can void a round in which it ranks first. A draw by stake keeps a minority from getting
     that place in most rounds by splitting its stake over many hotkeys.
     """
-    rules = run.rules(round_number)
+    spec = run.spec_in(round_number)
     offers = {
-        n.hotkey: n.stake if rules.ranks_by_stake else 1
+        n.hotkey: n.stake
         for n in subnet.neurons
-        if eligible(rules, n) and n.commitment and n.commitment.validator
+        if eligible(spec, n) and n.commitment and n.commitment.validator
     }
     counted = {n.hotkey for n in active(run, subnet, round_number)}
     drawn = shuffled_by_weight(offers, "rank", subnet.hash)
@@ -83,39 +76,17 @@ def support(run: Run, subnet: Subnet, round_number: int) -> Counter[str]:
     return stakes
 
 
-def _decides(rules: Rules, stake: int, voters: list[Neuron]) -> bool:
-    floor = rules.spec.validators.min_deciding_stake * RAO_PER_TAO
+def _decides(spec: RunSpec, stake: int, voters: list[Neuron]) -> bool:
+    floor = spec.validators.min_deciding_stake * RAO_PER_TAO
     return 2 * stake > sum(n.stake for n in voters) and stake >= floor
 
 
 def tally(run: Run, subnet: Subnet, round_number: int) -> Pointer | None:
     """The record that these votes decide, or None if no record has a majority."""
     for digest, stake in support(run, subnet, round_number).most_common(1):
-        if _decides(run.rules(round_number), stake, active(run, subnet, round_number)):
+        if _decides(run.spec_in(round_number), stake, active(run, subnet, round_number)):
             return Pointer(round_number, digest)
     return None
-
-
-def upgrade_notice(run: Run, subnet: Subnet, round_number: int) -> str | None:
-    """What to tell the operator, if some of the stake that counts cannot be read here."""
-    voters = active(run, subnet, round_number)
-    if not (newer := [n for n in voters if n.unreadable_format]):
-        return None
-    share = sum(n.stake for n in newer) / max(1, sum(n.stake for n in voters))
-    return (
-        f"this node must upgrade: it reads commitments up to format {formats.COMMITMENT.newest}, "
-        f"and cannot count the votes of {share:.0%} of the stake, "
-        f"in format {max(n.unreadable_format or 0 for n in newer)} "
-        f"(UID {', '.join(str(n.uid) for n in newer)})"
-    )
-
-
-def hinges_on_unread_votes(run: Run, subnet: Subnet, round_number: int) -> bool:
-    """Whether a round that looks void here may have been decided by votes in a newer format."""
-    voters = active(run, subnet, round_number)
-    unread = sum(n.stake for n in voters if n.unreadable_format)
-    leading = max(support(run, subnet, round_number).values(), default=0)
-    return bool(unread) and _decides(run.rules(round_number), leading + unread, voters)
 
 
 def named_by_majority(run: Run, subnet: Subnet) -> Pointer | None:
@@ -135,11 +106,11 @@ def named_by_majority(run: Run, subnet: Subnet) -> Pointer | None:
             if run.round(pointer.round).tally <= subnet.block
         }
 
-    rules = run.rules(run.round_at(subnet.block).number)
-    claims = {n.hotkey: vouched(n) for n in subnet.neurons if eligible(rules, n)}
+    spec = run.spec_in(run.round_at(subnet.block).number)
+    claims = {n.hotkey: vouched(n) for n in subnet.neurons if eligible(spec, n)}
     for pointer in sorted(set().union(*claims.values()), reverse=True):
         voters = active(run, subnet, pointer.round)
         stake = sum(n.stake for n in voters if pointer in claims.get(n.hotkey, ()))
-        if _decides(run.rules(pointer.round), stake, voters):
+        if _decides(run.spec_in(pointer.round), stake, voters):
             return pointer
     return None

@@ -24,7 +24,7 @@ class Stage:
         return self.spec.schedule.round(self.first).opens
 
 
-def spec_in(published: RunSpec, amendments: Sequence[Adopted], round_number: int) -> RunSpec:
+def amended_spec(published: RunSpec, amendments: Sequence[Adopted], round_number: int) -> RunSpec:
     """Of two amendments that hold and set one key, the one with the higher number wins.
 
     So an owner can act at once while another change is planned for later, and can call that off.
@@ -37,7 +37,7 @@ def stages_of(published: RunSpec, amendments: Sequence[Adopted]) -> tuple[Stage,
     """Raises Malformed if the spec of any round would not be valid."""
     stages, before = [Stage(1, published)], published
     for first in sorted({each.holds_from for each in amendments}):
-        last, spec = stages[-1], spec_in(published, amendments, first)
+        last, spec = stages[-1], amended_spec(published, amendments, first)
         changed, before = differences(before, spec), spec
         opens = last.spec.schedule.round(first).opens
         moved = {"start_block": opens - (first - 1) * spec.schedule.round_blocks}

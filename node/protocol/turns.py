@@ -8,8 +8,9 @@ had no time for. Reaches can be compared between validators, even if those hold 
 from collections.abc import Iterable
 
 from node.protocol.draws import draw
+from node.protocol.head import Head
 from node.protocol.reasons import Reason
-from node.protocol.record import Head, Record
+from node.protocol.record import Record
 
 _TIES = 2**30
 EVERY_TURN = 2**32 * _TIES

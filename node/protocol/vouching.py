@@ -63,9 +63,9 @@ def begins_with(amendments: Amendments, start: Amendments) -> bool:
 
 def _voters(run: Run, subnet: Subnet) -> list[Neuron]:
     """The validators that wrote last. Blocks tell this, as the rounds' numbers are in doubt."""
-    rules = run.rules(run.round_at(subnet.block).number)
-    voters = [neuron for neuron in subnet.neurons if eligible(rules, neuron) and vote_of(neuron)]
-    lately = max(1, rules.spec.validators.active_rounds - 1) * rules.spec.schedule.round_blocks
+    spec = run.spec_in(run.round_at(subnet.block).number)
+    voters = [neuron for neuron in subnet.neurons if eligible(spec, neuron) and vote_of(neuron)]
+    lately = max(1, spec.validators.active_rounds - 1) * spec.schedule.round_blocks
     newest = max((neuron.commitment_block for neuron in voters), default=0)
     return [neuron for neuron in voters if neuron.commitment_block >= newest - lately]
 

@@ -32,10 +32,7 @@ class Model(BaseModel):
 
 
 def absent_unless_set(default: Any = None) -> Any:
-    """A field that is left out of the JSON while it has its default.
-
-    Release 1 refuses keys that it does not know, so every field added since must be one of these.
-    """
+    """A field that is left out of the JSON while it has its default, to keep documents small."""
     return Field(default, exclude_if=lambda value: value == default)
 
 
@@ -125,6 +122,12 @@ def _message(kind: str, body_digest: str) -> bytes:
 def is_document(raw: bytes, digest: str) -> bool:
     """Whether these bytes are a signed document with this digest, of any kind and by anyone."""
     return bool((envelope := _ENVELOPE.fullmatch(raw)) and digest_of(envelope[1]) == digest)
+
+
+def format_of(raw: bytes) -> int | None:
+    """The version that a signed document names. None if the bytes are no such document."""
+    envelope = _ENVELOPE.fullmatch(raw) if len(raw) <= MAX_DOCUMENT_BYTES else None
+    return parse(Versioned, envelope[1]).format if envelope else None
 
 
 def seal(body: D, signer: Signer) -> Signed[D]:

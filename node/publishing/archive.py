@@ -12,7 +12,7 @@ from node.exchange.state import State
 from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.ports import Hub
 from node.protocol.errors import Malformed, Outdated
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.run import Run, tag
 from node.protocol.wire import MAX_DOCUMENT_BYTES
 from node.store import checkpoint, history
@@ -27,7 +27,7 @@ def _tensor_bytes(run: Run) -> int:
 
 async def download_run(hub: Hub, repo: str, run_id: str | None, revision: str, folder: Path) -> Run:
     await hub.download(repo, revision, [checkpoint.RUN], folder, MAX_DOCUMENT_BYTES)
-    return Run.read(checkpoint.read_part(folder, checkpoint.RUN), run_id)
+    return checkpoint.read_run(folder, run_id)
 
 
 async def download_description(hub: Hub, repo: str, run_id: str, folder: Path) -> Run:
@@ -43,13 +43,14 @@ async def download_genesis(hub: Hub, repo: str, run_id: str, folder: Path) -> No
     run = await download_description(hub, repo, run_id, folder)
     pinned = run.spec.genesis
     names = [*pinned.weights, *(f"{checkpoint.BASE}/{name}" for name in pinned.base)]
+    names += [checkpoint.MOMENTUM] if pinned.carried else []
     await hub.download(repo, tag(run_id, 0), names, folder, _tensor_bytes(run) + 4 * pinned.frozen)
 
 
 def read_genesis(
     folder: Path, run_id: str, allocator: Allocator = DEFAULT_ALLOCATOR
 ) -> tuple[Run, State]:
-    run = Run.read(checkpoint.read_part(folder, checkpoint.RUN), run_id)
+    run = checkpoint.read_run(folder, run_id)
     checkpoint.check_pinned(folder, run)
     checkpoint.check_base(folder, run)
     return run, checkpoint.read_state(folder, Head(run), allocator)
@@ -86,7 +87,7 @@ async def download_part(
     limits = {
         history.RECORD: MAX_DOCUMENT_BYTES,
         history.AGGREGATE: _tensor_bytes(run),
-        history.UPDATES: _tensor_bytes(run) * run.rules(round_number).spec.scoring.max_updates,
+        history.UPDATES: _tensor_bytes(run) * run.spec_in(round_number).scoring.max_updates,
     }
     name = history.path(run.id, round_number, part)
     await hub.download(repo, "main", [name], folder, limits[part])

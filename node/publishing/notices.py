@@ -1,4 +1,4 @@
-"""What the owner posts in the run's own repo: amendments, and the run's successor.
+"""What the owner posts in the run's own repo: amendments, and which run comes next.
 
 The Hub is only a letter box. Everything in it is signed, and an amendment counts for nothing
 until a decided record carries it.
@@ -17,6 +17,8 @@ from node.protocol.wire import Verify
 from node.store.files import write_bytes
 
 SUCCESSOR = "successor"
+MIGRATION = "migration"
+"""Names the run that carries this one on under a later protocol, as a successor is named."""
 
 
 def path_of(run: Run, name: object) -> str:
@@ -50,6 +52,8 @@ async def posted_amendments(
         yield (run := adopt(run, round_number, [raw.decode(errors="replace")], verify))
 
 
-async def posted_successor(hub: Hub, run: Run, verify: Verify, scratch: Path) -> Successor | None:
-    raw = await read(hub, run, SUCCESSOR, scratch) if run.spec.owner else None
+async def posted_successor(
+    hub: Hub, run: Run, verify: Verify, scratch: Path, name: str = SUCCESSOR
+) -> Successor | None:
+    raw = await read(hub, run, name, scratch) if run.spec.owner else None
     return read_successor(raw, run, verify) if raw else None

@@ -13,8 +13,9 @@ from node.failures.retries import patiently
 from node.observe.events import Emit, Published, Trouble
 from node.ports import Hub
 from node.protocol.errors import Malformed, Unavailable
+from node.protocol.head import Head
 from node.protocol.messages import Claim, steps_in
-from node.protocol.record import Head, Record
+from node.protocol.record import Record
 from node.protocol.run import Run, tag
 from node.protocol.wire import Signed, Signer
 from node.publishing.leftovers import leftovers

@@ -85,10 +85,10 @@ def _favourite(peers: Peers, subnet: Subnet) -> str | None:
 
 
 class LastMoment(Delivery):
-    """Uploads to one validator in the last block. Under protocol 1 it waits to be asked."""
+    """Uploads to one validator in the last block."""
 
     async def deliver(self, now: Round, subnet: Subnet, manifest: Signed[Manifest]) -> None:
-        if self.run.rules(now.number).shares and (favourite := _favourite(self.peers, subnet)):
+        if favourite := _favourite(self.peers, subnet):
             await self.chain.wait(now.deliver - 1)
             with suppress(Unavailable, Malformed):
                 await self.upload(manifest, favourite)

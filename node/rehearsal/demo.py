@@ -145,17 +145,14 @@ class Watcher:
         while not ended:
             number, known = number + 1, len(swarm.run.amendments)
             await self.play(number)
-            if (
-                swarm.run.rules(number).spec.paused
-                or progress >= swarm.run.rules(number).spec.rounds
-            ):
+            if swarm.run.spec_in(number).paused or progress >= swarm.run.spec_in(number).rounds:
                 progressed_in = number
                 await asyncio.sleep(PAUSED_ROUND_SECONDS)
             if self.records and (record := self.records[-1]).round == number:
                 self._say(self._line(record))
                 await self._write()
-                if record.progress > progress:
-                    progress, progressed_in = record.progress, number
+                if record.learned > progress:
+                    progress, progressed_in = record.learned, number
                 ended = swarm.run.is_over(number, progress)
                 for change in changes_of(swarm.run)[known:]:
                     told = f"amendment {change.number}, from round {change.holds_from}"

@@ -12,11 +12,11 @@ from node.hub.client import HubClient
 from node.miner.local_model import Diverged, LocalModel
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Judge
+from node.protocol.head import Head
 from node.protocol.messages import Manifest, Presence
-from node.protocol.record import Finding, Head, Record
+from node.protocol.record import Finding, Record
 from node.protocol.schedule import Round
 from node.protocol.spec import Recipe, TrainingSpec
-from node.protocol.standing import BaseStanding
 from node.protocol.wire import Signed, canonical, digest_of, seal
 from node.rehearsal.cheats import Copier
 from node.runs.genesis import create
@@ -64,7 +64,7 @@ class Rehearsal:
         self.head, self._bf16 = Head(self.run), bf16
         self._seed = recipe.seed if seed is None else seed
         self.meter = GradientMeter(self.model, bf16)
-        self.judge = Judge(self.run, self.corpus, self.meter, verify)
+        self.judge = Judge(self.corpus, self.meter, verify)
         self.validator = key_of(self._seed, "validator")
         self.players: dict[str, Player] = {}
         self.last_round: int | None = None
@@ -128,10 +128,10 @@ class Rehearsal:
     def _train(
         self, player: Player, now: Round, on_step: Callable[[int], None]
     ) -> tuple[Signed[Manifest] | None, list[bytes]]:
-        model, training = player.model, self.run.rules(now.number).spec.training
+        model, training = player.model, self.run.spec_in(now.number).training
         steps, size = player.pace(training)
         # A banned miner's update is never opened, so there is no need to spend time on it.
-        if self.head.standing(model.signer.hotkey, 0, BaseStanding).banned_until >= now.number:
+        if self.head.standing(model.signer.hotkey, 0).banned_until >= now.number:
             steps = 0
 
         def train(until: int, block: int) -> None:

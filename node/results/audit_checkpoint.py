@@ -1,16 +1,17 @@
 """Checks one downloaded checkpoint against its record."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from node.chain.keys import verify
 from node.protocol.errors import Malformed, printable
+from node.protocol.head import Head
 from node.protocol.messages import steps_in
-from node.protocol.record import Head
-from node.protocol.run import Run, tag
-from node.protocol.wire import canonical, digest_of, unseal
+from node.protocol.run import tag
+from node.protocol.wire import canonical, unseal
 from node.results.finding_runs import require_run
 from node.results.published import read_record, require_parent
+from node.results.replay import require_pieces
 from node.store import checkpoint, history
 from node.store.checkpoint import Contents, read_part
 from node.store.files import digest_file
@@ -22,7 +23,7 @@ def audit_checkpoint(
     folder: Path, say: Say, run_id: str | None = None, agreed: bool = False
 ) -> Head:
     """Raises Malformed with the first thing that does not hold. `agreed` rules out a miner's."""
-    run = Run.read(read_part(folder, checkpoint.RUN))
+    run = checkpoint.read_run(folder)
     require_run(run, run_id)
     head, contents = Head(run), None
     if (folder / checkpoint.CONTENTS).exists() or (folder / checkpoint.RECORD).exists():
@@ -58,7 +59,7 @@ def audit_checkpoint(
 
 def _check_signer(head: Head, say: Say) -> None:
     assert head.record
-    record, rules = head.record.body, head.run.rules(head.round).spec.validators
+    record, rules = head.record.body, head.run.spec_in(head.round).validators
     if not record.entry(record.signer) or (rules.allowed and record.signer not in rules.allowed):
         raise Malformed(f"the record is signed by {record.signer}, who cannot validate this run")
     known = (
@@ -78,12 +79,6 @@ def _difference(key: str, found: object, expected: object) -> str:
         )
         key, found, expected = f"{key}[{uid}]", found.get(uid), expected.get(uid)
     return printable(f"{key} is {found}, but the record says {expected}")
-
-
-def require_pieces(blobs: Mapping[str, bytes], digests: Iterable[str], what: str) -> None:
-    for index, digest in enumerate(digests):
-        if digest not in blobs or digest_of(blobs[digest]) != digest:
-            raise Malformed(f"piece {index} of {what} is not the one on record")
 
 
 def _check_history(folder: Path, head: Head) -> None:

@@ -52,6 +52,6 @@ class Judges:
         if not self._judge:
             spec = self.run.spec
             model = LanguageModel.load(base_of(self.genesis, spec), any_device(), spec.lora)
-            self._judge = Judge(self.run, corpus, GradientMeter(model), verify)
+            self._judge = Judge(corpus, GradientMeter(model), verify)
         self._judge.use(corpus)
         self._has_data = True

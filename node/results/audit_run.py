@@ -1,29 +1,32 @@
 """Replays a published run from its starting weights, and checks all that it claims."""
 
 import shutil
-from collections.abc import Mapping
 
 from node.chain.keys import verify
 from node.data.opening import DataAccess
-from node.exchange.exchange import exchange_for, exchange_stepping
+from node.exchange.exchange import exchange_for
 from node.exchange.state import State
 from node.following.decisions import newest_decision
+from node.old_formats import reading
 from node.ports import Chain
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Judge
 from node.protocol.accusations import convict
 from node.protocol.adoption import check_adoption
 from node.protocol.errors import Malformed, Pruned, Unavailable
+from node.protocol.head import Head
 from node.protocol.messages import Manifest
-from node.protocol.record import Head, Outcome, Record
+from node.protocol.record import Outcome, Record
 from node.protocol.rewards import same_weights, weights
-from node.protocol.rules import RunTotals, Trial
-from node.protocol.tally import active, hinges_on_unread_votes, tally, upgrade_notice
+from node.protocol.rules import Rules, RunTotals
+from node.protocol.tally import active, tally
 from node.protocol.wire import unseal
 from node.publishing import archive
-from node.results.audit_checkpoint import Say, audit_checkpoint, require_pieces
+from node.results import replay
+from node.results.audit_checkpoint import Say, audit_checkpoint
 from node.results.audit_judges import Judges
 from node.results.published import Published, require_parent
+from node.results.replay import require_pieces
 from node.store import history
 
 WEIGHT_HISTORY = 32
@@ -47,6 +50,11 @@ class Audit:
         )
         _, state = archive.read_genesis(genesis, self._run.id)
         self._say(f"the starting weights are those of run {self._run.id}")
+        if carried := self.head.carried:
+            self._say(
+                f"not checked: what it carries over from round {carried.round} of run "
+                f"{carried.run[:12]}, which --run {carried.run[:12]} audits"
+            )
         count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
         judges, rejudged = Judges(self._run, data, genesis, self._say), 0
         for number in published.rounds():
@@ -58,23 +66,30 @@ class Audit:
             require_parent(record.body, self.head.pointer)
             try:
                 check_adoption(self.head, record.body, verify)
-                _check_verdicts(self.head, record.body)
-                spec = self.head.run.rules(number).spec
-                if published.has(number, history.UPDATES) and (judge := judges.for_spec(spec)):
-                    await self._rejudge(judge, record.body, state)
-                    rejudged += 1
-                state = await self._apply(record.body, state)
+                if self._run.is_current:
+                    rejudged += await self._check_judging(judges, record.body, state)
+                state = await replay.apply_published(published, self.head, state, record.body)
             except Malformed as error:
                 raise Malformed(f"round {number}: {error}") from None
             self.head, self._digests[number] = Head(self._run, record), record.digest
             self._weights = [*self._weights[-WEIGHT_HISTORY:], (number, weights(record.body))]
-        self._say(
-            f"{count} records are signed, linked, and have the verdicts that their findings give"
-        )
+        if self._run.is_current:
+            self._say(
+                f"{count} records are signed, linked, "
+                "and have the verdicts that their findings give"
+            )
+        else:
+            self._say(f"{count} records are signed and linked")
         self._say(f"their aggregates replay to state {state.digest[:12]}, bit for bit")
         if amendments := len(self.head.run.amendments):
             self._say(
                 f"{amendments} amendments are the owner's, in order, and were adopted in time"
+            )
+        if not self._run.is_current:
+            release = reading.RELEASES[protocol := self._run.spec.protocol]
+            return self._say(
+                f"not checked: the verdicts and the judging, as they follow protocol {protocol}; "
+                f"muster's {release} can check them"
             )
         if rejudged:
             self._say(f"{rejudged} of {count} rounds judge the same again, from their updates")
@@ -82,6 +97,15 @@ class Audit:
             self._say(f"not checked: the judging of {kept} rounds, which needs --data")
         if count > kept:
             self._say(f"not checked: the judging of {count - kept} rounds without their updates")
+
+    async def _check_judging(self, judges: Judges, record: Record, state: State) -> bool:
+        """Returns whether the updates were judged again, beyond the check of the verdicts."""
+        _check_verdicts(self.head, record)
+        spec = self.head.run.spec_in(record.round)
+        if self._published.has(record.round, history.UPDATES) and (judge := judges.for_spec(spec)):
+            await self._rejudge(judge, record, state)
+            return True
+        return False
 
     async def _rejudge(self, judge: Judge, record: Record, state: State) -> None:
         blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)
@@ -112,17 +136,6 @@ class Audit:
             judge.check(inputs, record)
         except KeyError as error:
             raise Malformed(f"it lacks the hash of block {error}") from None
-
-    async def _apply(self, record: Record, state: State) -> State:
-        blobs: Mapping[str, bytes] = {}
-        if record.outcome is Outcome.APPLIED:
-            blobs = await self._published.part(record.round, history.AGGREGATE, history.Bundle)
-            require_pieces(blobs, record.aggregate, "the aggregate")
-        exchange = exchange_stepping(self.head.run, record.round, record.entries)
-        state = exchange.apply(state, record, blobs.__getitem__)
-        if state.digest != record.state:
-            raise Malformed("the aggregate does not lead to the state on record")
-        return state
 
     async def checkpoints(self) -> None:
         hub, folder, count = self._published.hub, self._scratch / "checkpoint", 0
@@ -166,9 +179,7 @@ def _check_verdicts(parent: Head, record: Record) -> None:
     parent = parent.after_swaps(findings)
     if any(f.probe and not (f.claim and f.norm) for f in findings):
         raise Malformed("it has a probe of an update without steps")
-    rules = parent.run.rules(record.round)
-    if record.format != rules.record_format:
-        raise Malformed("it is not in the format of the run's protocol")
+    rules = Rules.of(parent.run, record.round)
     convicts = {convict(parent, each, verify) for each in record.accusations}
     judged = rules.verdicts(parent, findings, convicts)
     for theirs, ours in zip(record.entries, judged.entries, strict=True):
@@ -178,10 +189,9 @@ def _check_verdicts(parent: Head, record: Record) -> None:
             )
     if (record.standings, record.norm) != (judged.standings, judged.norm):
         raise Malformed("the running totals do not follow from the verdicts")
-    trial = Trial(record.trial_loss, record.loss_rise)
     if record.outcome is not Outcome.APPLIED and record.source_losses != parent.source_losses:
         raise Malformed("the sources' losses changed, although the model did not")
-    outcome = Outcome.ROLLED_BACK if rules.rolls_back(parent, trial) else Outcome.APPLIED
+    outcome = Outcome.ROLLED_BACK if rules.rolls_back(record.loss_rise) else Outcome.APPLIED
     outcome = outcome if record.accepted else Outcome.EMPTY
     if (record.outcome, record.loss) != (
         outcome,
@@ -201,8 +211,6 @@ async def compare_votes(chain: Chain, head: Head, say: Say) -> None:
     try:
         subnet = await chain.subnet(run.round(head.round).tally)
         found = tally(run, subnet, head.round)
-        if not found and hinges_on_unread_votes(run, subnet, head.round):
-            return say(f"not checked: the chain's votes; {upgrade_notice(run, subnet, head.round)}")
     except Pruned:
         found = (await newest_decision(chain, run, run.round_at(block).number - 1, 0)).record
         if not found or found.round > head.round:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 from node.data.corpus import Corpus
@@ -10,10 +11,13 @@ from node.data.pinning import pin
 from node.data.tokens import Tokenizer
 from node.exchange.state import flatten
 from node.hub.client import HubClient
+from node.old_formats.data import OTHER_TOKENS, repinned
 from node.proof.losses import held_out_loss
+from node.protocol.amendments import data_of
 from node.protocol.errors import ConfigError, Malformed
-from node.protocol.record import Head
-from node.protocol.spec import DataSpec
+from node.protocol.head import Head
+from node.protocol.run import Run
+from node.protocol.spec import DataSpec, RunSpec
 from node.protocol.units import MICRO
 from node.protocol.wire import MAX_DOCUMENT_BYTES
 from node.publishing import archive
@@ -37,13 +41,19 @@ class Evaluator:
     """Downloads one tag at a time for `muster eval`, and measures its loss."""
 
     def __init__(
-        self, hub: HubClient, data: DataAccess, plain: DataSpec, device: str, scratch: Path
+        self,
+        hub: HubClient,
+        data: DataAccess,
+        plain: DataSpec,
+        device: str,
+        scratch: Path,
+        say: Callable[[str], None],
     ) -> None:
         """`plain` says how to cut the data for a repo that is no muster run."""
-        self._hub, self._data, self._plain = hub, data, plain
+        self._hub, self._data, self._plain, self._say = hub, data, plain, say
         self._device, self._scratch = pick_device(device), scratch
         self._model: tuple[str, LanguageModel] | None = None
-        self._corpus: Corpus | None = None
+        self._corpus: tuple[Hashable, Corpus] | None = None
 
     async def loss(self, repo: str, tag: str) -> float:
         folder, files = self._scratch / "tag", await self._hub.files(repo, tag)
@@ -77,10 +87,18 @@ class Evaluator:
             checkpoint.check_base(genesis, run)
             base = checkpoint.base_of(genesis, run.spec)
             self._model = run.id, LanguageModel.load(base, self._device, run.spec.lora)
-        number = max(1, head.round)
-        if self._corpus is None or self._corpus.digest != run.rules(number).spec.genesis.data:
-            self._corpus = self._data.for_run(run, genesis, number)
-        return self._model[1], self._corpus
+        spec = run.spec_in(max(1, head.round))
+        if self._corpus is None or self._corpus[0] != data_of(spec):
+            self._corpus = data_of(spec), self._open(run, spec, Tokenizer.of_run(run, genesis))
+        return self._model[1], self._corpus[1]
+
+    def _open(self, run: Run, spec: RunSpec, tokenizer: Tokenizer) -> Corpus:
+        if run.is_current:
+            return self._data.for_spec(spec, tokenizer)
+        pinned, same = repinned(spec, tokenizer, self._data)
+        if not same:
+            self._say(OTHER_TOKENS)
+        return pinned.corpus
 
     async def _of_model(self, repo: str, tag: str, files: list[str], folder: Path) -> float:
         if not self._data.path:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from node.ports import Hub
 from node.protocol.errors import ConfigError
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.run import Run, tag
 from node.protocol.units import MICRO
 from node.publishing import archive
 from node.results.audit_checkpoint import audit_checkpoint
+from node.results.node_folder import NodeFolder
 from node.store import checkpoint
 from node.store.files import write_bytes
 from node.store.weights import INDEX
@@ -38,6 +39,14 @@ async def export(hub: Hub, folder: Path, scratch: Path, out: Path, dtype: str = 
     """Audit the checkpoint in `folder`, and write its model into the empty folder `out`."""
     head = audit_checkpoint(folder, lambda _: None)
     write_model(head.run, folder, await base_for(hub, head.run, folder, scratch), out, dtype)
+    write_bytes(out / checkpoint.CARD, _card(head).encode())
+    return head
+
+
+def from_node(node: NodeFolder, scratch: Path, out: Path, dtype: str = "float32") -> Head:
+    """Write the last state that a node has seen decided into the empty folder `out`."""
+    head = node.write_checkpoint(scratch)
+    write_model(head.run, scratch, node.base() if head.run.spec.lora else scratch, out, dtype)
     write_bytes(out / checkpoint.CARD, _card(head).encode())
     return head
 

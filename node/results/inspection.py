@@ -11,7 +11,6 @@ from typing import Any
 from node.config.files import read_at_most
 from node.protocol.errors import ConfigError, printable
 from node.protocol.reasons import Status
-from node.protocol.run import Run
 from node.results.loss_curves import RESULTS, curve
 from node.store import checkpoint
 from node.text import decode_text
@@ -75,7 +74,7 @@ def _checkpoint(config: dict[str, Any], folder: Path) -> Summary:
         **{key: config.get(key) for key in ("inner_step", "block_list", "last_allreduce_block")},
     }
     if (folder / checkpoint.RUN).is_file():
-        run = Run.read(checkpoint.read_part(folder, checkpoint.RUN))
+        run = checkpoint.read_run(folder)
         if (pinned := run.spec.genesis).config == checkpoint.config_digest(config):
             return summary | {
                 "parameters": pinned.parameters + pinned.frozen,

@@ -6,12 +6,14 @@ from dataclasses import asdict, astuple, dataclass, fields
 from typing import IO, Any
 
 from node.protocol.errors import Unavailable
-from node.protocol.messages import steps_in
+from node.protocol.head import Head
 from node.protocol.reasons import Status
-from node.protocol.record import Head, Outcome, Record
+from node.protocol.record import Outcome, Record
 from node.protocol.run import Run
+from node.protocol.verdicts.rulings import tokens_of
 from node.protocol.wire import Signed
 from node.results.published import require_parent
+from node.tables import table
 
 
 @dataclass
@@ -33,10 +35,12 @@ class Line:
 
 
 class Ledger:
-    """Takes a run's decided records in order, from the first."""
+    """Takes a run's decided records in order. A migrated run's totals include the earlier run's."""
 
     def __init__(self, run: Run) -> None:
-        self.head, self._lines = Head(run), dict[str, Line]()
+        self.head = Head(run)
+        earlier = self.head.carried.ledger if self.head.carried else ()
+        self._lines = {line.hotkey: Line(**line.model_dump()) for line in earlier}
 
     def add(self, record: Signed[Record]) -> None:
         body, run = record.body, self.head.run
@@ -54,8 +58,7 @@ class Ledger:
             line.accepted += (accepted := verdict.status is Status.SUCCESS)
             line.credit += verdict.credit
             if accepted and body.outcome is Outcome.APPLIED:
-                # Protocol 1 does not record the tokens, as all its steps are of one size.
-                line.tokens += verdict.claimed or steps_in(finding.claim) * run.spec.step_tokens
+                line.tokens += tokens_of(run.spec_in(body.round), finding)
         self.head = Head(run, record)
 
     def lines(self) -> list[Line]:
@@ -87,12 +90,9 @@ class Ledger:
         totals, head = self.as_json(), self.head
         when = "which is complete" if head.final else "so far"
         yield f"Run {head.run.id[:12]} ({head.run.spec.name}), {when}: up to round {head.round}\n"
-        rows = [[field.name for field in fields(Line)]]
+        header, rows = [field.name for field in fields(Line)], []
         for line in self.lines():
             counts = (f"{count:,}" for count in astuple(line)[1:-1])
             rows.append([line.hotkey, *counts, f"{line.share:.2%}"])
         rows.append(["total", "", "", "", f"{totals['tokens']:,}", f"{totals['credit']:,}", ""])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for first, *rest in rows:
-            cells = map(str.rjust, rest, widths[1:])
-            yield "  ".join([first.ljust(widths[0]), *cells]).rstrip()
+        yield table(header, rows, numbers=header[1:])

@@ -1,10 +1,12 @@
 """A run as its validators have published it, read without a wallet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from node.chain.keys import verify
+from node.old_formats import reading
 from node.ports import Chain, Hub
 from node.protocol.adoption import as_amended_in
 from node.protocol.commitment import Pointer
@@ -12,7 +14,7 @@ from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
 from node.protocol.run import Run
 from node.protocol.tally import ranked
-from node.protocol.wire import Signed, unseal
+from node.protocol.wire import Signed
 from node.publishing import archive
 from node.store import history
 
@@ -22,8 +24,9 @@ T = TypeVar("T")
 def read_record(raw: bytes, run: Run, round_number: int | None = None) -> Signed[Record]:
     what = "the record" if round_number is None else f"the record of round {round_number}"
     try:
-        record = unseal(Record, raw, verify)
+        record = reading.read_record(raw, verify)
         if record.body.run == run.id:
+            reading.require_format_of(run, record.body)
             as_amended_in(run, record.body, verify)
     except Malformed as error:
         raise Malformed(f"{what} is not valid: {error}") from None
@@ -55,6 +58,11 @@ class Published:
             for part, where in self._where.items():
                 for number in history.rounds_with(self.run.id, part, files):
                     where.setdefault(number, repo)
+
+    async def add_those_that_answer(self, repos: Iterable[str | None]) -> None:
+        for repo in filter(None, dict.fromkeys(repos)):
+            with suppress(Unavailable):
+                await self.add([repo])
 
     def rounds(self, part: str = history.RECORD) -> list[int]:
         return sorted(self._where[part])

@@ -23,7 +23,7 @@ from node.protocol.outlook import changes_of, describe
 from node.protocol.run import Run
 from node.protocol.spec import RAO_PER_TAO, Recipe, RunSpec
 from node.protocol.tally import eligible
-from node.protocol.timeline import spec_in
+from node.protocol.timeline import amended_spec
 from node.protocol.wire import Signed, seal
 from node.publishing import notices, shared_data
 from node.runs.data_sharing import described
@@ -119,7 +119,7 @@ async def publish(opened: OpenedRun, ready: Draft) -> None:
 
 
 def _written(run: Run, round_number: int) -> RunSpec:
-    return spec_in(run.spec, run.amendments, round_number)
+    return amended_spec(run.spec, run.amendments, round_number)
 
 
 def _as_published(
@@ -156,9 +156,9 @@ def _check_hotkeys(spec: RunSpec) -> None:
 
 def _check_validators(after: Run, live: Live, first: int) -> None:
     """A run without validators could never adopt the amendment that would mend it."""
-    rules = after.rules(first)
-    able = {neuron.hotkey: neuron for neuron in live.subnet.neurons if eligible(rules, neuron)}
-    wanted, before = rules.spec.validators, live.run.rules(first).spec.validators
+    spec = after.spec_in(first)
+    able = {neuron.hotkey: neuron for neuron in live.subnet.neurons if eligible(spec, neuron)}
+    wanted, before = spec.validators, live.run.spec_in(first).validators
     for hotkey in wanted.first:
         if hotkey not in able and (hotkey not in before.first or not able.keys() & wanted.first):
             raise ConfigError(f"validators.first: {hotkey} lacks a permit or validators.min_stake")
@@ -171,7 +171,7 @@ def _check_validators(after: Run, live: Live, first: int) -> None:
 
 def _notes(live: Live, after: Run, first: int, at: int | None) -> Iterator[str]:
     """What the differences alone would not tell the owner."""
-    old, new = live.run.rules(first).spec, after.rules(first).spec
+    old, new = live.run.spec_in(first), after.spec_in(first)
     if not live.head.record and live.round > NOTICE_ROUNDS:
         yield "No published record was found. Only running validators can adopt an amendment."
     if live.unusable:

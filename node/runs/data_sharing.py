@@ -17,8 +17,6 @@ from node.runs.opened_run import OpenedRun
 
 async def share(opened: OpenedRun, specs: Iterable[RunSpec], say: Callable[[str], None]) -> None:
     """Push the files of each local source that the devnet lacks, and no other file."""
-    if opened.run.spec.protocol == 1 and opened.run.spec.data.is_local:
-        return say("A devnet serves no data of protocol 1. Send it, for `muster join --data PATH`.")
     there = await shared_data.listing(opened.hub, opened.config, opened.run)
     done = {name.partition("/")[0] for name in there}
     for spec in specs:

@@ -12,7 +12,7 @@ from node.exchange.state import State, digest_tensors
 from node.hub.client import HubClient
 from node.proof.losses import held_out_losses
 from node.protocol.errors import ConfigError
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.run import Run, tag
 from node.protocol.spec import BYTES, Genesis, Recipe, RunSpec
 from node.protocol.wire import canonical, digest_of

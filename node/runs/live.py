@@ -8,7 +8,7 @@ from node.chain.keys import verify
 from node.chain.registration import newest_subnet
 from node.ports import Chain, Hub
 from node.protocol.errors import Malformed, Unavailable
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.run import Run
 from node.protocol.spec import RunSpec
 from node.protocol.subnet import Subnet, SubnetSettings
@@ -64,7 +64,7 @@ async def _published_head(hub: Hub, run: Run, subnet: Subnet, scratch: Path) -> 
                 heads.append(Head(run, await published.record(rounds[-1])))
 
     def named_by_most(head: Head) -> bool:
-        voters = [neuron for neuron in keepers if eligible(head.run.rules(head.round), neuron)]
+        voters = [neuron for neuron in keepers if eligible(head.run.spec_in(head.round), neuron)]
         behind_it = sum(neuron.stake for neuron in voters if head.pointer in named_by(neuron))
         return 2 * behind_it > sum(neuron.stake for neuron in voters)
 

@@ -11,7 +11,7 @@ from node.daemon.startup import load_key
 from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
 from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Refused
-from node.protocol.run import Run
+from node.protocol.run import Run, must_migrate
 from node.publishing import archive
 from node.runs.live import Live, read_live
 
@@ -27,6 +27,12 @@ class OpenedRun:
 
     @classmethod
     async def open(cls, config: NodeConfig, scratch: Path) -> "OpenedRun":
+        if not (opened := await cls.of_any_protocol(config, scratch)).run.is_current:
+            raise must_migrate(opened.run)
+        return opened
+
+    @classmethod
+    async def of_any_protocol(cls, config: NodeConfig, scratch: Path) -> "OpenedRun":
         options, wanted = config.hub, config.run
         hub = HubClient(options.endpoint, secret(options.token), options.timeout, patient=True)
         folder = scratch / wanted.id

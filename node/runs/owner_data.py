@@ -7,7 +7,6 @@ from node.data import pinning
 from node.data.opening import DataAccess
 from node.data.pinning import Pinned
 from node.data.tokens import Tokenizer
-from node.data.v1 import pinning as pinning_v1
 from node.hub.client import HubClient
 from node.hub.datasets import DataSet
 from node.protocol.errors import ConfigError
@@ -31,5 +30,4 @@ def read_data(recipe: Recipe, tokenizer: Tokenizer, hub: HubClient | None) -> Pi
             raise ConfigError(f"no Hub was given to read {repo} from")
         return DataSet(hub, repo, revision)
 
-    pin = pinning_v1.pin if recipe.protocol == 1 else pinning.pin
-    return pin(recipe.data, tokenizer, DataAccess(None, data_set))
+    return pinning.pin(recipe.data, tokenizer, DataAccess(None, data_set))

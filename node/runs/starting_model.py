@@ -1,7 +1,8 @@
 """Brings the model that a run spec names within reach of transformers.
 
 transformers itself reads plain models from folders and from huggingface.co. A repo on another Hub,
-such as a devnet's, is downloaded here, and adapters are merged into their base.
+such as a devnet's, is downloaded here, and adapters are merged into their base. A node's folder
+stands for the last state that it has seen decided.
 """
 
 import asyncio
@@ -13,11 +14,12 @@ from pathlib import Path
 from node.data.lfs import refuse_lfs_pointers
 from node.hub.client import HubClient
 from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Refused, printable
-from node.protocol.run import Run, tag
+from node.protocol.run import tag
 from node.protocol.spec import BYTES, ModelSpec
 from node.results import export
 from node.results.audit_checkpoint import audit_checkpoint
 from node.results.finding_runs import find_run
+from node.results.node_folder import NodeFolder
 from node.store import checkpoint, history
 from node.store.history import position_of, run_of_tag
 
@@ -72,6 +74,8 @@ class _Fetcher:
             folder = self._download(name, revision)
         if folder is None:
             return name
+        if node := NodeFolder.find(folder):
+            return str(self._state_of(node))
         refuse_lfs_pointers(folder, "*.json", *["*.safetensors", "base/*"] * self._weights)
         if not (folder / checkpoint.ADAPTER_CONFIG).is_file():
             return str(folder)
@@ -131,8 +135,15 @@ class _Fetcher:
         ]
         await hub.download(repo, revision, names, folder, MAX_FILE_BYTES)
 
+    def _state_of(self, node: NodeFolder) -> Path:
+        if not self._weights:
+            return node.folder.genesis
+        head = export.from_node(node, self._scratch / "checkpoint", out := self._scratch / "plain")
+        self.tag = tag(head.run.id, head.round)
+        return out
+
     def _merge_checkpoint(self, folder: Path) -> Path:
-        run, out = Run.read(checkpoint.read_part(folder, checkpoint.RUN)), self._scratch / "merged"
+        run, out = checkpoint.read_run(folder), self._scratch / "merged"
         hub = self._hub or HubClient(None, None)
         base = asyncio.run(export.base_for(hub, run, folder, self._scratch / "genesis"))
         export.write_model(run, folder, base, out)

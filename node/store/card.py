@@ -3,9 +3,9 @@
 import re
 
 from node.protocol.errors import printable
+from node.protocol.head import Head
 from node.protocol.messages import Claim, steps_in
 from node.protocol.outlook import Outlook, outlook_of
-from node.protocol.record import Head
 from node.protocol.run import tag
 from node.protocol.units import BLOCK_SECONDS, MICRO
 
@@ -20,7 +20,7 @@ def model_card(head: Head, claim: Claim | None) -> str:
         f"Run: `{head.run.id}`",
         f"Tag: `{tag(head.run.id, head.round, steps)}`",
         f"Parameters: {spec.genesis.parameters:,}",
-        *([f"Tokens so far: {head.tokens:,}"] if spec.protocol > 1 else []),
+        f"Tokens so far: {head.tokens:,}",
         f"Learning rate: {outlook.learning_rate:.3g}",
         f"Time left: {_time_left(outlook)}",
         f"Held-out loss of the agreed state: {head.loss / MICRO:.4f}",

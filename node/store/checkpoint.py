@@ -11,9 +11,10 @@ from pydantic import Field
 from node.exchange.layout import Layout
 from node.exchange.state import State, digest_tensors, flatten
 from node.exchange.vectors import DEFAULT_ALLOCATOR, TENSOR, Allocator
+from node.old_formats import reading
 from node.protocol.errors import Malformed
+from node.protocol.head import Head
 from node.protocol.messages import Claim
-from node.protocol.record import Head
 from node.protocol.run import Run
 from node.protocol.spec import Recipe
 from node.protocol.wire import Digest, Document, Signer, canonical, digest_of, seal
@@ -66,8 +67,8 @@ def describe(folder: Path, head: Head, claim: Claim | None = None) -> None:
     write_bytes(folder / CARD, model_card(head, claim).encode())
 
 
-def write_checkpoint(
-    folder: Path, genesis: Path, head: Head, state: State, signer: Signer, claim: Claim | None
+def write_state(
+    folder: Path, genesis: Path, head: Head, state: State, claim: Claim | None = None
 ) -> None:
     """The agreed state or, with a `claim`, a miner's own weights."""
     pinned = head.run.spec.genesis
@@ -79,6 +80,13 @@ def write_checkpoint(
     for name in pinned.files:
         shutil.copyfile(genesis / name, folder / name)
     describe(folder, head, claim)
+
+
+def write_checkpoint(
+    folder: Path, genesis: Path, head: Head, state: State, signer: Signer, claim: Claim | None
+) -> None:
+    """As `write_state`, with the publisher's signature on every file."""
+    write_state(folder, genesis, head, state, claim)
     files = {name: digest_file(path) for name, path in files_in(folder).items()}
     contents = Contents(
         run=head.run.id, round=head.round, signer=signer.hotkey, claim=claim, files=files
@@ -95,6 +103,10 @@ def read_part(folder: Path, name: str) -> bytes:
         return (folder / name).read_bytes()
     except OSError as error:
         raise Malformed(f"cannot read {folder / name}: {error.strerror}") from None
+
+
+def read_run(folder: Path, expected: str | None = None) -> Run:
+    return reading.read_run(read_part(folder, RUN), expected)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -133,7 +145,7 @@ def read_state(folder: Path, head: Head, allocator: Allocator = DEFAULT_ALLOCATO
     if not whole or any(tensor.dtype != np.float32 for tensor in tensors.values()):
         raise Malformed(f"{pinned.weights[0]} does not hold the run's tensors")
     state = State.at_rest(layout, flatten(layout, tensors, allocator), allocator)
-    if head.record:
+    if head.record or head.carried:
         momentum = read_tensors(folder / MOMENTUM, allocator)[0].get(TENSOR)
         if momentum is None or momentum.dtype != np.float32 or momentum.shape != (layout.size,):
             raise Malformed(f"{MOMENTUM} does not hold the run's momentum")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from node.old_formats.reading import read_record
 from node.protocol import formats
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
@@ -112,7 +113,7 @@ class Database:
         query = f"SELECT round, raw FROM decided WHERE round > ? ORDER BY round {order} LIMIT ?"
         with self._transaction() as db:
             rows = db.execute(query, (after, limit)).fetchall()
-        return [unseal(Record, raw, None) for _, raw in sorted(rows)]
+        return [read_record(raw, None) for _, raw in sorted(rows)]
 
     def add_void(self, void: VoidRound) -> None:
         self._one(
@@ -121,7 +122,8 @@ class Database:
         self._one("DELETE FROM voids WHERE round <= ?", void.round - KEPT_RECORDS)
 
     def voids(self) -> list[VoidRound]:
-        """The void rounds that this node has seen, oldest first. Release 1 kept none."""
+        """The void rounds that this node has seen, oldest first."""
+        # The table is made when a node opens the file, and a reader may come first.
         if not self._one("SELECT 1 FROM sqlite_master WHERE name = 'voids'"):
             return []
         with self._transaction() as db:

@@ -11,10 +11,11 @@ from pathlib import Path
 from node.exchange.layout import Layout
 from node.exchange.state import State
 from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator
+from node.old_formats.reading import read_record
 from node.protocol.errors import ConfigError, Malformed
-from node.protocol.record import Head, Record
+from node.protocol.head import Head
 from node.protocol.run import Run
-from node.protocol.wire import Verify, unseal
+from node.protocol.wire import Verify
 from node.store.files import Tensors, write_bytes
 from node.store.snapshot import Snapshot
 
@@ -93,6 +94,13 @@ class Folder:
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as name:
             yield Path(name)
 
+    def put_away(self, run_id: str) -> None:
+        """Move the files of the run that this folder holds into a subfolder. Nothing is deleted."""
+        (shelf := self.earlier_runs / run_id[:12]).mkdir(parents=True, exist_ok=True)
+        files = (*self.path.glob(f"{self.database.stem}.*"), *self.path.glob("*.safetensors"))
+        for file in (*files, self.genesis):  # The last one marks the work as done.
+            file.replace(shelf / file.name)
+
     def size_without_database(self) -> int:
         files = (*self.path.glob("*.safetensors"), *self.genesis.rglob("*"), *self.tokens.glob("*"))
         total = 0
@@ -109,7 +117,7 @@ class Folder:
 
     def load_state(self, run: Run, layout: Layout, verify: Verify) -> tuple[Head, State]:
         tensors, notes = self._state.load()
-        head = Head(run, unseal(Record, notes.get("record", "").encode(), verify))
+        head = Head(run, read_record(notes.get("record", "").encode(), verify))
         vectors = [t for t in map(tensors.get, ("weights", "momentum")) if t is not None]
         whole = [(v.shape, v.dtype.name) for v in vectors] == [((layout.size,), "float32")] * 2
         if whole:

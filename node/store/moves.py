@@ -1,4 +1,4 @@
-"""A node's moves from a run to its successor, which it keeps in its folder.
+"""A node's moves from a run to its successor or its migration, which it keeps in its folder.
 
 The config file still names the first run. Whatever reads it follows these moves.
 """
@@ -11,6 +11,7 @@ from pydantic import Field
 from node.protocol.commitment import REPO_PATTERN
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.wire import Digest, Model, canonical, parse
+from node.store.files import write_bytes
 
 NAME = "moves.json"
 
@@ -39,5 +40,5 @@ def read_moves(folder: Path) -> tuple[Move, ...]:
     return ()
 
 
-def encoded(moves: tuple[Move, ...]) -> bytes:
-    return canonical(_File(moves=moves))
+def add_move(folder: Path, move: Move) -> None:
+    write_bytes(folder / NAME, canonical(_File(moves=(*read_moves(folder), move))))

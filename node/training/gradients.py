@@ -1,4 +1,4 @@
-"""The device's half of protocol 2's probe: each sequence's whitened gradient, times directions."""
+"""The device's half of the probe: each sequence's whitened gradient, times directions."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence

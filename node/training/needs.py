@@ -79,8 +79,8 @@ class Needs:
         activations = activation_bytes(self.config, self.spec.data.sequence_length, True)
         # Half as much again for the weights, of which autocast keeps bf16 copies.
         training = self._model * 3 // 2 + 4 * self.trained + self._optimizer
-        # Protocol 2's probe holds the starting weights and an update's beside the model's own.
-        judging = self._model + 8 * self.trained * (self.spec.protocol > 1)
+        # The probe holds the starting weights and an update's beside the model's own.
+        judging = self._model + 8 * self.trained
         return (trains * training + validates * judging) // gpus + activations
 
     def disk(self, trains: bool, validates: bool, updates: int, keep_rounds: int) -> int:

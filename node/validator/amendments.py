@@ -7,7 +7,7 @@ from node.failures.reporting import tolerating
 from node.observe.events import Emit
 from node.ports import Hub
 from node.protocol.errors import Unavailable
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.wire import Verify
 from node.publishing.notices import posted_amendments
 from node.store.folder import Folder

@@ -1,11 +1,10 @@
-"""Fetching particular updates: those that a record judges, or in protocol 1 all missing ones."""
+"""Fetching particular updates from other validators."""
 
-import asyncio
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from node.concurrency import cancel_all, run_all
+from node.concurrency import run_all
 from node.peers.fetcher import Fetcher
 from node.ports import Chain
 from node.protocol.errors import Unavailable
@@ -41,7 +40,7 @@ async def fetch_update(
 
 @dataclass(eq=False, kw_only=True)
 class UpdateFetching:
-    """Fills a stock with what it lacks, within half of a voting slot."""
+    """Fetches the missing updates of a proposal, within half of a voting slot."""
 
     run: Run
     chain: Chain
@@ -49,35 +48,18 @@ class UpdateFetching:
 
     async def deadline(self, now: Round) -> int:
         """For fetching that starts now."""
-        slot = self.run.rules(now.number).spec.schedule.slot_blocks
+        slot = self.run.spec_in(now.number).schedule.slot_blocks
         return await self.chain.head(fresh=True) + max(2, slot // 2)
 
     async def gather(
         self, now: Round, stock: HeldUpdates, wanted: Collection[str], holders: Sequence[str]
     ) -> None:
-        """Fetch these hotkeys' updates from the holders. Protocol 1 also asks their miners."""
+        """Fetch these hotkeys' updates from the holders."""
         deadline = await self.deadline(now)
-        shared, halfway = self.new_fetcher(), (await self.chain.head() + deadline) // 2
-
-        async def pull(hotkey: str) -> None:
-            if self.run.rules(now.number).shares:
-                return await fetch_update(stock, shared, hotkey, holders)
-            fetching = asyncio.ensure_future(
-                fetch_update(stock, shared, hotkey, [*holders, hotkey])
-            )
-            try:
-                with suppress(Unavailable):
-                    await self.chain.before(halfway, asyncio.wait([fetching]))
-                # A holder may be slow on purpose, and one failed call must not cost a miner its
-                # round. So the miner is also asked directly, starting from the last piece.
-                if hotkey not in stock.held:
-                    await fetch_update(stock, self.new_fetcher(), hotkey, [hotkey], backwards=True)
-                if fetching.done() or hotkey not in stock.held:
-                    await fetching
-            finally:
-                await cancel_all([fetching])
-
-        # All at once, so that miners that stall cannot use up the time of those behind them.
+        fetcher = self.new_fetcher()
+        # All at once, so that an update that stalls cannot use up the time of those behind them.
         lacking = [key for key in stock.committed if key in wanted and key not in stock.held]
         with suppress(Unavailable):
-            await self.chain.before(deadline, run_all(*map(pull, lacking)))
+            await self.chain.before(
+                deadline, run_all(*(fetch_update(stock, fetcher, key, holders) for key in lacking))
+            )

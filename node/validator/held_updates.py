@@ -1,32 +1,13 @@
 """Which of a round's committed updates a validator has on its disk."""
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 from node.exchange.exchange import Exchange
 from node.protocol.messages import Manifest
 from node.protocol.wire import Signed, digest_of
 from node.store.database import Database
-
-
-class _Digests:
-    """A set of the quarter of a million digests that a full round brings.
-
-    Python's own would hold the event loop for 50 ms whenever it grew or was searched for garbage.
-    This one grows a small part at a time, and the collector skips dicts that hold only strings.
-    """
-
-    def __init__(self, digests: Iterable[str] = ()) -> None:
-        self._by_prefix: defaultdict[str, dict[str, None]] = defaultdict(dict)
-        for digest in digests:
-            self.add(digest)
-
-    def add(self, digest: str) -> None:
-        self._by_prefix[digest[:2]][digest] = None
-
-    def __contains__(self, digest: str) -> bool:
-        return digest in self._by_prefix.get(digest[:2], ())
 
 
 class HeldUpdates:
@@ -50,7 +31,7 @@ class HeldUpdates:
             max(exchange.sizes),
         )
         self._exchange, self._database = exchange, database
-        self._pieces = _Digests()
+        self._pieces: set[str] = set()
         self._found: Counter[str] = Counter()
         """How many of each update's first pieces are known to be here, to look at each once."""
         self.manifests: dict[str, Manifest] = {}
@@ -59,7 +40,7 @@ class HeldUpdates:
 
     def load(self) -> None:
         """Read what was stored before a restart. This blocks, so it belongs on a thread."""
-        self._pieces = _Digests(self._database.pieces_of(self.round, self.largest_piece))
+        self._pieces = self._database.pieces_of(self.round, self.largest_piece)
         for hotkey, digest in self.committed.items():
             manifest = self._database.document(Manifest, digest)
             if manifest and manifest.body.signer == hotkey:

@@ -17,6 +17,7 @@ from node.protocol.errors import Refused
 from node.protocol.inventories import Inventories
 from node.protocol.messages import Heartbeat, Manifest, Presence, Receipt
 from node.protocol.reasons import Reason
+from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
@@ -104,9 +105,9 @@ class Inbox:
         """The hotkeys whose committed updates this round takes in."""
         head = self.follower.head
         if self._expected[0] != (key := (subnet.hash, head.digest)):
-            committed, rules = subnet.submissions(now.number), self.run.rules(now.number)
+            committed, rules = subnet.submissions(now.number), Rules.of(self.run, now.number)
             parent = head.after_swaps(subnet.neurons)
-            left_out = rules.exclusions(parent, subnet.hash, committed, set())
+            left_out = rules.exclusions(parent, committed, set())
             self._expected = key, frozenset(committed.keys() - left_out)
         return self._expected[1]
 

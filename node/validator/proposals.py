@@ -12,8 +12,10 @@ from node.ports import Chain
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Draft, Judge
 from node.protocol.errors import Malformed, Unavailable
+from node.protocol.head import Head
 from node.protocol.reasons import MISSING
-from node.protocol.record import Finding, Head, Record
+from node.protocol.record import Finding, Record
+from node.protocol.rules import Rules
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.tally import eligible
@@ -49,7 +51,7 @@ class Proposals:
 
     def __post_init__(self) -> None:
         self.parent = self.parent.after_swaps(self.subnet.neurons)
-        self._rules = self.parent.run.rules(self.now.number)
+        self._rules = Rules.of(self.parent.run, self.now.number)
         self._agreed = Agreement(frozenset(), frozenset(), ())
         self._arrivals: Arrivals | None = None
         self._amendments: tuple[str, ...] = ()
@@ -71,8 +73,7 @@ class Proposals:
     async def _draft_once(self) -> None:
         if self._arrivals and not self._own:
             inputs = replace(await self._inputs(self._arrivals), amendments=self._amendments)
-            if self._rules.shares:
-                inputs = replace(inputs, reach=await self._probe_what_fits(inputs))
+            inputs = replace(inputs, reach=await self._probe_what_fits(inputs))
             self._own = await asyncio.to_thread(self.judge.draft, inputs, self.signer.hotkey)
 
     async def _probe_what_fits(self, inputs: RoundInputs) -> int:
@@ -131,7 +132,7 @@ class Proposals:
         if (body.round, body.parent) != (self.now.number, self.parent.digest):
             raise Malformed("it is not for this round, on the last decided record")
         proposer = self.subnet.by_hotkey.get(body.signer)
-        if not (proposer and eligible(self._rules, proposer)):
+        if not (proposer and eligible(self._rules.spec, proposer)):
             raise Malformed("it is not signed by a validator")
 
         findings = [entry.finding for entry in body.entries]
@@ -152,14 +153,13 @@ class Proposals:
 
         presences = {f.hotkey: f.presence for f in findings if f.presence}
         inputs = await self._inputs(Arrivals(presences, missing, body.accusations))
-        if self._rules.shares:
-            inputs = replace(inputs, reach=reach)
-            if await self.deadline.probe(inputs, await self._one_more_slot()) < EVERY_TURN:
-                raise Unavailable("there was no time to probe all that it judges")
+        inputs = replace(inputs, reach=reach)
+        if await self.deadline.probe(inputs, await self._one_more_slot()) < EVERY_TURN:
+            raise Unavailable("there was no time to probe all that it judges")
         await self._approve(record, await asyncio.to_thread(self.judge.check, inputs, body))
 
     def _departs(self, judged: set[str], missing: set[str], accusations: Sequence[str]) -> bool:
-        if not (self._rules.shares and self._arrivals):
+        if not self._arrivals:
             return False
         other_updates = judged & self._agreed.absent or missing & self._arrivals.held
         return bool(other_updates) or accusations != self._agreed.accusations
@@ -179,7 +179,7 @@ class Proposals:
                 uid=neuron.uid,
                 hotkey=neuron.hotkey,
                 registered=neuron.registered,
-                validates=neuron.sets_weights and not self._rules.pays_validators,
+                validates=neuron.sets_weights,
                 presence=arrivals.presences.get(neuron.hotkey),
                 manifest=digest,
                 obstacle=arrivals.missing.get(neuron.hotkey) if digest else None,

@@ -22,6 +22,7 @@ from node.peers.heartbeat import Heartbeats
 from node.ports import Chain
 from node.protocol.messages import Presence
 from node.protocol.record import Record
+from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
@@ -31,7 +32,6 @@ from node.protocol.wire import Signed
 from node.publishing.publisher import Publisher
 from node.validator.amendments import PostedAmendments
 from node.validator.ballot import Ballot
-from node.validator.fetching import UpdateFetching
 from node.validator.held_updates import HeldUpdates
 from node.validator.inbox import Agreement, Inbox
 from node.validator.proposals import Proposals
@@ -53,7 +53,6 @@ class Validator:
     heartbeats: Heartbeats
     inbox: Inbox
     sharing: UpdateSharing
-    update_fetching: UpdateFetching
     posted_amendments: PostedAmendments
     new_proposals: Callable[[Round, Subnet, HeldUpdates], Proposals]
     announcer: Announcer
@@ -64,7 +63,7 @@ class Validator:
     async def play(self, now: Round, sources: Sources) -> None:
         """May be entered at any block, as after a restart. It then joins what is left."""
         # 1. The miners train, and commit to their updates on chain. A validator may do so too.
-        rests = self.run.rules(now.number).rests(self.follower.head)
+        rests = Rules.of(self.run, now.number).rests(self.follower.head)
         if self.training and self.follower.in_sync and not rests:
             with tolerating(self.emit, "training"):
                 await self._train_and_commit(now, self.training)
@@ -82,7 +81,7 @@ class Validator:
 
         proposals = None
         me = subnet.by_hotkey.get(self.peers.hotkey)
-        if me and eligible(self.run.rules(now.number), me):
+        if me and eligible(self.run.spec_in(now.number), me):
             # 3. Judge the updates, as many as there is time for, and draft a record.
             with phase(self.emit, now.number, Phase.JUDGING):
                 if self.follower.in_sync:
@@ -113,21 +112,12 @@ class Validator:
                 await self.submitter.commit(now, manifest)
 
     async def _receive(self, now: Round, subnet: Subnet) -> Agreement:
-        stock, shares = await self.inbox.stock(now), self.run.rules(now.number).shares
+        stock = await self.inbox.stock(now)
         if own := await self.submitter.release(now, subnet):
             await stock.add_manifest(own)
             stock.complete(own.body.signer)
         await self.peers.refresh()
-        if shares:
-            return await run_with_chore(self._report(now, subnet), self.sharing.share(now, subnet))
-        # Protocol 1 has no time set aside for sharing. It fetches in the first voting slot.
-        await self._report(now, subnet)
-        await self.chain.wait(now.deliver)
-        await self.peers.refresh()
-        expected, others = self.inbox.expected(now, subnet), self.peers.other_validators(subnet)
-        with tolerating(self.emit, "judging"):
-            await self.update_fetching.gather(now, stock, expected, others)
-        return Agreement(expected & stock.held, frozenset(), self.inbox.accusations(now))
+        return await run_with_chore(self._report(now, subnet), self.sharing.share(now, subnet))
 
     async def _report(self, now: Round, subnet: Subnet) -> None:
         """Send the other validators a heartbeat."""

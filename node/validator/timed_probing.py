@@ -87,7 +87,7 @@ class TimedProbing:
             await settled.wait()
 
         if so_far() is None:
-            slot = self.run.rules(now.number).spec.schedule.slot_blocks
+            slot = self.run.spec_in(now.number).schedule.slot_blocks
             deadline = await self.chain.head() + max(2, slot // 4)
             asking = run_all(*(ask(hotkey) for hotkey in stakes if hotkey not in reaches))
             with suppress(Unavailable):

@@ -118,7 +118,7 @@ class WeightSetter:
         shares = weights(head.record.body, subnet.neurons) if head.record else {}
         expected = await chain.set_weights(shares or {me.uid: 1.0})
         written = await chain.head(fresh=True)
-        lead = self.run.rules(head.round + 1).spec.schedule.lead_blocks
+        lead = self.run.spec_in(head.round + 1).schedule.lead_blocks
         await chain.wait(written + max(lead, settings.finality_lag + 1))
         shown = await chain.weights(me.uid)
         if settings.reveal_epochs:

@@ -10,7 +10,7 @@ import torch
 
 from node.chain.keys import Key
 from node.daemon.startup import keep_freed_memory
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.rehearsal import reference
 from node.rehearsal.cheats import CHEATS
 from node.rehearsal.in_process import Rehearsal

@@ -135,7 +135,7 @@ def equip(config, validator, run, genesis, _):
     corpus, size = toy.corpus(), genesis.layout.size
     if not validator:
         return Equipment(genesis, corpus, Timed(size, config.folder))
-    return Equipment(genesis, corpus, None, Judge(run, corpus, Flat(), verify))
+    return Equipment(genesis, corpus, None, Judge(corpus, Flat(), verify))
 
 
 if __name__ == "__main__":

@@ -68,6 +68,8 @@ class Socket:
         request = json.loads(text)
         self.node.requests[self.name][request["method"]] += 1
         try:
+            if self.node.limit and (seconds := await self.node.limit.delay("their one address")):
+                raise too_many_requests(seconds)
             reply = {"result": self.node.answer(self, request["method"], request["params"])}
         except RpcError as error:
             reply = {"error": dict(zip(("code", "message", "data"), error.args, strict=False))}
@@ -92,6 +94,7 @@ class RuntimeNode:
     def __init__(self, shared, monkeypatch, folder):
         self.shared, self.ledger, self.codec = shared, shared.ledger, real_codec()
         self.requests, self.dials, self.followers = defaultdict(Counter), Counter(), {}
+        self.limit = None
         self.refuse = lambda name, method: 0
         """Gives the seconds for which a request is told to wait."""
         self._headers, self._numbers, self._bodies, self._pool = [], {}, {}, []
@@ -170,7 +173,7 @@ class RuntimeNode:
 
     def answer(self, socket, method, params):
         if seconds := self.refuse(socket.name, method):
-            raise RpcError(-32005, "rate limit exceeded", {"retry_after": seconds})
+            raise too_many_requests(seconds)
         network = recording()["network"]
         match method, params:
             case "state_getRuntimeVersion", _:
@@ -283,3 +286,7 @@ def error_indices():
         if pallet.name in ("SubtensorModule", "Commitments")
         for error in pallet.errors
     }
+
+
+def too_many_requests(seconds):
+    return RpcError(-32005, "rate limit exceeded", {"retry_after": seconds})

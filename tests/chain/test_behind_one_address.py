@@ -35,7 +35,7 @@ def test_six_nodes_share_one_request_a_second_and_are_paid_as_explained(
     (paused := w.folder(nodes[5]).paused).touch()
     w.chain.ledger.change(tempo=TEMPO, commit_reveal=True)
     node, limit = RuntimeNode(w.chain, monkeypatch, tmp_path), RateLimit(1)
-    node.refuse = lambda name, method: limit.delay("their one address")
+    node.limit = limit
     actors = {actor.key.hotkey: actor for actor in w.actors}
     connections = {hotkey: Connection([f"ws://{a.name}"]) for hotkey, a in actors.items()}
 

@@ -11,10 +11,8 @@ from node.chain.connection import Connection
 from node.chain.devnet import call_message
 from node.chain.keys import Key, verify
 from node.chain.subtensor import SubtensorChain
-from node.devnet.chain_server import ChainServer
 from node.devnet.rate_limit import RateLimit
 from node.devnet.server import register, swap
-from node.devnet.settings import RELEASE_1
 from node.devnet.tokens import Tokens
 from node.protocol.commitment import Commitment, Pointer
 from node.protocol.errors import ConfigError, Pruned, Refused, Unavailable
@@ -131,7 +129,12 @@ async def test_an_on_demand_chain_waits_for_every_client_but_not_for_one_that_le
 
 async def test_the_devnets_rate_limit_is_shared_by_an_address_and_waited_out(joined, monkeypatch):
     delays, delay = [], RateLimit.delay
-    monkeypatch.setattr(RateLimit, "delay", lambda *own: delays.append(delay(*own)) or delays[-1])
+
+    async def noted(*arguments):
+        delays.append(await delay(*arguments))
+        return delays[-1]
+
+    monkeypatch.setattr(RateLimit, "delay", noted)
 
     async def write(address, uid):
         async with Connection([address]) as connection:
@@ -145,25 +148,6 @@ async def test_the_devnets_rate_limit_is_shared_by_an_address_and_waited_out(joi
         await chain.connection.wait_for_writes()
         neurons = (await chain.subnet(await chain.head())).neurons
     assert [neuron.commitment for neuron in neurons] == [None, SLOT, SLOT]
-
-
-async def test_a_devnet_that_sends_no_blocks_unasked_is_spoken_to_as_release_1_did(
-    joined, monkeypatch
-):
-    def unknown(*_):
-        raise Refused("malformed call: 'follow'")
-
-    async with joined(settings=RELEASE_1.model_dump()) as (newer, address):
-        await newer.connection.close()
-        monkeypatch.setattr(ChainServer, "_follow", unknown)
-        async with Connection([address]) as connection:
-            chain = SubtensorChain(connection, 1, ZEROS, key(0))
-            await chain.commit(SLOT.encode())
-            await chain.wait(101)
-            assert await chain.set_weights({1: 1}) == {1: 1}
-            await chain.wait(102)
-            assert await chain.weights(0) == {1: 1}
-            assert (await chain.subnet(102)).neurons[0].commitment == SLOT
 
 
 async def test_only_the_host_can_swap_a_hotkey(devnet):

@@ -145,7 +145,7 @@ def test_each_edit_becomes_an_amendment_with_just_its_differences(lab):
     assert "learning" not in shown and "Amendment 2 is not adopted yet: rounds" in lab.amend()[1]
 
     amended = lab.live().run
-    rules = [amended.rules(number).spec for number in (2, 3, 9)]
+    rules = [amended.spec_in(number) for number in (2, 3, 9)]
     assert [(s.paused, s.rounds, s.training.learning_rate) for s in rules] == [
         (False, 40, 0.006),
         (True, 80, 0.006),
@@ -153,7 +153,7 @@ def test_each_edit_becomes_an_amendment_with_just_its_differences(lab):
     ]
     shown = lab.amend("--yes", "--at", 2)[1]  # The planned rate is brought forward.
     assert "too soon" in shown and "overrides training.learning_rate of amendment 1" in shown
-    assert lab.live().run.rules(3).spec.training.learning_rate == 0.003
+    assert lab.live().run.spec_in(3).training.learning_rate == 0.003
 
 
 def test_nothing_is_published_without_a_yes(lab, monkeypatch):
@@ -193,7 +193,7 @@ def test_a_posted_file_that_is_no_amendment_is_replaced(lab, devnet_thread):
     hub = HubClient(lab.address, devnet_thread[1].host)
     asyncio.run(notices.post(hub, lab.live().run, 1, b"\xff not signed", lab.folder))
     assert "replaces a posted amendment" in lab.amend(rounds=50)[1]
-    assert lab.live().run.rules(3).spec.rounds == 50
+    assert lab.live().run.spec_in(3).rounds == 50
 
 
 def test_an_invite_registers_one_partner_and_brings_the_data_and_nothing_else(lab, devnet_thread):
@@ -310,7 +310,7 @@ def test_an_invite_never_gives_away_the_key_in_an_endpoint(tmp_path):
 
 
 def test_only_the_owner_names_a_successor_and_only_for_this_run():
-    owned = make_run(protocol=2, owner=OWNER.hotkey)
+    owned = make_run(owner=OWNER.hotkey)
 
     def named(signer, run_id):
         body = Successor(run=run_id, round=0, signer=signer.hotkey, repo="a/b", id=ZEROS)

@@ -9,7 +9,6 @@ from node.data.corpus import Stream, cut
 from node.data.local import LocalCorpus
 from node.data.token_file import TokenFile
 from node.data.tokens import Tokenizer, byte_tokenizer
-from node.data.v1 import pinning as pinning_v1
 from node.protocol.errors import ConfigError
 from node.protocol.spec import DataSpec
 
@@ -17,11 +16,11 @@ SPEC = DataSpec(sequence_length=8, held_out=20)
 TEXT = "".join(f"línea {number}\n" for number in range(200))
 
 
-@pytest.fixture(params=[pinning_v1.pin, pinning.pin], ids=["protocol 1", "protocol 2"])
-def read(request):
+@pytest.fixture
+def read():
     def corpus(path):
         spec = SPEC.model_copy(update={"path": str(path)})
-        return request.param(spec, Tokenizer(None), None).corpus
+        return pinning.pin(spec, Tokenizer(None), None).corpus
 
     return corpus
 

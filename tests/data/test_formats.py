@@ -36,6 +36,8 @@ COPIES = {
     "clean.jsonl": json_lines(ROWS),
     "windows.jsonl": codecs.BOM_UTF8 + json_lines(ROWS).replace(b"\n", b"\r\n\r\n"),
     "commas.jsonl": json_lines(ROWS).replace(b"}\n", b"},\n"),
+    "pandas.json": json.dumps([row | {"score": float("nan")} for row in ROWS]).encode(),
+    "big-endian.jsonl": codecs.BOM_UTF16_BE + json_lines(ROWS).decode().encode("utf-16-be"),
     "lines.json": json_lines(ROWS),
     "list.json": json.dumps(ROWS, indent=2).encode(),
     "strings.json": json.dumps(TEXTS).encode(),

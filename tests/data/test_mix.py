@@ -76,7 +76,7 @@ def test_a_node_finds_its_copies_and_a_small_hub_source_and_then_keeps_the_token
     )
     owner = pinned(hub=hub, sources=[*sources, {"repo": "o/d"}])
     assert str(tmp_path) not in owner.spec.model_dump_json()
-    run = make_run(protocol=2, data={"path": None} | owner.spec.model_dump())
+    run = make_run(data={"path": None} | owner.spec.model_dump())
     copy = shutil.copytree(tmp_path / "owner", tmp_path / "copy")
     access = DataAccess(copy, lambda *_: hub, tmp_path / "cache")
 

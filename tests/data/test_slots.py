@@ -1,11 +1,13 @@
-"""A large data set on the Hub, of which protocol 2 tokenizes only the sequences that it needs."""
+"""A large data set on the Hub, of which a node tokenizes only the sequences that it needs."""
 
+import json
 import random
 from concurrent.futures import wait
 
 import numpy as np
 import pytest
 
+from node.data import groups
 from node.data.corpus import Stream
 from node.data.opening import DataAccess
 from node.data.slots import SAMPLED_GROUPS
@@ -31,7 +33,7 @@ FILES = {f"data/{file}.parquet": parquet(documents(file), 50) for file in range(
 def node(repo, cache=None, cache_mb=0):
     """The corpus as a node opens it from the published spec."""
     spec = pinned(hub=Repo(repo.contents), **SETTINGS).spec
-    run = make_run(protocol=2, data={"path": None} | spec.model_dump())
+    run = make_run(data={"path": None} | spec.model_dump())
     return DataAccess(None, lambda *_: repo, cache, cache_mb).for_run(run, None)
 
 
@@ -130,3 +132,15 @@ def test_a_sequence_of_chats_begins_with_a_question_and_has_an_answer_to_learn()
     assert (batch[:, 1:] >= 0).any(axis=1).all()
     tally = data.sources[0].tally
     assert tally.estimated and tally.chats == pytest.approx(2400, rel=0.1)
+
+
+@pytest.mark.parametrize("size", [20, 50, 333, 10**6])
+def test_the_groups_of_a_json_lines_file_hold_each_row_once(monkeypatch, size):
+    monkeypatch.setattr(groups, "JSON_GROUP_BYTES", size)
+    monkeypatch.setattr(groups, "_OVERHANG", 3)
+    texts = [f"línea {number}\nand\u2028its second" for number in range(200)]
+    lines = (json.dumps({"text": text}, ensure_ascii=False) for text in texts)
+    (file,) = (repo := Repo({"a.jsonl": "\r\n".join(lines).encode()})).files()
+    reader = groups.Groups(repo, [file])
+    found = (line for number in range(reader.count(file)) for line in reader.lines(file, number))
+    assert [json.loads(line)["text"] for line in found] == texts

@@ -54,15 +54,13 @@ def test_by_default_finality_lags_and_weights_pay_only_after_their_reveal():
     assert subnet.paid_at(720) == [0, 0.25, 0.75]
 
 
-def test_open_weights_are_refused_under_commit_reveal_except_from_release_1():
+def test_open_weights_are_refused_under_commit_reveal():
     subnet = Subnet(5, 0)
     subnet.go_to(100)
     in_the_open = subnet.stored() | {"CommitRevealWeightsEnabled": False}
     call = calls.weights_call(1, [(1, 9)], in_the_open, b"", open_timelock)
     with pytest.raises(Refused, match="CommitRevealEnabled"):
         subnet.write(0, call)
-    subnet.write(0, call, release_1=True)
-    assert subnet.paid_at(360) == [0, 1]
 
 
 def test_the_commitment_budget_is_renewed_with_the_tempo():

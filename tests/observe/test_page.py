@@ -11,10 +11,10 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from node.observe import events, http
 from node.observe.board import Board
+from node.protocol.head import Head
 from node.protocol.messages import Presence
 from node.protocol.outlook import Change, Outlook
 from node.protocol.reasons import Reason
-from node.protocol.record import Head
 from tests.support import arrival, decide, key, make_run, probed, require_program
 
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</script>'

@@ -143,10 +143,9 @@ def test_bench_records_running_out_of_memory_and_goes_on(tmp_path):
     assert "s an update" in done.stdout
 
 
-@pytest.mark.parametrize("protocol", [1, 2])
-def test_bench_times_the_judge_on_the_threads_that_it_is_given(tmp_path, capsys, protocol):
+def test_bench_times_the_judge_on_the_threads_that_it_is_given(tmp_path, capsys):
     short = {"sequence_length": 16, "held_out": 8}
-    fields = {"protocol": protocol, "scoring": {"samples": 8}, "data": short}
+    fields = {"scoring": {"samples": 8}, "data": short}
     recipe = reference.recipe(tmp_path, [HOTKEY], 1, 0, **fields)
     spec = tmp_path / "run.toml"
     spec.write_text(tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True)))

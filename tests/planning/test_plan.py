@@ -147,11 +147,12 @@ def test_where_no_schedule_can_help_the_suggestion_says_so():
     assert "Mbit/s" in problems(suggest(scenario({"validator_mbit": 10})))[0]
 
 
-def test_release_1s_run_keeps_an_a100_idle():
+def test_a_spec_that_keeps_an_a100_idle_is_named_and_mended():
     """Of 64 updates 32 are averaged, and each takes 36 steps of 512 sequences in 480 blocks."""
-    phases = {"train_blocks": 230, "deliver_blocks": 25, "slots": 2, "slot_blocks": 75}
-    training = {"inner_steps": 36, "batch_size": 512}
-    changes = {"protocol": 1, "scoring": {"max_updates": 32, "samples": 16}}
+    phases = {"train_blocks": 230, "deliver_blocks": 25, "slots": 2, "slot_blocks": 40}
+    phases |= {"share_blocks": 30, "judge_blocks": 75}
+    training = {"inner_steps": 36, "batch_size": 512, "overlap_steps": 0}
+    changes = {"scoring": {"max_updates": 32, "samples": 16}}
     spec = recipe(SPEC | changes | {"training": training, "schedule": phases})
     old = replace(usual(), spec=spec, swarm=replace(SWARM, speeds=(24_000,)))
     assert goodput(old) == pytest.approx(32 * 36 * 512 * 1024 / (64 * 24_000 * 480 * 12))

@@ -2,21 +2,19 @@
 
 import cProfile
 
-import pytest
-
 from node.chain.keys import verify
 from node.miner.local_model import LocalModel
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Judge
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.wire import digest_of
 from tests.sim import toy
 from tests.support import ZEROS, arrival, key
 
 
-def calls_for_each_update(folder, protocol, count):
+def calls_for_each_update(folder, count):
     corpus, validator = toy.corpus(), key("v").hotkey
-    settings = {"protocol": protocol, "scoring": {"max_updates": count}}
+    settings = {"scoring": {"max_updates": count}}
     run, state = toy.create(folder / str(count), corpus, [validator], **settings)
     arrivals, manifests, stored = [], {}, {}
     for uid in range(count):
@@ -28,12 +26,11 @@ def calls_for_each_update(folder, protocol, count):
         arrivals.append(arrival(uid, manifest=submission.manifest.digest))
     inputs = RoundInputs(Head(run), state, 1, ZEROS, arrivals, manifests, stored.get, {4: ZEROS})
     with cProfile.Profile() as profile:
-        record = Judge(run, corpus, toy.Bigram(), verify).draft(inputs, validator).record
+        record = Judge(corpus, toy.Bigram(), verify).draft(inputs, validator).record
     assert all(entry.finding.probe for entry in record.entries)
     return sum(entry.callcount for entry in profile.getstats()) / count
 
 
-@pytest.mark.parametrize(("protocol", "linear"), [(1, False), (2, True)])
-def test_an_update_costs_no_more_to_judge_in_a_crowd(tmp_path, protocol, linear):
-    few, many = (calls_for_each_update(tmp_path, protocol, count) for count in (32, 256))
-    assert (many <= 1.05 * few) == linear
+def test_an_update_costs_no_more_to_judge_in_a_crowd(tmp_path):
+    few, many = (calls_for_each_update(tmp_path, count) for count in (32, 256))
+    assert many <= 1.05 * few

@@ -5,16 +5,17 @@ import pytest
 from node.chain.keys import verify
 from node.protocol.accusations import convict
 from node.protocol.errors import Malformed
+from node.protocol.head import Head
 from node.protocol.messages import Attestation, Manifest, Stretch
-from node.protocol.record import Head
-from node.protocol.v1.admission import exclusions, manifest_fault
-from node.protocol.v1.agreement import check_findings
+from node.protocol.rules import Rules
+from node.protocol.verdicts.admission import passed_over
+from node.protocol.verdicts.tolerances import check_findings
 from node.protocol.wire import seal
 from tests.support import ZEROS, arrival, decide, key, make_run, probed
 
 START = Head(make_run(scoring={"max_updates": 2}))
 CLAIMED = probed(0).model_copy(update={"claim": (Stretch(block=120, steps=15),)})
-PARENT = decide(decide(START, []), [CLAIMED], aggregate=("a" * 64,))  # Round 2: blocks 101 to 201.
+PARENT = decide(decide(START, []), [CLAIMED], aggregate=("a" * 64,))  # Round 2: blocks 116 to 231.
 
 
 def fault(claim, uid=0, number=3, **changes):
@@ -25,19 +26,19 @@ def fault(claim, uid=0, number=3, **changes):
         "parent": PARENT.digest,
     }
     stretches = tuple(Stretch(block=block, steps=steps) for block, steps in claim)
-    return manifest_fault(
-        PARENT, number, arrival(uid), Manifest(**fields | changes, claim=stretches, pieces=())
+    return Rules.of(START.run, number).manifest_fault(
+        PARENT, arrival(uid), Manifest(**fields | changes, claim=stretches, pieces=())
     )
 
 
 def test_fresh_ascending_blocks_within_the_allowance_pass():
-    assert fault([(121, 5), (261, 10)]) is None
-    assert fault([(101, 1)], uid=1) is None
+    assert fault([(121, 5), (291, 10)]) is None
+    assert fault([(116, 1)], uid=1) is None
 
 
 @pytest.mark.parametrize(
     "claim",
-    [[], [(120, 1)], [(130, 1), (130, 1)], [(131, 1), (130, 1)], [(262, 1)], [(130, 8), (131, 8)]],
+    [[], [(120, 1)], [(130, 1), (130, 1)], [(131, 1), (130, 1)], [(292, 1)], [(130, 8), (131, 8)]],
     ids=[
         "empty",
         "claimed before",
@@ -52,7 +53,7 @@ def test_a_bad_block_list_fails(claim):
 
 
 def test_blocks_from_before_the_parents_round_are_too_old():
-    assert fault([(100, 1)], uid=1) == "bad_block_list"
+    assert fault([(115, 1)], uid=1) == "bad_block_list"
 
 
 def test_void_rounds_add_to_the_allowance_up_to_a_bound():
@@ -70,11 +71,12 @@ def test_committing_a_peers_manifest_fails():
 
 
 def test_the_cap_picks_every_hotkey_equally_often():
-    passed_over = Counter(
-        k for seed in range(2000) for k in exclusions(START, 1, str(seed), "abcde", set())
+    sound, spec = [probed(uid) for uid in range(5)], START.run.spec
+    left_out = Counter(
+        k for seed in range(2000) for k in passed_over(spec, START, str(seed), sound)
     )
-    assert passed_over.total() == 6000
-    assert all(1120 < passed_over[hotkey] < 1280 for hotkey in "abcde")
+    assert left_out.total() == 6000
+    assert all(1120 < left_out[finding.hotkey] < 1280 for finding in sound)
 
 
 def test_only_a_signed_wrong_piece_of_the_parent_convicts():
@@ -95,20 +97,7 @@ def test_only_a_signed_wrong_piece_of_the_parent_convicts():
             convict(PARENT, framed, verify)
 
 
-def test_a_checker_bounds_both_the_error_and_the_bias_of_a_proposer():
-    ours = [probed(uid, 0.5) for uid in range(8)]
-    check_findings([probed(uid, 0.5 + 0.03 * (-1) ** uid) for uid in range(8)], ours)
-    with pytest.raises(Malformed, match="UID 0 are off"):
-        check_findings([probed(0, 0.56), *ours[1:]], ours)
-    with pytest.raises(Malformed, match="UID 0 are off"):
-        check_findings([probed(0, [0.3, 0.7, 0.5, 0.5]), *ours[1:]], ours)
-    with pytest.raises(Malformed, match="lean one way"):
-        check_findings([probed(uid, 0.53) for uid in range(8)], ours)
+def test_what_is_not_measured_must_match_a_proposers_exactly():
+    ours = [probed(uid) for uid in range(8)]
     with pytest.raises(Malformed, match="wrong norm for UID 0"):
-        check_findings([probed(0, 0.5, norm=2), *ours[1:]], ours)
-
-
-def test_a_conviction_does_not_pull_in_a_miner_that_was_told_not_to_upload():
-    before = exclusions(START, 1, ZEROS, "abcde", set())
-    convicted = next(hotkey for hotkey in "abcde" if hotkey not in before)
-    assert exclusions(START, 1, ZEROS, "abcde", {convicted}) == before | {convicted: "banned"}
+        check_findings([probed(0, norm=2), *ours[1:]], ours)

@@ -13,8 +13,9 @@ from node.chain.keys import verify
 from node.protocol.calls import Method, Reply, Request, pack, unpack
 from node.protocol.commitment import MAX_BYTES, REPO_PATTERN, Address, Commitment, Pointer
 from node.protocol.errors import Malformed
+from node.protocol.head import Head
 from node.protocol.messages import Attestation, Heartbeat, Manifest, Presence, Receipt, Stretch
-from node.protocol.record import Head, Record
+from node.protocol.record import Record
 from node.protocol.run import Run
 from node.protocol.wire import MAX_DOCUMENT_BYTES, canonical, seal, unseal
 from tests.support import ZEROS, decide, key, make_run, probed

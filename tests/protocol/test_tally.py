@@ -1,22 +1,17 @@
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 from pydantic import ValidationError
 
-from node.protocol import formats
-from node.protocol.commitment import NIL, Commitment, Pointer, unreadable_format
-from node.protocol.draws import shuffled
+from node.protocol.commitment import NIL, Commitment, Pointer
 from node.protocol.run import Run
 from node.protocol.schedule import Schedule
 from node.protocol.spec import RAO_PER_TAO, ValidatorSpec
 from node.protocol.subnet import Neuron, Subnet, commitment_for
 from node.protocol.tally import (
-    hinges_on_unread_votes,
     named_by_majority,
     ranked,
     tally,
-    upgrade_notice,
 )
 from tests.support import ZEROS, key, make_run
 
@@ -96,16 +91,9 @@ def rankings(run, stakes, blocks):
 
 @pytest.mark.parametrize("stakes", [(55, 45), (30, 25, *[5] * 9), (*[5] * 11, 45), (55, 0, 45)])
 def test_a_validator_ranks_first_as_often_as_its_share_of_the_stake(stakes):
-    firsts = Counter(order[0] for order in rankings(make_run(protocol=2), stakes, 2000))
+    firsts = Counter(order[0] for order in rankings(make_run(), stakes, 2000))
     shares = [firsts[uid] / 20 for uid in range(len(stakes))]
     assert shares == pytest.approx(stakes, abs=3.5)  # Three standard deviations, at the most.
-
-
-def test_protocol_1_draws_the_ranks_of_release_1_whatever_the_stakes():
-    stakes = (90, 5, 1, 4)
-    uids = {key(uid).hotkey: uid for uid in range(len(stakes))}
-    drawn = [shuffled(uids, "rank", str(block)) for block in range(200)]
-    assert rankings(RUN, stakes, 200) == [[uids[hotkey] for hotkey in order] for order in drawn]
 
 
 def test_after_pruning_a_standing_vote_and_a_named_record_add_up():
@@ -138,37 +126,9 @@ def test_every_block_belongs_to_the_round_whose_tally_comes_next():
 
 
 @pytest.mark.parametrize(
-    ("fields", "cause"), [({"train_blocks": 49}, "at least 90"), ({"slot_blocks": 61}, "forgets")]
+    ("fields", "cause"),
+    [({"train_blocks": 49}, "at least 90"), ({"deliver_blocks": 154}, "forgets")],
 )
 def test_a_schedule_that_the_chain_cannot_carry_is_refused(fields, cause):
     with pytest.raises(ValidationError, match=cause):
         Schedule(**fields)
-
-
-def unreadable(uid, stake, written):
-    return replace(voter(uid, stake, written=written), commitment=None, unreadable_format=2)
-
-
-def test_stake_that_cannot_be_read_counts_for_as_long_as_a_vote_would():
-    ours, lately, long_ago = voter(0, 1, (9, A)), RUN.round(5).tally, RUN.round(4).tally
-    subnet = at_tally(9, ours, unreadable(1, 9, lately))
-    assert tally(RUN, subnet, 9) is None and hinges_on_unread_votes(RUN, subnet, 9)
-    subnet = at_tally(9, ours, unreadable(1, 9, long_ago))
-    assert tally(RUN, subnet, 9) == Pointer(9, A) and upgrade_notice(RUN, subnet, 9) is None
-
-
-def test_a_round_is_void_for_certain_if_the_unread_votes_could_not_have_decided_it():
-    neurons = voter(0, 1, (9, A)), voter(2, 5, (9, NIL)), unreadable(1, 2, RUN.round(9).commit)
-    assert not hinges_on_unread_votes(RUN, at_tally(9, *neurons), 9)
-
-
-def test_only_a_newer_commitment_about_this_run_is_a_reason_to_upgrade():
-    raw = Commitment("ab" * 8, ZEROS, format=2).encode()[:10] + b"any new layout"
-    assert unreadable_format("ab" * 32, raw) == 2 and unreadable_format(ZEROS, raw) is None
-    assert unreadable_format("ab" * 32, Commitment("ab" * 8, ZEROS).encode()) is None
-
-
-def test_a_node_with_a_newer_format_still_reads_the_older_commitments(monkeypatch):
-    older = Commitment("ab" * 8, ZEROS, vote=Pointer(1, A))
-    monkeypatch.setattr(formats, "COMMITMENT", formats.Format(2))
-    assert commitment_for("ab" * 32, older.encode()) == older

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from node.chain.keys import verify
+from node.old_formats.reading import read_run
 from node.protocol.calls import Method, Request, pack, unpack
 from node.protocol.draws import draw, sample
 from node.protocol.errors import Malformed, Outdated, printable
@@ -61,26 +62,20 @@ def test_a_newer_format_says_who_must_upgrade(read):
 
 @pytest.mark.parametrize(
     ("raw", "cause"),
-    [(b'{"format":3}', "reads only format 2"), (b'{"format":2,"protocol":3}', "up to protocol 2")],
+    [(b'{"format":4}', "reads only format 3"), (b'{"format":2,"protocol":3}', "up to protocol 2")],
 )
 def test_a_newer_run_says_who_must_upgrade(raw, cause):
     with pytest.raises(Outdated, match=f"{cause} must upgrade"):
         Run.read(raw)
 
 
-def test_only_a_run_of_protocol_2_has_what_release_1_cannot_read():
-    old, new = (json.loads(make_run(protocol=number).raw) for number in (1, 2))
-    assert (old["format"], new["format"], new["protocol"]) == (1, 2, 2)
-    assert "protocol" not in old and "trusted" not in old["scoring"]
-
-
 def test_a_run_keeps_its_id_when_a_spec_leaves_out_a_field_that_has_a_default():
     fields = json.loads(make_run().raw)
     del fields["scoring"]["strikes"]
     older = Run.read(canonical(fields))
-    assert Run.read(older.raw, older.id).spec.scoring.strikes == 3
+    assert read_run(older.raw, older.id).spec.scoring.strikes == 3
     with pytest.raises(Malformed, match="not of"):
-        Run.read(older.raw, make_run().id)
+        read_run(older.raw, make_run().id)
 
 
 def test_a_payload_may_hold_newlines():

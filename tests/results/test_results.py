@@ -30,7 +30,7 @@ from node.proof.losses import held_out_loss
 from node.protocol.adoption import next_amendment
 from node.protocol.amendments import Adopted, changes_between
 from node.protocol.errors import ConfigError
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.run import tag
 from node.protocol.wire import seal
 from node.publishing.leftovers import leftovers
@@ -41,12 +41,18 @@ from node.store import checkpoint, history
 from node.store.files import write_bytes
 from node.training import fresh
 from tests.data.samples import END, json_lines, made_up_chats, save_chat_tokenizer, table
-from tests.stored.pinned import PINNED
-from tests.stored.reopening import PUBLISHED_REPO, muster, muster_json, reopened, unpack
+from tests.stored.reopening import (
+    PUBLISHED_REPO,
+    muster,
+    muster_json,
+    reopened,
+    said_by_release_2,
+    unpack,
+)
 from tests.support import STDLIB, in_process, key
 from tests.support import muster as in_a_process
 
-FIRST = PINNED["lora"].run
+FIRST = said_by_release_2("release_1/lora")["hub"]["ledger"]["run"]
 TOKENS = torch.tensor([list(b"def main(): pass")])
 SECOND = {
     "name": "second",
@@ -210,7 +216,8 @@ def test_the_ledger_adds_up_the_records(runs):
 
 def test_a_nodes_folder_gives_the_ledger_as_a_table_and_as_csv(tmp_path):
     config = "--config", unpack("release_1/2bit", tmp_path) / "nodes/1/config.toml"
-    paid = {uid: sum(c for _, c in own.values()) for uid, own in PINNED["2bit"].verdicts().items()}
+    told = said_by_release_2("release_1/2bit")["folders"]["explain"]
+    paid = {int(uid): sum(each["credit"] for each in own) for uid, own in told.items()}
     rows = list(csv.DictReader(io.StringIO(muster("ledger", *config, "--csv"))))
     assert {int(row["uid"]): int(row["credit"]) for row in rows} == {
         u: paid[u] for u in range(1, 5)

@@ -23,7 +23,7 @@ THREE = ["validator"] * 3
 
 @pytest.fixture
 def owned(world):
-    return lambda *actors, **spec: world(*actors, protocol=2, owner=KEY.hotkey, **spec)
+    return lambda *actors, **spec: world(*actors, owner=KEY.hotkey, **spec)
 
 
 def records(actor):

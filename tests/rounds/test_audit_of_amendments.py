@@ -25,7 +25,7 @@ from tests.support import key
 def steered(tmp_path_factory):
     """Round 1 adopts two amendments, and round 2 a third, which it asks to hold too soon."""
     folder, actors = tmp_path_factory.mktemp("steered"), cast("validator", "miner")
-    w = World(folder, 0, actors, protocol=2, owner=KEY.hotkey, rounds=3)
+    w = World(folder, 0, actors, owner=KEY.hotkey, rounds=3)
     owner = Owner(w)
 
     async def script():

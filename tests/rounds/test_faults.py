@@ -65,9 +65,8 @@ def test_a_miner_that_cannot_be_dialled_still_earns(world, knows):
         assert {e.from_validators for miner in actors[3:] for e in miner.seen(Reduced)} == {0}
 
 
-@pytest.mark.parametrize(("protocol", "rounds"), [(1, 5), (2, 3)])
-def test_a_split_network_never_has_two_states(world, protocol, rounds):
-    w = world(*["validator"] * 4, "miner", "miner", rounds=rounds, protocol=protocol)
+def test_a_split_network_never_has_two_states(world):
+    w = world(*["validator"] * 4, "miner", "miner", rounds=3)
 
     async def script():
         w.start()
@@ -433,8 +432,9 @@ def test_a_new_peer_key_keeps_the_hotkeys_standing(world):
 
 
 def test_weights_wait_for_the_first_legal_block_and_a_rejected_write_is_retried(world):
-    # Protocol 1's rounds here are shorter than the chain's limit on setting weights.
-    w = world("validator", "miner", "miner", rounds=6, lag=0, protocol=1)
+    # These rounds are shorter than the chain's limit on setting weights.
+    short = {"train_blocks": 30, "share_blocks": 8, "judge_blocks": 2}
+    w = world("validator", "miner", "miner", rounds=6, lag=0, schedule=short)
     validator, writes, rejections = w.actors[0], [], [1]
 
     async def script():

@@ -23,9 +23,8 @@ def test_the_momentum_follows_the_updates_that_count(settings, shares, momentum)
     assert swarm_momentum(ExchangeSpec(**settings), shares) == pytest.approx(momentum)
 
 
-@pytest.mark.parametrize(("protocol", "grows"), [(1, False), (2, True)])
-def test_every_node_steps_with_the_momentum_of_the_swarm(world, protocol, grows):
-    w = world("validator", "idle", *["miner"] * 9, rounds=1, protocol=protocol)
+def test_every_node_steps_with_the_momentum_of_the_swarm(world):
+    w = world("validator", "idle", *["miner"] * 9, rounds=1)
 
     async def script():
         w.start()
@@ -36,5 +35,6 @@ def test_every_node_steps_with_the_momentum_of_the_swarm(world, protocol, grows)
     # From rest, the momentum becomes the aggregate, and the weights move by 1 + momentum times it.
     state = w.actors[1].participant.follower.state
     moved = np.linalg.norm(w.genesis.weights - state.weights) / np.linalg.norm(state.momentum)
-    expected = w.run.rules(1).outer_momentum(w.actors[0].seen(Recorded)[0].record.entries)
-    assert moved - 1 == pytest.approx(expected, abs=1e-3) and (expected > 0.65) == grows
+    shares = [entry.verdict.share for entry in w.actors[0].seen(Recorded)[0].record.entries]
+    expected = swarm_momentum(w.run.spec.exchange, shares)
+    assert moved - 1 == pytest.approx(expected, abs=1e-3) and expected > 0.65

@@ -85,11 +85,11 @@ def test_one_slow_first_step_is_soon_forgotten():
 
 
 @pytest.mark.parametrize(
-    ("protocol", "training", "overlap"),
-    [(2, {}, 3), (2, {"inner_steps": 100}, 20), (2, {"overlap_steps": 0}, 0), (1, {}, 0)],
+    ("training", "overlap"),
+    [({}, 3), ({"inner_steps": 100}, 20), ({"overlap_steps": 0}, 0)],
 )
-def test_new_runs_overlap_unless_told_not_to(protocol, training, overlap):
+def test_new_runs_overlap_unless_told_not_to(training, overlap):
     fields = {"name": "a", "netuid": 1, "rounds": 1, "model": {"config": {}}}
-    fields |= {"protocol": protocol, "validators": {"first": [key("v").hotkey]}}
+    fields |= {"validators": {"first": [key("v").hotkey]}}
     recipe = Recipe.model_validate(fields | ({"training": training} if training else {}))
     assert recipe.training.overlap_steps == overlap

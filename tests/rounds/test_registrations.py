@@ -59,20 +59,17 @@ def test_a_validator_that_trains_is_shown_the_pay_that_the_chain_gives_it(world)
     assert "Train under a second hotkey" in actors[1].seen(Judged)[-1].explanation
 
 
-@pytest.mark.parametrize(("protocol", "survives"), [(1, False), (2, True)])
-def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world, protocol, survives):
+def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world):
     """With the rounds of the largest shipped run, on a subnet with the chain's defaults."""
     actors, newcomer = cast("validator", "miner", "miner", "idle"), Actor("newcomer", "miner")
     settings, llama = usual_settings(), load_recipe(RUNS / "llama-1b.toml")
     phases = {"deliver_blocks": 20, "slots": 1, "slot_blocks": 10}
-    scoring = {"samples": 128}
-    if protocol == 2:
-        phases |= {"share_blocks": 10, "judge_blocks": 10}
-        scoring = sized_for_immunity(llama, settings).scoring.model_dump(include={"average_rounds"})
-        # On the toy's tiny claims, the proof's noise would decide who is paid least.
-        scoring["trusted"] = [actor.key.hotkey for actor in (*actors, newcomer)]
-    phases["train_blocks"] = llama.schedule.round_blocks - (40 if protocol == 1 else 60)
-    w = world(*actors, protocol=protocol, rounds=30, schedule=phases, scoring=scoring, lag=2)
+    phases |= {"share_blocks": 10, "judge_blocks": 10}
+    scoring = sized_for_immunity(llama, settings).scoring.model_dump(include={"average_rounds"})
+    # On the toy's tiny claims, the proof's noise would decide who is paid least.
+    scoring["trusted"] = [actor.key.hotkey for actor in (*actors, newcomer)]
+    phases["train_blocks"] = llama.schedule.round_blocks - 60
+    w = world(*actors, rounds=30, schedule=phases, scoring=scoring, lag=2)
     w.chain.ledger.change(commit_reveal=True)
 
     async def script():
@@ -90,4 +87,4 @@ def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world, protoco
         return paid, w.chain.ledger.register("stranger", "stranger", 0)
 
     paid, evicted = w.play(script())
-    assert (evicted != 3, paid[3] >= max(paid[1:3])) == (survives, survives)
+    assert evicted != 3 and paid[3] >= max(paid[1:3])

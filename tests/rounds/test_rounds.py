@@ -129,9 +129,8 @@ def test_overlapping_steps_count_towards_the_next_update(world):
     assert claim[0].block <= w.round(2).commit and w.round(2).tally - 1 <= claim[-1].block
 
 
-@pytest.mark.parametrize(("protocol", "rounds"), [(1, 4), (2, 2)])
-def test_void_rounds_lose_no_work(world, protocol, rounds):
-    w = world("validator", "miner", rounds=rounds, protocol=protocol)
+def test_void_rounds_lose_no_work(world):
+    w = world("validator", "miner", rounds=2)
     validator, miner = w.actors
 
     async def script():
@@ -157,16 +156,15 @@ def test_with_no_updates_a_record_is_decided_and_no_weights_are_set(world):
 
 
 @pytest.mark.parametrize(
-    ("liar", "protocol", "lie"),
+    ("liar", "lie"),
     [
-        ("censor", 2, "missing, which arrived here in time"),
-        ("slanderer", 1, "of UID 3 are off"),
-        ("slanderer", 2, "of UID 3 are off"),
-        ("forger", 2, "the field 'state' does not follow"),
+        ("censor", "missing, which arrived here in time"),
+        ("slanderer", "of UID 3 are off"),
+        ("forger", "the field 'state' does not follow"),
     ],
 )
-def test_a_lying_minority_changes_nothing(world, liar, protocol, lie):
-    w = world("validator", "validator", liar, "miner", "miner", rounds=8, protocol=protocol)
+def test_a_lying_minority_changes_nothing(world, liar, lie):
+    w = world("validator", "validator", liar, "miner", "miner", rounds=8)
     play_through(w)
     assert succeeded(w.actors[3]) == applied(w.actors[0]) == list(range(1, 9))
     assert "refusing record" in troubles(w.actors[0]) and lie in troubles(w.actors[0])

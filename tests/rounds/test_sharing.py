@@ -12,7 +12,7 @@ import pytest
 
 from node.exchange.exchange import exchange_for
 from node.miner.delivery import Delivery, streams_for
-from node.observe.events import Applied, Delivered, Reduced, Void
+from node.observe.events import Applied, Delivered, Reduced
 from node.protocol.calls import Method
 from node.protocol.commitment import NIL
 from node.protocol.errors import Refused
@@ -27,18 +27,7 @@ from tests.support import applied, play_through, reasons, succeeded, troubles, w
 THREE = ["validator"] * 3
 
 
-def test_miners_that_each_serve_another_validator_void_the_rounds_of_protocol_1(world):
-    w = world(*THREE, "miner", *["selective"] * 3, protocol=1)
-
-    async def script():
-        w.start()
-        await when(w, w.actors[3], Void, round=2)
-
-    w.play(script())
-    assert [event.cause for event in w.actors[3].seen(Void)] == ["split", "split"]
-
-
-def test_the_same_miners_void_nothing_under_protocol_2(world):
+def test_miners_that_each_serve_another_validator_void_nothing(world):
     w = world(*THREE, "miner", *["selective"] * 3, "withholder", rounds=3)
     play_through(w)
     assert applied(w.actors[0]) == succeeded(w.actors[3]) == succeeded(w.actors[4]) == [1, 2, 3]
@@ -46,9 +35,8 @@ def test_the_same_miners_void_nothing_under_protocol_2(world):
     assert not any("refusing record" in troubles(actor) for actor in w.actors[:3])
 
 
-@pytest.mark.parametrize("protocol", [1, 2])
-def test_committing_an_old_records_digest_costs_honest_miners_nothing(world, protocol):
-    w = world(*THREE, "old-record", "miner", "miner", rounds=3, protocol=protocol)
+def test_committing_an_old_records_digest_costs_honest_miners_nothing(world):
+    w = world(*THREE, "old-record", "miner", "miner", rounds=3)
 
     async def refuse(request, payload):
         raise Refused("not held here")

@@ -10,7 +10,7 @@ from node.daemon.status import describe
 from node.observe.board import Board
 from node.observe.events import Applied, Trouble, Void
 from node.observe.metrics import registry_of
-from tests.support import in_process, play_through, when
+from tests.support import in_process, play_until, when
 
 
 def first_void(w, reporter, fault):
@@ -73,8 +73,8 @@ def test_a_majority_below_the_floor_and_a_run_without_validators_are_told_apart(
 
 
 def test_a_run_that_averages_nobody_warns_and_names_the_remedy(world):
-    w = world("validator", "idle", rounds=4, protocol=1)
-    play_through(w)
+    w = world("validator", "idle", rounds=4)
+    play_until(w, 4)
     for actor in w.actors:
         first, second = actor.seen(Trouble)
         assert "averaged nobody for 3 rounds" in first.error and "for 4 rounds" in second.error

@@ -3,7 +3,8 @@
 import pytest
 
 from node.observe.events import Applied, Published, Void
-from node.protocol.record import Head
+from node.protocol.head import Head
+from node.protocol.rules import Rules
 from node.protocol.turns import EVERY_TURN, majority_reach
 from tests.sim.world import cast
 from tests.support import applied, play_through, play_until, reasons, succeeded, troubles, when
@@ -87,8 +88,8 @@ def test_one_slow_validator_costs_nobody_a_round(world):
     assert "probed fewer updates in time than most" in troubles(w.actors[2])
 
 
-def test_under_protocol_1_slow_judging_is_named_as_the_cause_of_void_rounds(world):
-    w = slow_validators(world, (0.12, 0.12, 0.12), protocol=1)
+def test_judging_that_outlasts_the_voting_is_named_as_the_cause_of_void_rounds(world):
+    w = slow_validators(world, (1, 1, 1))
     play_until(w, 1)
     (void,) = w.actors[0].seen(Void)
     assert void.cause == "slow_judging" and "longer than the schedule" in troubles(w.actors[0])
@@ -120,7 +121,7 @@ def test_a_run_waits_for_its_least_number_of_miners_and_then_takes_all_its_round
     assert {reasons(early)[n] for n in (2, 3, 4)} == {"too_few_miners"}
     assert succeeded(early) == succeeded(late) == [5, 6] and "not learning" in troubles(early)
     assert [event.tag.split(".")[1] for event in validator.seen(Published)] == ["5", "6"]
-    first, fifth = w.run.rules(1), w.run.rules(5)
+    first, fifth = Rules.of(w.run, 1), Rules.of(w.run, 5)
     assert fifth.learning_rate(waiting, 1) == first.learning_rate(Head(w.run), 1)
 
 
@@ -129,12 +130,3 @@ def test_a_run_that_has_not_learned_does_not_end(world):
     play_until(w, 4)
     head = w.actors[1].participant.follower.head
     assert (head.round, head.progress, head.final) == (4, 0, False)
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [{"scoring": {"min_miners": 2}}, {"schedule": {"share_blocks": 8}}],
-)
-def test_protocol_1_refuses_the_settings_of_protocol_2(world, setting):
-    with pytest.raises(ValueError, match="protocol 2"):
-        world("validator", protocol=1, **setting)

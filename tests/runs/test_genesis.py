@@ -6,7 +6,7 @@ import transformers
 
 from node.data.opening import DataAccess
 from node.protocol.errors import ConfigError
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.publishing.archive import read_genesis
 from node.rehearsal import reference
 from node.runs.genesis import create

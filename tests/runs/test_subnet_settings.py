@@ -70,7 +70,7 @@ async def diagnosis(address, tmp_path, validator=False, **config):
     config = NodeConfig.model_validate(config | {"wallet": {"path": tmp_path, "name": "w"}})
     async with Connection([address]) as connection:
         chain = SubtensorChain(connection, 1, ZEROS)
-        return await settings.check(config, validator, make_run(protocol=2), chain, None)
+        return await settings.check(config, validator, make_run(), chain, None)
 
 
 @pytest.mark.parametrize(("changes", "words", "fatal"), CASES)
@@ -105,7 +105,7 @@ def test_every_shipped_run_fits_a_new_subnet(path):
 
 
 def test_an_average_that_the_owner_has_chosen_is_kept_and_warned_of():
-    spec, short = make_run(protocol=2, scoring={"average_rounds": 10}).spec, {"immunity": 1850}
+    spec, short = make_run(scoring={"average_rounds": 10}).spec, {"immunity": 1850}
     assert subnet_fit.sized_for_immunity(spec, usual_settings(**short)) == spec
     (objection,) = subnet_fit.to_run(spec, usual_settings(**short))
     assert "only 50% of an equal veteran's" in objection.cause

@@ -10,7 +10,7 @@ from random import Random
 
 from node.observe.events import Detail, Event, Judged
 from node.protocol.reasons import Status
-from tests.sim.liars import LIARS, SCHEMERS
+from tests.sim.liars import LIARS
 from tests.sim.owner import KEY as OWNER
 from tests.sim.owner import Owner
 from tests.sim.world import IDLE, MINER, VALIDATOR, Actor, World, cast
@@ -36,14 +36,10 @@ _FAULTS = (
 
 
 def build(folder: Path, seed: int, miners: int) -> World:
-    """One seed in five is of protocol 1, and leaves out what is known to defeat that protocol.
-
-    Two in five have an owner, who amends the run while the faults go on.
-    """
-    random, protocol = Random(f"cast {seed}"), 1 if seed % 5 == 4 else 2
-    liars = [kind for kind in LIARS if protocol > 1 or kind not in SCHEMERS]
-    kinds = [VALIDATOR, VALIDATOR, random.choice([VALIDATOR] * 3 + liars)] + [MINER] * miners
-    if protocol > 1 and random.random() < 0.4:
+    """Two seeds in five have an owner, who amends the run while the faults go on."""
+    random = Random(f"cast {seed}")
+    kinds = [VALIDATOR, VALIDATOR, random.choice([VALIDATOR] * 3 + list(LIARS))] + [MINER] * miners
+    if random.random() < 0.4:
         kinds += random.choice(_GANGS)
     else:
         kinds.append(random.choice([IDLE, *_CHEATS]))
@@ -51,7 +47,7 @@ def build(folder: Path, seed: int, miners: int) -> World:
     for actor in actors:
         # An update takes a miner up to a block to upload, and a validator as long to probe.
         actor.link.bandwidth = random.choice([1, 3]) * (4000 if actor.validates else 700)
-        actor.sequence_seconds = random.choice([0, 0.002, 0.01 if protocol > 1 else 0.004])
+        actor.sequence_seconds = random.choice([0, 0.002, 0.01])
     if random.random() < 0.3:
         actors[0].config["training"] = {"enabled": True}
     if random.random() < 0.4:  # One miner cannot be dialled, and may not know it.
@@ -62,7 +58,6 @@ def build(folder: Path, seed: int, miners: int) -> World:
         seed,
         actors,
         lag=random.randint(0, 2),
-        protocol=protocol,
         owner=OWNER.hotkey if seed % 5 in (1, 2) else None,
         rounds=FAULTY_ROUNDS + CALM_ROUNDS,
         training={"overlap_steps": random.choice([0, 1])},
@@ -84,7 +79,7 @@ class Story:
 
     async def tell(self) -> None:
         world, random = self._world, self._random
-        world.promises.forbids_voids = world.run.rules(1).shares
+        world.promises.forbids_voids = True
         world.start()
         calm = world.round(FAULTY_ROUNDS).tally
         async with asyncio.TaskGroup() as faults:
@@ -96,8 +91,8 @@ class Story:
                     random.choice([2, 10, 40, 150, 350]) * random.uniform(0.5, 1), calm - 5 - start
                 )
                 faults.create_task(self._fault(random.choice(_FAULTS), start, length))
-        # In protocol 2, the rounds that the faults have cost are made up for.
-        await world.finished(world.run.spec.rounds + 2 + FAULTY_ROUNDS * world.run.rules(1).waits)
+        # The rounds that the faults have cost are made up for.
+        await world.finished(world.run.spec.rounds + 2 + FAULTY_ROUNDS)
         last = max(world.promises.states, default=0)
         for actor in world.actors:
             verdicts = [event for event in actor.seen(Judged) if event.round == last]

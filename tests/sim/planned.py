@@ -43,7 +43,6 @@ def simulated_goodput(folder: Path, scenario: Scenario, rounds: int = 2) -> floa
         0,
         actors,
         lag=2,
-        protocol=spec.protocol,
         rounds=rounds + 2,
         training=sizes | steps | rate,
         exchange={"piece_size": 256},

@@ -26,7 +26,7 @@ class Promises:
         self.states: dict[int, tuple[str, str]] = {}
         self.turnovers: set[int] = set()
         self.forbids_voids = False
-        """For a script of protocol 2 that tells `disturb` of every fault, with time to judge."""
+        """For a script that tells `disturb` of every fault, with time to judge."""
 
     def enrol(self, hotkey: str, honest: bool, stake: int) -> None:
         self._stakes[hotkey] = stake

@@ -3,7 +3,7 @@ import pytest
 from node.following.catching_up import CatchUp
 from node.observe.events import Applied
 from node.protocol import rewards
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.store.folder import Folder
 from node.validator import weights
 from node.validator.proposals import Proposals

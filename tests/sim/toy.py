@@ -15,9 +15,9 @@ from node.exchange.state import State, digest_tensors
 from node.exchange.vectors import Ranged
 from node.proof.losses import LossMeter, held_out_loss
 from node.proof.meter import Scores
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.run import Run
-from node.protocol.spec import NEWEST_PROTOCOL, DataSpec, Genesis, RunSpec
+from node.protocol.spec import DataSpec, Genesis, RunSpec
 from node.rehearsal.reference import amended
 from node.store import checkpoint
 from node.store.weights import WEIGHTS, write_weights
@@ -133,7 +133,6 @@ def create(
         data=text.digest,
     )
     fields: dict[str, Any] = {
-        "protocol": NEWEST_PROTOCOL,
         "name": "toy",
         "netuid": 1,
         "rounds": 10,

@@ -194,7 +194,7 @@ class World:
         transport = SimTransport(self._network, peer, link, self.random)
         chain, hub = SimChain(self.chain, link, actor.key.hotkey), SimHub(self.repos, link)
         meter = TimedMeter(actor.sequence_seconds)
-        judge = LIARS.get(actor.kind, Judge)(run, toy.corpus(), meter, verify)
+        judge = LIARS.get(actor.kind, Judge)(toy.corpus(), meter, verify)
         device = TimedTrainer(lambda: actor.training_seconds, actor.pauses)
         trainer = device if config.training.enabled else None
         equipment = Equipment(

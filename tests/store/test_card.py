@@ -4,7 +4,8 @@ from markdown_it import MarkdownIt
 
 from node.chain.keys import verify
 from node.protocol.adoption import adopt, next_amendment
-from node.protocol.record import Head, Outcome, Record
+from node.protocol.head import Head
+from node.protocol.record import Outcome, Record
 from node.protocol.wire import Signed, seal
 from node.store.card import model_card
 from tests.support import ZEROS, key, make_run
@@ -14,7 +15,7 @@ HOSTILE = "```\n\n# Big <img src=x> [link](http://x.example) \u2028**bold**"
 
 def test_the_card_tells_where_the_run_stands_and_an_owners_text_stays_text():
     training = {"learning_rate": 0.004, "warmup_steps": 0, "decay_rounds": 10}
-    run = make_run(protocol=2, owner=key("o").hotkey, name="a _b_ __c__", training=training)
+    run = make_run(owner=key("o").hotkey, name="a _b_ __c__", training=training)
     changes = {"rounds": 150, "training.learning_rate": 0.002, "data.column": HOSTILE}
     amended = adopt(run, 1, [seal(next_amendment(run, changes, 0), key("o")).raw.decode()], verify)
     record = Record.model_construct(

@@ -8,7 +8,7 @@ import transformers
 from node.exchange import vectors
 from node.exchange.state import State
 from node.protocol.errors import Malformed
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.publishing.archive import read_genesis
 from node.rehearsal import reference
 from node.runs.genesis import create

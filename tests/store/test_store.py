@@ -8,7 +8,7 @@ from node.daemon.startup import peer_key
 from node.exchange.layout import Layout
 from node.exchange.state import State
 from node.protocol.errors import ConfigError, Malformed, Outdated
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.wire import digest_of
 from node.store.database import Database
 from node.store.deny import DenyList

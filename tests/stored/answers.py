@@ -1,8 +1,4 @@
-"""What the commands say of a stored run.
-
-`scripts/make-fixtures` keeps what release 2 said in `fixtures/answers.json.xz`, and the tests ask
-today's code the same questions.
-"""
+"""What the commands say of a stored run. `fixtures/answers.json.xz` has what release 2 said."""
 
 import hashlib
 import json

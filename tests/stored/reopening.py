@@ -1,24 +1,29 @@
-"""Opens the runs that release 1 stored, and starts their devnet and daemons again.
+"""Opens the runs that earlier releases stored, and starts their devnet and daemons again.
 
-Each archive in `fixtures/` holds a run of twelve rounds that was stopped in round 11, after the
-miners had committed their updates:
+Each archive in `fixtures/release_N/` holds a run of twelve rounds, which that release played. It
+was stopped in round 11, after the miners had committed their updates:
 
     devnet/             the chain, and the Hub with all that was published
     nodes/0, nodes/1    the folders of the validator and of one miner
-    checkpoint/         the agreed checkpoint of round 10
+    owner.toml, owner/  the owner's config and key, if the run has an owner
+    checkpoint/         the newest agreed checkpoint
     miner_checkpoint/   that miner's own checkpoint
-    run.toml, data.txt  the run spec as its owner wrote it, and the training text
+    run.toml, data*     the run spec as its owner last wrote it, and the training data
 
-`scripts/make-fixtures` also imports this module, with release 1's `node`. So it may use
-only what both releases have.
+Release 2's runs, and release 1's `between`, were stopped between two checkpoints. Release 2's
+`2bit` has a mix, a ban, a rollback, a void round and four amendments, of which one lies ahead.
+
+The fixtures are never made again. `git log -- scripts/make-fixtures` leads to what made them.
 """
 
 import asyncio
 import io
 import json
+import lzma
 import shutil
 import tomllib
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cache
 from pathlib import Path
 
 from node.chain.connection import Connection
@@ -41,6 +46,12 @@ def muster(*arguments):
     return output.getvalue()
 
 
+def failure(*arguments):
+    """The exit code and the message of a command that is meant to fail."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
+        return run(list(map(str, arguments))), errors.getvalue()
+
+
 def data_of(folder):
     """An unpacked run's local data, as its validator's config names it."""
     config = folder / "nodes/0/config.toml"
@@ -49,6 +60,12 @@ def data_of(folder):
 
 def muster_json(*arguments):
     return json.loads(muster(*arguments, "--json"))
+
+
+@cache
+def said_by_release_2(name):
+    """What `answers.py` got from release 2's commands."""
+    return json.loads(lzma.decompress((FIXTURES / "answers.json.xz").read_bytes()))[name]
 
 
 def unpack(name, folder):
@@ -70,6 +87,14 @@ class StoredRun:
 
     def config(self, uid):
         return self.swarm.home(uid) / "config.toml"
+
+    @property
+    def network(self):
+        return "--network", self.swarm.address
+
+    @property
+    def published(self):
+        return "--repo", PUBLISHED_REPO, *self.network
 
     def start_daemons(self, **environment):
         """The stored configs name the port that the devnet had then, so the address is replaced."""

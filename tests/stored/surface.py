@@ -1,7 +1,7 @@
 """Lists the names that users may rely on: flags, keys, JSON fields, events, metrics and topics.
 
-`scripts/make-fixtures` calls these functions with release 2's `node`, and keeps what
-they return in `fixtures/surface.json`. The tests call them with today's. Each returns a set of
+`fixtures/release_2/surface.json` holds what these functions returned with release 2's `node`,
+which includes all of release 1's names. Each returns a set of
 lines that begin with their kind, such as "flag muster audit --repo".
 """
 

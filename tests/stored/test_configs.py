@@ -1,11 +1,11 @@
-"""Node configs and run specs that were written for release 1 still say what they said."""
+"""Node configs and run specs that were written for earlier releases still say what they said."""
 
 import tomllib
 
 import pytest
 
 from node.config.files import load_recipe
-from tests.stored.reopening import FIXTURES, muster_json, unpack
+from tests.stored.reopening import FIXTURES, NAMES, muster_json, unpack
 
 
 def dotted(table, prefix=""):
@@ -21,22 +21,25 @@ def assert_spec_is_read_as_written(file):
     written = dotted(tomllib.loads(file.read_text()))
     read = dotted(load_recipe(file).model_dump(mode="json"))
     written.pop("data.path", None)
+    written.pop("data.sources", None)
     assert len(written) > 10 and {key: read.get(key) for key in written} == written
 
 
 @pytest.mark.parametrize("name", ["run", "llama-1b", "gpt2-250m", "smollm2-135m", "lora"])
-def test_a_shipped_run_spec_is_read_as_written(name):
-    assert_spec_is_read_as_written(FIXTURES / f"release_1/run_specs/{name}.toml")
+@pytest.mark.parametrize("release", [1, 2])
+def test_a_shipped_run_spec_is_read_as_written(release, name):
+    assert_spec_is_read_as_written(FIXTURES / f"release_{release}/run_specs/{name}.toml")
 
 
-@pytest.mark.parametrize("name", ["2bit", "thin", "lora"])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_run_spec_that_sets_every_default_is_read_as_written(name, tmp_path):
-    assert_spec_is_read_as_written(unpack(f"release_1/{name}", tmp_path / "run") / "run.toml")
+    assert_spec_is_read_as_written(unpack(name, tmp_path / "run") / "run.toml")
 
 
 @pytest.mark.parametrize("role", ["miner", "validator"])
-def test_a_config_from_init_is_read_as_written(role):
-    file = FIXTURES / f"release_1/node_configs/{role}.toml"
+@pytest.mark.parametrize("release", [1, 2])
+def test_a_config_from_init_is_read_as_written(release, role):
+    file = FIXTURES / f"release_{release}/node_configs/{role}.toml"
     assert muster_json("config", "check", file)["valid"]
     shown = {key: row["value"] for key, row in muster_json("config", "show", file).items()}
     expected = {

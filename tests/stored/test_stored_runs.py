@@ -1,27 +1,30 @@
-"""Today's code opens, explains, audits and resumes the runs that release 1 stored."""
+"""Today's commands say of every stored run what release 2 said, and still catch tampering."""
 
 import json
+import shutil
 
 import pytest
 
-from tests.stored.pinned import PINNED
+from node.chain.keys import Key
+from node.protocol.wire import canonical, digest_of
+from tests.stored import answers
 from tests.stored.reopening import (
     LAST_ROUND,
     MINER,
+    NAMES,
     PUBLISHED_REPO,
     UNDECIDED_ROUND,
     VALIDATOR,
+    data_of,
+    failure,
     muster_json,
     reopened,
+    said_by_release_2,
     unpack,
 )
+from tests.support import hub_of_devnet, last_state
 
-pytestmark = pytest.mark.parametrize("name", PINNED)
-
-
-def verdicts(uid, *source):
-    told = muster_json("explain", uid, *source, "--last", LAST_ROUND)
-    return {each["round"]: (each["reason"], each["credit"]) for each in told}
+every_run = pytest.mark.parametrize("name", NAMES)
 
 
 def audit(*arguments):
@@ -30,65 +33,103 @@ def audit(*arguments):
     return "\n".join(report["checked"])
 
 
-def published(stored):
-    return "--repo", PUBLISHED_REPO, "--network", stored.swarm.address
+@every_run
+def test_the_folders_open_without_a_chain_or_a_hub(name, tmp_path):
+    said = said_by_release_2(name)["folders"]
+    assert answers.of_folders(unpack(name, tmp_path)) == said
+    miner = "--config", tmp_path / "nodes/1/config.toml"
+    assert muster_json("ledger", *miner) == said["ledger"]
+    assert answers.explained(tmp_path, *miner) == said["explain"]
+    assert "one miner's own weights" in audit(tmp_path / "miner_checkpoint")
 
 
-def test_both_nodes_folders_explain_every_verdict(name, tmp_path):
-    unpack(f"release_1/{name}", tmp_path)
-    for holder in (VALIDATOR, MINER):
-        config = tmp_path / f"nodes/{holder}/config.toml"
-        for uid, expected in PINNED[name].verdicts().items():
-            assert verdicts(uid, "--config", config) == expected
+@every_run
+def test_what_was_published_opens_and_replays_to_the_last_state(name, tmp_path):
+    said = said_by_release_2(name)["hub"]
+    with reopened(name, tmp_path) as stored:
+        found = answers.of_the_hub(tmp_path, stored.swarm.address)
+        report = audit(*stored.published, "--data", data_of(tmp_path))
+    (losses,), (expected,) = found["eval"].values(), said["eval"].values()
+    assert losses == {tag: pytest.approx(loss, abs=1e-4) for tag, loss in expected.items()}
+    same = ["explain", "ledger", *["export"] * ("lora" not in name)]  # Merging rounds by the CPU.
+    assert {key: found[key] for key in same} == {key: said[key] for key in same}
+    assert f"replay to state {last_state(tmp_path / 'nodes/0')[:12]}, bit for bit" in report
+    assert "the chain's votes decided this record of round 10" in report
+    unchecked = [line for line in report.splitlines() if line.startswith("not checked")]
+    assert len(unchecked) == name.startswith("release_1")
+    assert all("verdicts and the judging" in line and "38b8d89" in line for line in unchecked)
 
 
-def test_both_checkpoints_open_and_pass_the_audit(name, tmp_path):
-    pinned = PINNED[name]
-    unpack(f"release_1/{name}", tmp_path)
-    for checkpoint in ("checkpoint", "miner_checkpoint"):
-        found = muster_json("inspect", tmp_path / checkpoint)
-        assert (found["run"], found["trained_parameters"]) == (pinned.run, pinned.parameters)
-        assert found["inner_step"] == 60
-    agreed = audit(tmp_path / "checkpoint", "--run", pinned.run)
-    assert f"{pinned.run[:12]}.10.0" in agreed and pinned.state[:12] in agreed
-    assert f"{pinned.run[:12]}.9.60" in audit(tmp_path / "miner_checkpoint", "--run", pinned.run)
+def flipped(raw):
+    return raw[:-1] + bytes([raw[-1] ^ 1])
 
 
-def test_the_published_run_is_explained_and_judged_the_same_again(name, tmp_path):
-    pinned = PINNED[name]
-    with reopened(f"release_1/{name}", tmp_path) as stored:
-        for uid, expected in pinned.verdicts().items():
-            assert verdicts(uid, *published(stored)) == expected
-        report = audit(*published(stored), "--data", tmp_path / "data.txt")
-    count = len(pinned.rounds)
-    assert "not checked" not in report and f"{count} of {count} rounds" in report
-    assert pinned.run in report and pinned.state[:12] in report
+def with_more_credit(raw, signed_again):
+    """The validator could sign another record for a round. Anyone else can only edit the bytes."""
+    document = json.loads(raw)
+    document["body"]["entries"][MINER]["verdict"]["credit"] += 1
+    if signed_again:
+        message = f"muster/record/{digest_of(canonical(document['body']))}".encode()
+        document["signature"] = Key.from_phrase("muster demo 0 0").sign(message).hex()
+    return canonical(document)
 
 
-def test_daemons_carry_the_run_on_and_the_undecided_update_is_accepted(name, tmp_path):
-    pinned = PINNED[name]
-    with reopened(f"release_1/{name}", tmp_path) as stored:
+@every_run
+def test_a_tampered_checkpoint_is_neither_passed_nor_exported(name, tmp_path):
+    original = unpack(name, tmp_path / "run") / "checkpoint"
+    weights = next(original.glob("*model.safetensors")).name
+    for file, change, cause in (
+        (weights, flipped, "are not the state of round"),
+        ("muster/momentum.safetensors", flipped, "are not the state of round"),
+        ("muster/record.json", lambda raw: with_more_credit(raw, False), "is not signed by"),
+        ("config.json", lambda raw: raw.replace(b"SUCCESS", b"FAIL"), "the record says SUCCESS"),
+        ("muster/run.json", lambda raw: raw.replace(b'"seed":0', b'"seed":1'), "not the run spec"),
+    ):
+        shutil.copytree(original, copy := tmp_path / file.replace("/", "-"))
+        (copy / file).write_bytes(change((copy / file).read_bytes()))
+        for command in (["audit", copy], ["export", copy, "--out", tmp_path / "model"]):
+            status, message = failure(*command)
+            assert status == 1 and cause in message, file
+
+
+@every_run
+def test_a_tampered_history_fails_the_audit(name, tmp_path):
+    run = said_by_release_2(name)["hub"]["ledger"]["run"]
+    with reopened(name, tmp_path) as stored:
+        hub = hub_of_devnet(stored.swarm.address, tmp_path / "devnet")
+        for part, change, cause in (
+            ("3.aggregate.safetensors", flipped, "aggregate is not the one on record"),
+            ("3.record.json", lambda raw: with_more_credit(raw, False), "is not signed by"),
+            ("3.record.json", lambda raw: with_more_credit(raw, True), "does not follow"),
+        ):
+            file = tmp_path / "files" / (path := f"rounds/{run[:12]}/0/{part}")
+            stored.wait_for(hub.download(PUBLISHED_REPO, "main", [path], tmp_path / "files", 10**7))
+            for content in (change(file.read_bytes()), file.read_bytes()):
+                (pushed := tmp_path / "pushed").write_bytes(content)
+                stored.wait_for(hub.push(PUBLISHED_REPO, {path: pushed}, "Change"))
+                if content != file.read_bytes():
+                    status, message = failure("audit", *stored.published)
+                    assert status == 1 and cause in message, part
+
+
+def test_eval_refuses_other_data_than_an_earlier_runs(tmp_path):
+    with reopened("release_1/thin", tmp_path) as stored:
+        (other := tmp_path / "other.txt").write_text(data_of(tmp_path).read_text().upper())
+        arguments = PUBLISHED_REPO, *stored.network, "--out", tmp_path / "results.json"
+        status, message = failure("eval", *arguments, "--data", other)
+    assert status == 78 and "differs from the run's" in message
+
+
+def test_daemons_go_on_with_a_run_of_release_2_and_accept_its_undecided_update(tmp_path):
+    with reopened("release_2/lora", tmp_path) as stored:
         stored.start_daemons()
         assert stored.finish() == [0, 0]
-        report = audit(*published(stored), "--data", tmp_path / "data.txt")
+        report = audit(*stored.published, "--data", data_of(tmp_path))
 
-    # The miner trained only for the last round. For the one before, it sent what it had stored.
-    assert {event["round"] for event in stored.new_events(MINER, "trained")} == {LAST_ROUND}
-    receipt = json.loads(stored.new_events(MINER, "delivered")[0]["receipt"])
-    assert receipt["body"]["manifest"] == pinned.undecided_manifest
     verdict = stored.new_events(MINER, "judged")[0]
     assert (verdict["round"], verdict["reason"]) == (UNDECIDED_ROUND, "accepted")
-    assert verdict["credit"] > 0
-
-    states = stored.swarm.states()
-    assert states[UNDECIDED_ROUND] == dict.fromkeys((VALIDATOR, MINER), pinned.next_state)
-    assert states[LAST_ROUND][VALIDATOR] == states[LAST_ROUND][MINER]
     for uid in (VALIDATOR, MINER):
         # A node that could not read its folder would apply the earlier rounds again.
         applied = [event["round"] for event in stored.new_events(uid, "applied")]
         assert applied == [UNDECIDED_ROUND, LAST_ROUND]
-        remembered = verdicts(MINER, "--config", stored.config(uid))
-        assert list(remembered) == [*pinned.rounds, UNDECIDED_ROUND, LAST_ROUND]
-
-    count = len(pinned.rounds) + 2
-    assert "not checked" not in report and f"{count} of {count} rounds" in report
+    assert "not checked" not in report and "12 of 12 rounds" in report

@@ -14,7 +14,7 @@ from node.daemon.assembly import Participant
 from node.failures.machine import OutOfMemory
 from node.miner.local_model import LocalModel
 from node.observe.events import Alert, Applied, Entered, Phase
-from node.protocol.record import Head
+from node.protocol.head import Head
 from node.protocol.spec import ModelSpec, TrainingSpec
 from node.rehearsal.reference import MODEL
 from node.training import fresh, trainer

@@ -5,7 +5,7 @@ other miners collect the result from the owner. So a miner sends about two updat
 however many miners there are. If an owner fails, its stand-in takes the piece from a validator
 and serves it. Every piece is checked against the digest in the record.
 
-Under protocol 2 the owners are planned at the commit block, and fetch their pieces while the
+The owners are planned at the commit block, and fetch their pieces while the
 validators judge. Only reducing and collecting are then left for after the tally.
 """
 
@@ -64,8 +64,6 @@ class AllReduce:
     async def prepare(self, now: Round, subnet: Subnet) -> None:
         """Fetch, until the tally, the pieces that this node expects to own."""
         parent, me, self._commit_subnet = self.follower.head, self.signer.hotkey, subnet
-        if not self.run.rules(now.number).shares:
-            return
         if me in (planned := planned_owners(parent, now.number, subnet)):
             pieces = range(self.run.spec.piece_count)
             owned = [index for index in pieces if in_turn(planned, now.number, index) == me]
@@ -91,8 +89,6 @@ class AllReduce:
 
     async def _owners(self, record: Record) -> Owners:
         then = self.run.round(record.round)
-        if not self.run.rules(record.round).shares:
-            return Owners(record, await self.chain.subnet(then.tally))
         subnet = self._commit_subnet
         if not subnet or subnet.block != then.commit:
             subnet = await self.chain.subnet(then.commit)

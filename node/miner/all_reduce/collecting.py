@@ -11,8 +11,8 @@ from node.peers.fetcher import Fetcher
 from node.protocol.accusations import convict
 from node.protocol.calls import Method
 from node.protocol.errors import Malformed, Unavailable
+from node.protocol.head import Head
 from node.protocol.messages import MAX_ACCUSATIONS
-from node.protocol.record import Head
 from node.protocol.wire import Verify, digest_of
 
 MAX_ASKS = 4

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from node.protocol.record import Head, Record
+from node.protocol.head import Head
+from node.protocol.record import Record
+from node.protocol.rules import Rules
 from node.protocol.subnet import Subnet
 
 
@@ -19,7 +21,7 @@ def _fit_to_own(hotkeys: Iterable[str], subnet: Subnet) -> list[str]:
 def expected_updates(parent: Head, round_number: int, subnet: Subnet) -> list[str]:
     """The hotkeys that a round takes updates from, those accepted in the last round first."""
     submitters, parent = subnet.submissions(round_number), parent.after_swaps(subnet.neurons)
-    left_out = parent.run.rules(round_number).exclusions(parent, subnet.hash, submitters, set())
+    left_out = Rules.of(parent.run, round_number).exclusions(parent, submitters, set())
     known = set(_accepted(parent.record.body if parent.record else None))
     return sorted((key for key in submitters if key not in left_out), key=lambda k: k not in known)
 
@@ -47,10 +49,10 @@ def in_turn(hotkeys: Sequence[str], round_number: int, index: int) -> str:
 class Owners:
     """A piece stays with its planned owner, if that one's update was accepted.
 
-    The accepted miners take the other pieces in turn. In protocol 1 nothing is planned.
+    The accepted miners take the other pieces in turn.
     """
 
-    def __init__(self, record: Record, subnet: Subnet, planned: Sequence[str] = ()) -> None:
+    def __init__(self, record: Record, subnet: Subnet, planned: Sequence[str]) -> None:
         self.hotkeys = _fit_to_own(_accepted(record), subnet)
         self._places = {hotkey: place for place, hotkey in enumerate(self.hotkeys)}
         self._round, self._planned = record.round, planned or self.hotkeys

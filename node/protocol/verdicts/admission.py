@@ -1,10 +1,11 @@
-"""Whose updates protocol 2 takes in, and which of those it probes if it cannot probe all."""
+"""Whose updates a round takes in, and which of those are probed if not all can be."""
 
 from collections.abc import Iterable, Sequence
 
 from node.protocol.draws import shuffled
+from node.protocol.head import Head
 from node.protocol.reasons import MISSING, Reason, Status
-from node.protocol.record import Entry, Finding, Head, Waste
+from node.protocol.record import Entry, Finding, Waste
 from node.protocol.spec import RunSpec
 from node.protocol.verdicts.rulings import is_established
 

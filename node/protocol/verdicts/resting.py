@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from node.protocol.figures import Standing
+from node.protocol.head import Head
 from node.protocol.reasons import Reason
-from node.protocol.record import Entry, Head
-from node.protocol.rules import Verdicts
+from node.protocol.record import Entry
+from node.protocol.verdicts.rulings import Verdicts
 
 
 def at_rest(verdicts: Verdicts, parent: Head, round_number: int) -> Verdicts:
@@ -20,6 +20,6 @@ def at_rest(verdicts: Verdicts, parent: Head, round_number: int) -> Verdicts:
     standings = dict(verdicts.standings)
     for hotkey, now in verdicts.standings.items():
         if now.banned_until < round_number:
-            then = parent.standing(hotkey, now.registered, Standing)
+            then = parent.standing(hotkey, now.registered)
             standings[hotkey] = now.model_copy(update={"score": then.score, "recent": then.recent})
     return replace(verdicts, entries=tuple(map(explained, verdicts.entries)), standings=standings)

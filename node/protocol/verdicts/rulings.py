@@ -1,4 +1,4 @@
-"""Protocol 2's verdicts and running totals, as an exact function of the parent and the findings.
+"""A round's verdicts and running totals, as an exact function of the parent and the findings.
 
 An update is averaged unless it is refuted or harmful, and paid once its miner's work is proven.
 So a run whose proof is still weak goes on learning, and the credit follows later.
@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from node.protocol.figures import Account, Probe, Standing
+from node.protocol.head import Head
 from node.protocol.messages import sequences_in, steps_in
 from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
-from node.protocol.record import Entry, Finding, Head, Verdict
-from node.protocol.rules import Verdicts
+from node.protocol.record import Entry, Finding, Verdict
 from node.protocol.spec import RunSpec, ScoringSpec
 from node.protocol.units import FACTOR_UNIT, MICRO
 from node.protocol.verdicts import credit, harm, pay
@@ -24,6 +24,15 @@ LEAST_PROVEN_SHARE = 0.25
 """Credit waits while less than this share of the averaged tokens is proven. Small claims are the
 easiest to prove, and would otherwise take all the pay while the large ones gather evidence."""
 _STRIKES = {Reason.MALFORMED, Reason.NON_FINITE, Reason.HARMFUL}
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """The part of a record that follows exactly from its parent and its findings."""
+
+    entries: tuple[Entry, ...]
+    standings: dict[str, Standing]
+    norm: int
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class _Ruling:
 
 def is_established(spec: RunSpec, parent: Head, finding: Finding) -> bool:
     """Whether a hotkey was trusted or proven before this round, and so may shape its probes."""
-    account = parent.standing(finding.hotkey, finding.registered, Standing).account
+    account = parent.standing(finding.hotkey, finding.registered).account
     return finding.hotkey in spec.scoring.trusted or credit.confidence(account) >= PROVEN
 
 
@@ -68,15 +77,11 @@ def tokens_of(spec: RunSpec, finding: Finding) -> int:
 def give_verdicts(
     spec: RunSpec, parent: Head, round_number: int, findings: Sequence[Finding], convicts: set[str]
 ) -> Verdicts:
-    before = {f.hotkey: parent.standing(f.hotkey, f.registered, Standing) for f in findings}
+    before = {f.hotkey: parent.standing(f.hotkey, f.registered) for f in findings}
     for hotkey in before.keys() & parent.swaps.values():
         names = former_hotkeys(spec, parent, hotkey)
         before[hotkey] = before[hotkey].model_copy(update={"formerly": names})
-    cases = {
-        f.hotkey: _open_case(spec, f, f.probe, before[f.hotkey])
-        for f in findings
-        if isinstance(f.probe, Probe)
-    }
+    cases = {f.hotkey: _open_case(spec, f, f.probe, before[f.hotkey]) for f in findings if f.probe}
     proven = {key: case for key, case in cases.items() if case.proven and not case.harmful}
     full = credit.full_work([case.claim for case in proven.values() if case.claim])
     usual = harm.usual_step(spec.scoring, [(c.probe, c.tokens) for c in (proven or cases).values()])
@@ -113,7 +118,7 @@ def give_verdicts(
         after = _totals(spec.scoring, round_number, ruling, hotkey in convicts)
         if after != Standing(registered=finding.registered):
             standings[hotkey] = after
-    return Verdicts(tuple(entries), {**standings}, norm)
+    return Verdicts(tuple(entries), standings, norm)
 
 
 def _open_case(spec: RunSpec, finding: Finding, probe: Probe, before: Standing) -> _Case:

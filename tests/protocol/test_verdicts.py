@@ -5,35 +5,24 @@ import pytest
 
 from node.protocol.errors import Malformed
 from node.protocol.explanation import explain
-from node.protocol.figures import Probe, WorkTest
+from node.protocol.head import Head
 from node.protocol.messages import Manifest, Stretch
-from node.protocol.record import Head
 from node.protocol.rewards import weights
-from node.protocol.rules import Trial
-from node.protocol.units import FACTOR_UNIT, MICRO, NORM_UNIT
-from tests.support import ROUND_TOKENS, ZEROS, arrival, decide, key, make_run, verdict
+from node.protocol.rules import Rules
+from node.protocol.units import FACTOR_UNIT
+from node.protocol.verdicts.tolerances import check_findings
+from tests.support import (
+    ERROR,
+    ROUND_TOKENS,
+    arrival,
+    decide,
+    key,
+    make_run,
+    probed,
+    verdict,
+)
 
-START = Head(make_run(protocol=2))
-ERROR = 0.18
-
-
-def probed(uid, effect=3.0, *, steps=15, batch=4, gain=0.01, curvature=0.02, norm=1.0):
-    """With effect=None, the work was not tested."""
-    work = effect is not None and WorkTest(
-        deviations=round(min(effect / ERROR, 9) * MICRO),
-        effect=round(effect * MICRO),
-        effect_error=round(ERROR * MICRO),
-    )
-    probe = Probe(
-        work=work or None,
-        gain=round(gain * MICRO),
-        gain_error=1000,
-        curvature=round(curvature * MICRO),
-        curvature_error=1000,
-    )
-    claim = (Stretch(block=1, steps=steps, sequences=steps * batch),)
-    fields = {"claim": claim, "norm": round(norm * NORM_UNIT), "probe": probe}
-    return arrival(uid, manifest=ZEROS).model_copy(update=fields)
+START = Head(make_run())
 
 
 PEERS = [probed(1), probed(2), probed(3)]
@@ -162,7 +151,7 @@ def test_leaving_out_a_few_steps_buys_no_leeway_for_the_others(steps, compute):
 
 @pytest.mark.parametrize(("codec", "least", "most"), [("2bit", 0.99, 1), ("thin", 0, 0.7)])
 def test_only_a_dense_codec_gives_short_claims_leeway(codec, least, most):
-    start = Head(make_run(protocol=2, exchange={"codec": codec}))
+    start = Head(make_run(exchange={"codec": codec}))
     weak_peers = [probed(uid, 1.0) for uid in (1, 2, 3)]
     head = rounds(start, 20, probed(0, 0.8 * sqrt(3), steps=5), *weak_peers)
     assert least <= 3 * total(head, 0) / total(head, 1) <= most
@@ -206,7 +195,7 @@ def test_three_harmful_updates_earn_a_ban():
 
 
 def test_a_trusted_hotkey_is_paid_its_claim_and_still_checked_for_harm():
-    start = Head(make_run(protocol=2, scoring={"trusted": [key(0).hotkey, key(1).hotkey]}))
+    start = Head(make_run(scoring={"trusted": [key(0).hotkey, key(1).hotkey]}))
     head = decide(start, [probed(0, None), probed(1, None, gain=-0.1)])
     assert (verdict(head, 0).credit, verdict(head, 1).reason) == (ROUND_TOKENS, "harmful")
     assert "The run trusts your hotkey." in words(head, 0)
@@ -214,27 +203,21 @@ def test_a_trusted_hotkey_is_paid_its_claim_and_still_checked_for_harm():
     assert [total(beside_strangers, uid) for uid in (0, 2, 4)] == [ROUND_TOKENS, ROUND_TOKENS, 0]
 
 
-def test_the_held_out_loss_has_no_say_in_a_rollback():
-    rules, trained_on = START.run.rules(2), decide(START, PEERS, loss=MICRO // 100)
-    assert not rules.rolls_back(trained_on, Trial(3 * MICRO, rise=0))
-    assert rules.rolls_back(trained_on, Trial(0, rise=MICRO // 5))
-
-
 @pytest.mark.parametrize(
     ("sequences", "fault"),
     [(29, "bad_block_list"), (30, None), (120, None), (121, "bad_block_list")],
 )
 def test_a_claims_batches_must_lie_within_the_runs_bounds(sequences, fault):
-    run = make_run(protocol=2, training={"min_batch_size": 2, "max_batch_size": 8})
+    run = make_run(training={"min_batch_size": 2, "max_batch_size": 8})
     claim = (Stretch(block=1, steps=15, sequences=sequences),)
     manifest = Manifest(
         run=run.id, round=1, signer=key(0).hotkey, parent=run.id, claim=claim, pieces=()
     )
-    assert run.rules(1).manifest_fault(Head(run), arrival(0), manifest) == fault
+    assert Rules.of(run, 1).manifest_fault(Head(run), arrival(0), manifest) == fault
 
 
 def test_figures_may_differ_a_little_but_not_by_a_slant():
-    check, ours = START.run.rules(1).check_findings, [probed(uid, 1.0) for uid in range(8)]
+    check, ours = check_findings, [probed(uid, 1.0) for uid in range(8)]
     check([probed(uid, 1.0 + 0.05 * (-1) ** uid) for uid in range(8)], ours)
     for slant in ({"effect": 1.2}, {"gain": 0.0}, {"curvature": 0.03}, {"effect": None}):
         with pytest.raises(Malformed, match="UID 0"):

@@ -1,14 +1,15 @@
-"""Protocol 2's chain weights, and what follows a hotkey that is swapped."""
+"""Chain weights, and what follows a hotkey that is swapped."""
 
 import pytest
 
 from node.protocol.accusations import convict
+from node.protocol.head import Head
 from node.protocol.messages import Attestation
-from node.protocol.record import Head
 from node.protocol.rewards import weights
+from node.protocol.rules import Rules
 from node.protocol.units import MICRO
 from node.protocol.wire import seal
-from tests.protocol.test_verdicts_2 import PEERS, START, probed, rounds
+from tests.protocol.test_verdicts import PEERS, START, probed, rounds
 from tests.support import ROUND_TOKENS, ZEROS, arrival, decide, key, make_run
 
 
@@ -59,9 +60,9 @@ def test_a_swap_does_not_escape_an_accusation():
 
 
 def test_no_number_of_swaps_takes_a_uid_off_the_owners_block_list():
-    head = decide(Head(make_run(protocol=2, blocked=[key(1).hotkey])), [arrival(1)])
+    head = decide(Head(make_run(blocked=[key(1).hotkey])), [arrival(1)])
     for name in "abc":
         now = swapped(arrival(1), name)
         for parent in (head.after_swaps([now]), head := later(head, now)):
-            left_out = head.run.rules(9).exclusions(parent, ZEROS, [now.hotkey], set())
+            left_out = Rules.of(head.run, 9).exclusions(parent, ZEROS, [now.hotkey], set())
             assert left_out == {now.hotkey: "blocked"}

@@ -123,7 +123,7 @@ def test_validators_of_other_precisions_and_kernels_accept_each_others_records(g
     inputs, other = game.inputs(), deepcopy(game.model)
     game.leave(["idle"])
     other.module.set_attn_implementation("eager")
-    judge = Judge(game.run, game.corpus, GradientMeter(other, bf16=True), verify)
+    judge = Judge(game.corpus, GradientMeter(other, bf16=True), verify)
     ours, theirs = (each.draft(inputs, key("v").hotkey).record for each in (game.judge, judge))
     assert ours.entries[0].finding.probe != theirs.entries[0].finding.probe
     assert judge.check(inputs, ours).record == ours
@@ -144,8 +144,17 @@ def test_a_slanted_record_is_refused(game):
         entries = (first.model_copy(update=change), *record.entries[1:])
         with pytest.raises(Malformed, match=cause):
             game.judge.check(inputs, record.model_copy(update={"entries": entries}))
-    with pytest.raises(Malformed, match="rise in loss"):
-        game.judge.check(inputs, record.model_copy(update={"loss_rise": 10**6}))
+    for field, value, cause in (
+        ("loss_rise", 10**6, "rise in loss"),
+        ("loss_rise", None, "rise in loss"),
+        ("trial_loss", 1, "held-out loss"),
+        ("state", "0" * 64, "state"),
+        ("standings", {}, "standings"),
+        ("aggregate", (), "aggregate"),
+        ("format", 1, "format"),
+    ):
+        with pytest.raises(Malformed, match=cause):
+            game.judge.check(inputs, record.model_copy(update={field: value}))
 
 
 def test_an_aggregate_that_raises_the_loss_is_rolled_back(game):

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from scipy.stats import mannwhitneyu
 
 from node.proof import work_test
+from node.proof.ranks import rank_test
 from node.protocol.units import MICRO
 
 ASSIGNED, DECOYS = 48, 96
@@ -63,3 +65,20 @@ def test_the_same_gain_counts_for_less_on_half_of_the_rows_or_of_each_row():
 @pytest.mark.parametrize("value", [0.0, np.nan, np.inf])
 def test_scores_without_information_show_no_work(value):
     assert list(measured(np.full((ASSIGNED + DECOYS, 2, 3, 2), value))[:2]) == [0, 0]
+
+
+def test_the_rank_statistic_is_the_mann_whitney_auc_with_ties():
+    assigned, decoys = (
+        np.random.default_rng(n).integers(0, 5 + n, (20 + n, 1)) * 1.0 for n in (3, 0)
+    )
+    auc = mannwhitneyu(assigned[:, 0], decoys[:, 0]).statistic / (23 * 20)
+    assert rank_test(assigned, decoys)[0] == pytest.approx([2 * auc - 1])
+
+
+def test_the_stated_error_holds_when_windows_are_correlated():
+    random, scores = np.random.default_rng(0), []
+    for _ in range(2000):
+        gains = random.standard_normal((60, 1)) + random.standard_normal((60, 4))
+        ranks, error = rank_test(gains[:12], gains[12:])
+        scores.append(np.mean(ranks) / error)
+    assert np.std(scores) == pytest.approx(1, abs=0.05) and abs(np.mean(scores)) < 0.07

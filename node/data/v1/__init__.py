@@ -1,1 +1,0 @@
-"""How protocol 1 reads its data. It is frozen: any change would give its runs other tokens."""

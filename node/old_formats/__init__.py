@@ -1,0 +1,1 @@
+"""Reads what earlier releases stored, as today's types. No other package knows their formats."""

@@ -1,0 +1,129 @@
+"""Where a run stands: its newest decided record, or its start."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from node.protocol.carried import Carried
+from node.protocol.commitment import Pointer
+from node.protocol.figures import Standing
+from node.protocol.messages import Claim, steps_in
+from node.protocol.record import Holder, Outcome, Record, Waste, renamed
+from node.protocol.run import Run
+from node.protocol.wire import Signed
+
+
+@dataclass(frozen=True)
+class Head:
+    """The newest decided record, or the start of the run, which the run's id names."""
+
+    run: Run
+    """With just the amendments that the record carries, whichever the given run had."""
+    record: Signed[Record] | None = None
+    swaps: Mapping[str, str] = field(default_factory=dict)
+    """Old hotkey -> new. The running totals are given under the new ones."""
+
+    def __post_init__(self) -> None:
+        carried = self.record.body.amendments if self.record else ()
+        object.__setattr__(self, "run", self.run.amended(carried))
+
+    @property
+    def round(self) -> int:
+        return self.record.body.round if self.record else 0
+
+    @property
+    def digest(self) -> str:
+        return self.record.digest if self.record else self.run.id
+
+    @property
+    def pointer(self) -> Pointer:
+        return Pointer(self.round, self.digest)
+
+    @property
+    def state(self) -> str:
+        return (self.record.body if self.record else self.run.spec.genesis).state
+
+    @property
+    def loss(self) -> int:
+        return (self.record.body if self.record else self.run.spec.genesis).loss
+
+    @property
+    def source_losses(self) -> dict[str, int]:
+        return (self.record.body if self.record else self.run.spec.genesis).source_losses
+
+    @property
+    def carried(self) -> Carried | None:
+        return self.run.spec.genesis.carried
+
+    @property
+    def norm(self) -> int:
+        return self.record.body.norm if self.record else 0
+
+    @cached_property
+    def standings(self) -> dict[str, Standing]:
+        if self.record:
+            return renamed(self.record.body.standings, self.swaps)
+        return self.carried.standings if self.carried else {}
+
+    @cached_property
+    def waste(self) -> dict[str, Waste]:
+        return renamed(self.record.body.waste, self.swaps) if self.record else {}
+
+    def after_swaps(self, holders: Iterable[Holder]) -> "Head":
+        """This head for a later subnet, so that standing follows the registration."""
+        swaps = self.record.body.swaps(holders) if self.record else {}
+        return self if swaps == self.swaps else replace(self, swaps=swaps)
+
+    @property
+    def progress(self) -> int:
+        """How many of the run's `rounds` are used up."""
+        return (
+            self.record.body.learned
+            if self.record
+            else self.carried.progress
+            if self.carried
+            else 0
+        )
+
+    @property
+    def final(self) -> bool:
+        return self.run.is_over(self.round, self.progress)
+
+    @property
+    def tokens(self) -> int:
+        return (
+            self.record.body.tokens if self.record else self.carried.tokens if self.carried else 0
+        )
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether validators publish this state.
+
+        A round that leaves the weights alone has a checkpoint only if it ends or pauses the run.
+        """
+        spec = self.run.spec_in(self.round)
+        before = self.run.spec_in(self.record.body.parent_round if self.record else 0)
+        if self.final or (spec.paused and not before.paused):
+            return True
+        applied = self.record is not None and self.record.body.outcome is Outcome.APPLIED
+        return applied and spec.is_checkpoint(self.progress)
+
+    def standing(self, hotkey: str, registered: int) -> Standing:
+        """A new registration starts from nothing, except that it does not end a ban."""
+        known = self.standings.get(hotkey)
+        if known and known.registered == registered:
+            return known
+        return Standing(registered=registered, banned_until=known.banned_until if known else 0)
+
+    def metadata(self, claim: Claim | None = None) -> dict[str, Any]:
+        """The keys that muster adds to config.json, for the agreed state or a miner's `claim`."""
+        entries = self.record.body.entries if self.record else ()
+        accepted = self.record.body.accepted if self.record else []
+        claims = [e.finding.claim for e in accepted] if claim is None else [claim]
+        return {
+            "all_reduce_scores": {str(e.finding.uid): e.verdict.status.value for e in entries},
+            "last_allreduce_block": self.run.round(self.round).tally,
+            "inner_step": max(map(steps_in, claims), default=0),
+            "block_list": sorted({stretch.block for each in claims for stretch in each}),
+        }
