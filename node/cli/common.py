@@ -163,9 +163,7 @@ def run_async(work: Coroutine[Any, Any, T], cancel_on_signal: bool = True) -> T:
     import asyncio
     import signal
 
-    from node.paced_loop import PacedLoop
-
-    loop = PacedLoop()
+    loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     task = loop.create_task(work)
 

@@ -80,11 +80,15 @@ def demo(options: Options) -> None:
 
 def _report(summary: dict[str, Any], options: Options) -> None:
     """Print how each UID fared, where the results are, and a sample of the model's text."""
+    from node.tables import table
+
     last, folder = summary["rounds"][-1], Path(summary["checkpoint"]).parent
-    print(f"\n{'UID':>3}  {'node':<12}{'last status':<19}{'reason':<18}chain weight  incentive")
+    header = "UID", "node", "last status", "reason", "chain weight", "incentive"
+    rows = []
     for uid, kind in summary["nodes"].items():
-        pay = f"{summary['weights'].get(uid, 0):<14.3f}{summary['incentives'].get(uid, 0):.3f}"
-        print(f"{uid:>3}  {kind:<12}{last['statuses'][uid]:<19}{last['reasons'][uid]:<18}{pay}")
+        pay = (f"{summary[key].get(uid, 0):.3f}" for key in ("weights", "incentives"))
+        rows.append([uid, kind, last["statuses"][uid], last["reasons"][uid], *pay])
+    print("\n" + table(header, rows, numbers=["UID"]))
     print(f"\nAgreed checkpoint:  {summary['checkpoint']}")
     print(f"Miner's checkpoint: {summary['miner_checkpoint']}")
     print(f"Summary:            {folder / 'summary.json'}")

@@ -60,11 +60,14 @@ def rehearse(options: Options) -> None:
 
 
 def _report(summary: dict[str, Any]) -> None:
+    from node.tables import table
+
     last, judging = summary["rounds"][-1], summary["judging"]
-    print(f"\n{'UID':>3}  {'node':<12}{'last status':<19}{'reason':<18}tokens paid")
-    for uid, kind in summary["nodes"].items():
-        status, reason = last["statuses"][uid], last["reasons"][uid]
-        print(f"{uid:>3}  {kind:<12}{status:<19}{reason:<18}{summary['pay'][uid]:.0%}")
+    rows = (
+        [uid, kind, last["statuses"][uid], last["reasons"][uid], f"{summary['pay'][uid]:.0%}"]
+        for uid, kind in summary["nodes"].items()
+    )
+    print("\n" + table(["UID", "node", "last status", "reason", "tokens paid"], rows, ["UID"]))
     print(f"\nLoss:    {summary['initial_loss']:.4f} to {last['loss']:.4f} on held-out data.")
     print(f"Proof:   {_proof(summary['proof'])}")
     print(

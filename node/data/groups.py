@@ -1,11 +1,12 @@
 """A remote data set's groups: Parquet row groups, or stretches of a JSON Lines file."""
 
-import io
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from itertools import accumulate
 from typing import Any, Protocol
+
+from fsspec.spec import AbstractBufferedFile
 
 from node.data.footers import Footers
 from node.data.formats import parquet
@@ -50,29 +51,17 @@ class Source(Protocol):
     def read(self, name: str, start: int, size: int) -> bytes: ...
 
 
-class _Ranges(io.RawIOBase):
+class _Ranges(AbstractBufferedFile):  # type: ignore[misc]
     """A remote file as pyarrow wants it. Each read is one request."""
 
     def __init__(self, source: Source, file: File) -> None:
-        self._source, self._file, self._at = source, file, 0
+        super().__init__(None, file.name, cache_type="none", size=file.size)
+        self._source = source
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._file.size - self._at)
-        if (size := left if size < 0 else min(size, left)) > MAX_GROUP_BYTES:
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        if (size := min(end, self.size) - start) > MAX_GROUP_BYTES:
             raise ValueError(f"a group of {size:,} bytes is too large")
-        data = self._source.read(self._file.name, self._at, size) if size else b""
-        self._at += len(data)
-        return data
+        return self._source.read(self.path, start, size)
 
 
 class Groups:

@@ -1,8 +1,6 @@
 """Reads a source's local files. A fault is a ConfigError that names the file and the cause."""
 
-import codecs
 import gzip
-import io
 import re
 import shutil
 import tempfile
@@ -23,8 +21,8 @@ from node.data.passages import Passage, passages, passages_of, shortened
 from node.data.tally import Tally
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import Origin
+from node.text import as_text
 
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _GZIP = b"\x1f\x8b"
 _START_BYTES = 8192
 
@@ -83,7 +81,8 @@ def _read_file(file: Path, origin: Origin, tally: Tally) -> Iterator[Passage | P
         if kind == "parquet":
             yield from _from_rows(file, _parquet_rows(raw, origin, tally), origin, tally)
             return
-        with _as_text(raw, kind == "text" and listing.suffix_of(file.name) != ".txt") as text:
+        _refuse_binary(raw, kind == "text" and listing.suffix_of(file.name) != ".txt")
+        with as_text(raw) as text:
             if kind == "json":
                 yield from _from_rows(file, json_rows.rows(text), origin, tally)
             elif kind == "csv":
@@ -123,29 +122,18 @@ def _unpacked(file: Path) -> Iterator[IO[bytes]]:
         yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if start.startswith(_GZIP) else raw
 
 
-@contextmanager
-def _as_text(raw: IO[bytes], may_be_binary: bool) -> Iterator[IO[str]]:
-    start = raw.read(_START_BYTES)
+def _refuse_binary(raw: IO[bytes], may_be_binary: bool) -> None:
+    with as_text(raw, errors="replace") as text:
+        start = text.read(_START_BYTES)
     raw.seek(0)
-    utf16 = start.startswith(_UTF16) and not start.startswith(codecs.BOM_UTF32_LE)
-    if b"\0" in start and not utf16:
+    if "\0" in start:
         if may_be_binary:
             raise _Binary("binary, not text")
-        line = start.count(b"\n", 0, start.index(b"\0")) + 1
+        line = start.count("\n", 0, start.index("\0")) + 1
         raise ValueError(
             f"line {line} holds a NUL byte, so the file is binary, damaged or not UTF-8 text: "
             "remove the byte, or save the file as UTF-8"
         )
-    text = io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig")
-    try:
-        yield text
-    except UnicodeDecodeError as error:
-        # The error holds only the last chunk that was read, so the lines before it are counted.
-        left, line = raw.tell() - len(error.object) + error.start, 1
-        raw.seek(0)
-        while left > 0 and (chunk := raw.read(min(left, 1 << 20))):
-            left, line = left - len(chunk), line + chunk.count(b"\n")
-        raise ValueError(f"line {line}: not UTF-8 text; save the file as UTF-8") from None
 
 
 def _require_prose(first_line: str, columns: tuple[str, ...]) -> None:

@@ -77,7 +77,11 @@ class ChainServer:
 
     async def _reply(self, client: _Client, number: Any, method: str, params: Any) -> None:
         reply: dict[str, Any]
-        if method != "follow" and self._limit and (delay := self._limit.delay(client.address)):
+        if (
+            self._limit
+            and method != "follow"
+            and (delay := await self._limit.delay(client.address))
+        ):
             reply = {"error": "too many requests from this address", "retry_after": delay}
         else:
             try:

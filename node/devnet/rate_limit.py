@@ -1,7 +1,6 @@
 """A limit on the requests from one address, as the public endpoints have."""
 
-import asyncio
-
+from aiolimiter import AsyncLimiter
 from cachetools import LRUCache
 
 
@@ -9,14 +8,13 @@ class RateLimit:
     """Allows `per_second` requests a second, and saves up no more than a second's worth."""
 
     def __init__(self, per_second: float) -> None:
-        self._gap = 1 / per_second
-        self._spent_until: LRUCache[object, float] = LRUCache(maxsize=4096)
+        self._gap, self._burst = 1 / per_second, max(1.0, per_second)
+        self._limiters: LRUCache[object, AsyncLimiter] = LRUCache(maxsize=4096)
 
-    def delay(self, address: object) -> float:
+    async def delay(self, address: object) -> float:
         """The seconds that this address must wait. If none, the request is counted."""
-        now = asyncio.get_running_loop().time()
-        spent_until = max(now, self._spent_until.get(address, now))
-        if (early := spent_until - max(0, 1 - self._gap) - now) > 1e-3:
-            return early
-        self._spent_until[address] = spent_until + self._gap
+        fresh = AsyncLimiter(self._burst, self._burst * self._gap)
+        if not (limiter := self._limiters.setdefault(address, fresh)).has_capacity():
+            return self._gap
+        await limiter.acquire()
         return 0

@@ -1,10 +1,11 @@
 """How much one peer may ask of a node. p2pd itself has no limits."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+
+from aiolimiter import AsyncLimiter
 
 from node.protocol.errors import Refused
 
@@ -17,9 +18,13 @@ CALLS_PER_SECOND = 2000
 @dataclass
 class _Use:
     streams: int = 0
-    second: int = 0
-    calls: int = 0
+    calls: AsyncLimiter = field(default_factory=lambda: AsyncLimiter(CALLS_PER_SECOND, 1))
     own_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def matters(self) -> bool:
+        """False once forgetting this peer would give it nothing."""
+        return bool(self.streams) or not self.calls.has_capacity(CALLS_PER_SECOND)
 
 
 class Limits:
@@ -36,13 +41,9 @@ class Limits:
     @asynccontextmanager
     async def turn(self, peer: str) -> AsyncIterator[None]:
         """Raises Refused if the peer has more calls open than its queue holds."""
-        now = asyncio.get_running_loop().time
         with self.stream(peer):
             use = self._peers[peer]
-            while use.second == int(now()) and use.calls >= CALLS_PER_SECOND:
-                await asyncio.sleep(use.second + 1 - now())
-            use.calls = use.calls + 1 if use.second == int(now()) else 1
-            use.second = int(now())
+            await use.calls.acquire()
             shares = use.own_turn.locked() and self._shared < SHARED_TURNS
             async with self._shared_turn() if shares else use.own_turn:
                 yield
@@ -51,8 +52,7 @@ class Limits:
     def stream(self, peer: str) -> Iterator[None]:
         """Counts an open stream against its peer, be it in use, waiting or idle."""
         if peer not in self._peers:
-            second = int(asyncio.get_running_loop().time())
-            self._peers = {p: u for p, u in self._peers.items() if u.streams or u.second >= second}
+            self._peers = {key: use for key, use in self._peers.items() if use.matters}
         use = self._peers.setdefault(peer, _Use())
         if use.streams >= STREAMS_PER_PEER:
             raise Refused("too many calls")
@@ -69,19 +69,3 @@ class Limits:
             yield
         finally:
             self._shared -= 1
-
-
-class Pace:
-    """Keeps this node's own calls within its peers' limit, wherever their seconds begin."""
-
-    def __init__(self) -> None:
-        self._second, self._calls = 0, Counter[str]()
-
-    def pause(self, peer: str, now: float) -> float:
-        """The seconds to wait before asking again, or 0 if the call may go."""
-        if int(now) != self._second:
-            self._second, self._calls = int(now), Counter()
-        if self._calls[peer] >= CALLS_PER_SECOND // 2 - STREAMS_PER_PEER:
-            return self._second + 1 - now
-        self._calls[peer] += 1
-        return 0

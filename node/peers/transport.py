@@ -26,7 +26,7 @@ from hivemind.proto import p2pd_pb2
 from hivemind.utils.multiaddr import Multiaddr
 
 from node.peers.identity import PEER_ID_PREFIX
-from node.peers.limits import Limits, Pace
+from node.peers.limits import Limits
 from node.protocol.commitment import Address
 from node.protocol.errors import Malformed, Unavailable, printable
 
@@ -66,7 +66,7 @@ class Libp2pTransport:
         self.sent = self.received = 0
         self.listen = listen
         self._identity, self._max_bytes, self._timeout = identity, max_bytes, timeout
-        self._limits, self._pace = Limits(), Pace()
+        self._limits = Limits()
         self._turnstile = asyncio.Lock()
         self._gates: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._second, self._dialled = 0, set[tuple[str, Address]]()
@@ -125,8 +125,6 @@ class Libp2pTransport:
     async def call(self, peer: str, address: Address | None, request: bytes) -> bytes:
         """Without an address, the call goes over a connection that the peer has opened."""
         async with self._gates.setdefault(peer, asyncio.Semaphore(CALLS_PER_PEER)):
-            while pause := self._pace.pause(peer, asyncio.get_running_loop().time()):
-                await asyncio.sleep(pause)
             try:
                 async with asyncio.timeout(self._timeout):
                     if stream := self._take(peer):

@@ -49,11 +49,8 @@ def read_table(
     path: Path, measured: bool = True, say: Callable[[str], None] = lambda line: None
 ) -> list[Row]:
     """Columns are found by name. `say` is told how many rows cannot be used, and why."""
-    raw = read_at_most(path, "table", MAX_BYTES)
-    try:
-        text = decode_text(raw, path)
-    except ConfigError:
-        text = decode_text(raw.decode("cp1252", "replace").encode(), path)  # Excel's plain CSV.
+    # Excel's plain CSV is not UTF-8, but its numbers and the columns' names are ASCII.
+    text = decode_text(read_at_most(path, "table", MAX_BYTES), path, errors="replace")
     lines = list(
         islice(_lines(path, text, (*_SHAPE, _SPEED) if measured else _SHAPE), MAX_ROWS + 1)
     )

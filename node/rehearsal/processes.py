@@ -7,16 +7,21 @@ command line, and can be signalled by hand.
 
 import asyncio
 import ctypes
+import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from multiprocessing import Pipe
+from multiprocessing import forkserver
+from multiprocessing.context import ForkServerProcess
 from pathlib import Path
 
-from node.rehearsal.forking import ForkedProcess, ForkServer, Request
+from setproctitle import setproctitle, setthreadtitle
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 """The environment of a node that shares the machine's cores with the rest of a swarm."""
@@ -28,12 +33,12 @@ _FORK_SERVER_ENVIRONMENT = ONE_THREAD | {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # A child writes its command line over the environment's memory, so that must be long enough.
     "ROOM_FOR_COMMAND_LINE": " " * 4096,
+    # A folder named `node` in the working directory must not take the place of this package.
+    "PYTHONSAFEPATH": "1",
 }
 _PR_SET_PDEATHSIG = 1
 _PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _GRACE_SECONDS = 15
-
-Process = subprocess.Popen[bytes] | ForkedProcess
 
 
 def command_line(arguments: Sequence[object]) -> list[str]:
@@ -49,12 +54,85 @@ def end_with_parent(parent_pid: int) -> None:
         os._exit(1)
 
 
+class Fork(ForkServerProcess):
+    """A command that the fork server runs, with the methods of `subprocess.Popen`."""
+
+    def __init__(
+        self, arguments: Sequence[object], output: Path, environment: Mapping[str, str]
+    ) -> None:
+        super().__init__()
+        self._command = list(map(str, arguments)), output, dict(environment)
+
+    def run(self) -> None:
+        """Turn the child into what `Children.start` would have started, and run its command."""
+        sys.argv[1:], output, environment = self._command
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        end_with_parent(os.getppid())
+        threading.Thread(target=_end_with_the_swarm, daemon=True).start()
+        with output.open("ab") as log:
+            for descriptor in (1, 2):
+                os.dup2(log.fileno(), descriptor)
+        # `ps` and `pgrep` would otherwise show every node with the fork server's command line.
+        setproctitle(" ".join(command_line(sys.argv[1:])))
+        setthreadtitle(Path(sys.executable).name)
+        _replace_environment(environment)
+        runpy.run_module("node", run_name="__main__")
+
+    def poll(self) -> int | None:
+        return self.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout: float | None = None) -> int:
+        self.join(timeout)
+        if (status := self.exitcode) is None:
+            raise subprocess.TimeoutExpired(f"process {self.pid}", timeout or 0)
+        return status
+
+    def send_signal(self, number: int) -> None:
+        if self.pid and self.is_alive():
+            with suppress(ProcessLookupError):  # It has ended, and the server will soon say so.
+                os.kill(self.pid, number)
+
+
+Process = subprocess.Popen[bytes] | Fork
+
+
+def _end_with_the_swarm() -> None:
+    """The fork server is this process's parent, and outlives the swarm while it has children."""
+    if swarm := multiprocessing.parent_process():
+        swarm.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _replace_environment(environment: Mapping[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def _inherited_environment() -> dict[str, str]:
+    # The user's own MUSTER_* settings would point these nodes at other wallets and networks.
+    inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("MUSTER_")}
+    return inherited | {"MUSTER_STOP_TIMEOUT": "0"}  # A swarm stops as a whole: no vote is awaited.
+
+
+def _ensure_fork_server() -> None:
+    """It inherits this process's environment, and libraries read theirs as they load."""
+    own = dict(os.environ)
+    os.environ.update(_FORK_SERVER_ENVIRONMENT)
+    try:
+        forkserver.set_forkserver_preload(["node.rehearsal.preload"])
+        forkserver.ensure_running()
+    finally:
+        _replace_environment(own)
+
+
 class Children:
     """The processes of one swarm, which starts them here and stops them all when it ends."""
 
     def __init__(self) -> None:
         self._all: list[Process] = []
-        self._fork_server: ForkServer | None = None
 
     def start(
         self,
@@ -68,27 +146,26 @@ class Children:
         self._keep(child)
         return child
 
-    async def start_fork_server(self, output: Path) -> None:
-        """Start the server that `fork` needs, and wait until it has imported the libraries."""
-        ours, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "node.cli.fork_server", str(theirs.fileno())]
-            process = _spawn(command, output, _FORK_SERVER_ENVIRONMENT, [theirs.fileno()])
-        self._fork_server = ForkServer(process, ours, output)
-        await self._fork_server.ready()
+    async def start_fork_server(self) -> None:
+        """Wait until it has imported the libraries, which the first `fork` would block for."""
+        _ensure_fork_server()
+        await asyncio.to_thread((idle := ForkServerProcess()).start)
+        await asyncio.to_thread(idle.join)
 
     def fork(
         self, arguments: Sequence[object], output: Path, settings: Mapping[str, str] | None = None
-    ) -> ForkedProcess:
+    ) -> Fork:
         """Run `muster ARGUMENTS` in a fork of the fork server, which computes on one thread.
 
         `settings` are MUSTER_* variables. Those that Python or a library reads as it loads, such
         as PYTHONPATH or ATEN_CPU_CAPABILITY, would come too late here and need `start`.
         """
-        assert self._fork_server, "start_fork_server comes first"
+        _ensure_fork_server()
         output.parent.mkdir(parents=True, exist_ok=True)
-        request = Request(list(map(str, arguments)), output, dict(settings or {}))
-        child = self._fork_server.fork(request)
+        child = Fork(
+            arguments, output, _inherited_environment() | ONE_THREAD | dict(settings or {})
+        )
+        child.start()
         self._keep(child)
         return child
 
@@ -99,20 +176,14 @@ class Children:
         """End every process. The oldest is the devnet, which stays until its nodes have gone."""
         await _stop(self._all[1:])
         await _stop(self._all[:1])
-        if self._fork_server:
-            await _stop([self._fork_server.process])
 
 
 def _spawn(
     command: Sequence[str],
     output: Path,
     environment: Mapping[str, str],
-    pass_fds: Sequence[int] = (),
 ) -> subprocess.Popen[bytes]:
     """Start a command in a session of its own, so that Ctrl-C reaches only this process."""
-    # The user's own MUSTER_* settings would point these nodes at other wallets and networks.
-    inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("MUSTER_")}
-    inherited["MUSTER_STOP_TIMEOUT"] = "0"  # A swarm stops as a whole, so no vote is worth a wait.
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("ab") as log:
         return subprocess.Popen(
@@ -120,8 +191,7 @@ def _spawn(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=inherited | dict(environment),
-            pass_fds=pass_fds,
+            env=_inherited_environment() | dict(environment),
             start_new_session=True,
             preexec_fn=partial(end_with_parent, os.getpid()),
         )

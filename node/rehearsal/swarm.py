@@ -114,7 +114,7 @@ class Swarm:
                 await self.connection.wait_for_writes()
                 self.hub = HubClient(self.address, None)
                 if self._fork:
-                    await self.children.start_fork_server(self.folder / "devnet" / "forks.txt")
+                    await self.children.start_fork_server()
                 await self._genesis(recipe, tokens)
                 self.chain = SubtensorChain(self.connection, recipe.netuid, self.run.id)
                 for uid in self.daemons:

@@ -85,7 +85,7 @@ async def test_a_large_call_is_read_a_little_at_a_time(peer):
     assert 0 < max(reads) <= READ_AT_ONCE
 
 
-async def test_an_honest_burst_stays_within_the_peers_rate_limit(peer, monkeypatch):
+async def test_an_honest_burst_waits_out_the_peers_rate_limit(peer, monkeypatch):
     monkeypatch.setattr(limits, "CALLS_PER_SECOND", 224)
     a, b = await peer(), await peer()
     replies = await asyncio.gather(*(a.call(b.key, b.listen, b"") for _ in range(410)))
@@ -183,7 +183,7 @@ def test_one_peer_cannot_take_all_streams_or_call_without_end():
         for _ in range(CALLS_PER_SECOND + 1):
             async with limits.turn("busy"):
                 moments.append(now())
-        assert moments[-2:] == [0, 1]
+        assert moments[-2:] == [0, pytest.approx(1 / CALLS_PER_SECOND)]
 
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         runner.run(script())

@@ -10,17 +10,16 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 import pytest
 
-from node.protocol.errors import MusterError
 from node.rehearsal.processes import Children, command_line
 from node.store.folder import Folder
-from tests.support import processes_mentioning
+from tests.support import muster, processes_mentioning
 
 
 @asynccontextmanager
-async def forking(tmp_path):
+async def forking():
     children = Children()
     try:
-        await children.start_fork_server(tmp_path / "server.txt")
+        await children.start_fork_server()
         yield children
     finally:
         await children.stop()
@@ -50,7 +49,7 @@ async def until_ended(*processes):
 
 async def test_a_forked_command_is_a_process_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("MUSTER_CONFIG", str(tmp_path / "the-users-own.toml"))
-    async with forking(tmp_path) as children:
+    async with forking() as children:
         first, second, frozen = [await fork_devnet(children, tmp_path / name) for name in "abc"]
         server = psutil.Process(first.pid).parent()
         assert server.num_threads() == 1, "forking a process that has threads is not safe"
@@ -75,28 +74,23 @@ async def test_a_forked_command_is_a_process_of_its_own(tmp_path, monkeypatch):
         assert "required: --config" in (tmp_path / "without.txt").read_text()
 
         frozen.send_signal(signal.SIGSTOP)
-    assert frozen.returncode == 0 and not server.is_running()
-    assert (tmp_path / "server.txt").read_text() == ""
+    assert frozen.returncode == 0
 
 
-async def test_killing_the_fork_server_ends_its_children_and_is_reported(tmp_path):
-    async with forking(tmp_path) as children:
+async def test_killing_the_fork_server_ends_its_children_and_another_is_started(tmp_path):
+    async with forking() as children:
         child = await fork_devnet(children, tmp_path / "a")
         process = psutil.Process(child.pid)
         process.parent().kill()
-        assert child.wait() == -signal.SIGTERM
+        assert child.wait() != 0
         await until_ended(process)
-        with pytest.raises(MusterError, match="the fork server exited with -9"):
-            children.fork(["--version"], tmp_path / "version.txt")
+        assert children.fork(["--version"], tmp_path / "version.txt").wait() == 0
 
 
-async def test_a_library_that_fails_to_import_is_reported(tmp_path, monkeypatch):
+def test_a_library_that_fails_to_import_is_reported(tmp_path):
     (tmp_path / "transformers.py").write_text("raise ImportError('a broken install')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    with pytest.raises(MusterError, match=r"the fork server exited with 1: see .*server\.txt"):
-        async with forking(tmp_path):
-            pass
-    assert "a broken install" in (tmp_path / "server.txt").read_text()
+    done = muster("demo", "--dir", tmp_path / "demo", PYTHONPATH=str(tmp_path))
+    assert done.returncode == 1 and "a broken install" in done.stderr
 
 
 async def test_nothing_outlives_a_demo_that_is_killed(tmp_path):
@@ -111,5 +105,5 @@ async def test_nothing_outlives_a_demo_that_is_killed(tmp_path):
                 assert int(line.split()[0]) == int(Folder(home).pid.read_text())
         finally:
             demo.kill()
-    assert len(descendants) == 10  # The devnet, the fork server, 4 nodes and their 4 p2pd.
+    assert len(descendants) == 11  # The devnet, multiprocessing's 2, 4 nodes and their 4 p2pd.
     await until_ended(*descendants)

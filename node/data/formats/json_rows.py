@@ -1,7 +1,8 @@
 """JSON and JSON Lines, a row at a time.
 
 People use either name for either layout, so both are read alike: as values one after another,
-where a list at the top stands for its items.
+where a list at the top stands for its items. The standard library parses each row, because
+streaming parsers refuse what people do save: NaN from pandas, and a comma after each row.
 """
 
 import json
