@@ -105,7 +105,7 @@ class Conduct:
     service: type[Service] = Service
     sharing: type[UpdateSharing] = UpdateSharing
     relay: type[InventoryRelay] = InventoryRelay
-    deadline: type[TimedProbing] = TimedProbing
+    probing: type[TimedProbing] = TimedProbing
 
 
 class Participant:
@@ -325,12 +325,12 @@ class Participant:
             new_fetcher=new_fetcher,
         )
         update_fetching = UpdateFetching(run=run, chain=io.chain, new_fetcher=new_fetcher)
-        deadline = conduct.deadline(run=run, chain=io.chain, peers=self.peers, judge=judge)
+        probing = conduct.probing(run=run, chain=io.chain, peers=self.peers, judge=judge)
         self.service.handlers |= inbox.handlers
         self.service.handlers |= {
             Method.HOLDINGS: sharing.serve,
             Method.INVENTORIES: relay.serve,
-            Method.REACH: deadline.serve,
+            Method.REACH: probing.serve,
         }
         weights = WeightSetter(
             run=run,
@@ -341,16 +341,16 @@ class Participant:
             emit=io.emit,
         )
 
-        def new_proposals(now: Round, subnet: Subnet, stock: HeldUpdates) -> Proposals:
+        def new_proposals(now: Round, subnet: Subnet, updates: HeldUpdates) -> Proposals:
             return Proposals(
                 now=now,
                 subnet=subnet,
                 parent=follower.head,
                 state=follower.state,
                 judge=judge,
-                stock=stock,
+                updates=updates,
                 update_fetching=update_fetching,
-                deadline=deadline,
+                probing=probing,
                 new_fetcher=new_fetcher,
                 chain=io.chain,
                 database=io.database,

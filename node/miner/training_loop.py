@@ -77,7 +77,8 @@ class TrainingLoop:
         # A round's own steps keep one block behind, so that the overlapped steps, which need a
         # block of their own, can start on the newest at once.
         lag = int(spec.training.overlap_steps > 0 and not overlap)
-        # Blocks on demand race ahead during overlap. On the oldest, a seed decides the data.
+        # A chain that makes blocks on demand runs ahead while the overlapped steps are taken. They
+        # stay on the oldest block allowed, so that their data does not depend on the host's speed.
         if on_oldest := bool(overlap and not timed):
             lag = until
         blocks = DataBlocks(self.chain, oldest)

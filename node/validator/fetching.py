@@ -18,24 +18,24 @@ PIECES_AT_ONCE = 24
 
 
 async def fetch_update(
-    stock: HeldUpdates,
+    updates: HeldUpdates,
     fetcher: Fetcher,
     hotkey: str,
     holders: Sequence[str],
     backwards: bool = False,
 ) -> None:
-    """Add as much of an update to the stock as these holders give."""
+    """Add as much of an update to the held updates as these holders give."""
     with suppress(Unavailable):
-        if hotkey not in stock.manifests:
-            await stock.add_manifest(
-                await fetcher.document(Manifest, stock.committed[hotkey], holders)
+        if hotkey not in updates.manifests:
+            await updates.add_manifest(
+                await fetcher.document(Manifest, updates.committed[hotkey], holders)
             )
-        if hotkey in stock.manifests:
-            lacking = stock.lacking(hotkey, backwards)
+        if hotkey in updates.manifests:
+            lacking = updates.lacking(hotkey, backwards)
             await fetcher.each_piece(
-                lacking, holders, stock.add_piece, stock.largest_piece, PIECES_AT_ONCE
+                lacking, holders, updates.add_piece, updates.largest_piece, PIECES_AT_ONCE
             )
-    stock.complete(hotkey)
+    updates.complete(hotkey)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,14 +52,15 @@ class UpdateFetching:
         return await self.chain.head(fresh=True) + max(2, slot // 2)
 
     async def gather(
-        self, now: Round, stock: HeldUpdates, wanted: Collection[str], holders: Sequence[str]
+        self, now: Round, updates: HeldUpdates, wanted: Collection[str], holders: Sequence[str]
     ) -> None:
         """Fetch these hotkeys' updates from the holders."""
         deadline = await self.deadline(now)
         fetcher = self.new_fetcher()
         # All at once, so that an update that stalls cannot use up the time of those behind them.
-        lacking = [key for key in stock.committed if key in wanted and key not in stock.held]
+        lacking = [key for key in updates.committed if key in wanted and key not in updates.held]
         with suppress(Unavailable):
             await self.chain.before(
-                deadline, run_all(*(fetch_update(stock, fetcher, key, holders) for key in lacking))
+                deadline,
+                run_all(*(fetch_update(updates, fetcher, key, holders) for key in lacking)),
             )

@@ -62,7 +62,7 @@ class _Received:
     """By the digest of the record that they are about, as some may come before we have applied
     the newest. One about any record but the parent would make ours invalid."""
     faults: dict[str, Reason] = field(default_factory=dict)
-    stock: HeldUpdates | None = None
+    updates: HeldUpdates | None = None
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -88,18 +88,18 @@ class Inbox:
             Method.PUT: self._put,
         }
 
-    async def stock(self, now: Round) -> HeldUpdates:
+    async def updates(self, now: Round) -> HeldUpdates:
         """The round's updates. The commit block must be final."""
         received = self._received(now)
         async with received.opening:
-            if not received.stock:
+            if not received.updates:
                 committed = (await self.chain.subnet(now.commit)).submissions(now.number)
-                stock = HeldUpdates(
+                updates = HeldUpdates(
                     now.number, committed, exchange_for(self.run, now.number), self.database
                 )
-                await asyncio.to_thread(stock.load)
-                received.stock = stock
-            return received.stock
+                await asyncio.to_thread(updates.load)
+                received.updates = updates
+            return received.updates
 
     def expected(self, now: Round, subnet: Subnet) -> frozenset[str]:
         """The hotkeys whose committed updates this round takes in."""
@@ -113,7 +113,7 @@ class Inbox:
 
     async def arrivals(self, now: Round, subnet: Subnet, agreed: Agreement) -> Arrivals:
         received, expected = self._received(now), self.expected(now, subnet)
-        held = expected & (await self.stock(now)).held - agreed.absent
+        held = expected & (await self.updates(now)).held - agreed.absent
         missing = {key: received.faults.get(key, Reason.UNDELIVERED) for key in expected - held}
         return Arrivals(dict(received.presences), missing, agreed.accusations, held)
 
@@ -182,8 +182,8 @@ class Inbox:
                 "no update of yours is judged this round: "
                 "none committed, banned, backed off, or over the cap"
             )
-        stock, faults = await self.stock(now), self._received(now).faults
-        if sender not in stock.manifests:
+        updates, faults = await self.updates(now), self._received(now).faults
+        if sender not in updates.manifests:
             # Each fault is noted before its check, so that it stands if the check raises.
             faults[sender] = Reason.BAD_MANIFEST
             read = partial(read_document, self.run, self.verify, Manifest, payload)
@@ -192,30 +192,32 @@ class Inbox:
             if manifest.body.signer != sender:
                 raise Refused("the manifest is not yours")
             faults[sender] = Reason.NOT_AS_COMMITTED
-            if manifest.digest != stock.committed[sender]:
+            if manifest.digest != updates.committed[sender]:
                 raise Refused("that is not the manifest that you committed")
             faults.pop(sender, None)
-            await stock.add_manifest(manifest)
-        if not stock.complete(sender):
-            return Reply(), stock.wanted(sender)
+            await updates.add_manifest(manifest)
+        if not updates.complete(sender):
+            return Reply(), updates.wanted(sender)
         receipt = Receipt(
             run=self.run.id,
             round=now.number,
             signer=self.signer.hotkey,
-            manifest=stock.committed[sender],
+            manifest=updates.committed[sender],
         )
         signed = await asyncio.to_thread(seal, receipt, self.signer)
         return Reply(document=signed.raw.decode()), b""
 
     async def _put(self, request: Request, payload: bytes) -> Answer:
         now, sender = await self._delivering_round(), request.sender
-        stock = await self.stock(now)
-        if sender not in stock.manifests or request.index >= len(digests := stock.needed(sender)):
+        updates = await self.updates(now)
+        if sender not in updates.manifests or request.index >= len(
+            digests := updates.needed(sender)
+        ):
             raise Refused("offer the manifest first")
-        if len(payload) > stock.largest_piece:
+        if len(payload) > updates.largest_piece:
             raise Refused("the piece is larger than any piece of this run")
-        if not await stock.add_unchecked_piece(digests[request.index], payload):
+        if not await updates.add_unchecked_piece(digests[request.index], payload):
             self._received(now).faults[sender] = Reason.NOT_AS_COMMITTED
             raise Refused(f"piece {request.index} is not the one that you committed")
-        stock.complete(sender)
+        updates.complete(sender)
         return Reply(), b""

@@ -40,9 +40,9 @@ class Proposals:
     parent: Head
     state: State
     judge: Judge
-    stock: HeldUpdates
+    updates: HeldUpdates
     update_fetching: UpdateFetching
-    deadline: TimedProbing
+    probing: TimedProbing
     new_fetcher: Callable[[], Fetcher]
     chain: Chain
     database: Database
@@ -80,10 +80,10 @@ class Proposals:
         """Returns the reach of this round's record. Raises if this validator falls short of it."""
         now, first = self.now, self._agreed_reach is None
         until = now.judged if await self.chain.head() < now.judged else await self._one_more_slot()
-        own = await self.deadline.probe(inputs, until, report=first)
+        own = await self.probing.probe(inputs, until, report=first)
         if self._agreed_reach is None:
             await self.chain.wait(now.judged)
-            self._agreed_reach = await self.deadline.agreed_reach(now, self.subnet, own)
+            self._agreed_reach = await self.probing.agreed_reach(now, self.subnet, own)
         if own < self._agreed_reach:
             raise Unavailable(f"this node probed fewer updates in time than most. {_FASTER}")
         if self._agreed_reach < EVERY_TURN:
@@ -144,17 +144,17 @@ class Proposals:
         reach = reach_of(self.parent, body)
         if reach < (EVERY_TURN if self._agreed_reach is None else self._agreed_reach):
             raise Malformed("it leaves updates unjudged that most of the stake had time for")
-        needed = {f.hotkey for f in findings if f.examined} & self.stock.committed.keys()
+        needed = {f.hotkey for f in findings if f.examined} & self.updates.committed.keys()
         if not last_resort and self._departs(needed, set(missing), body.accusations):
             raise Unavailable("it judges other updates than were agreed on, so it is checked last")
-        await self.update_fetching.gather(self.now, self.stock, needed, voters)
-        if not needed <= self.stock.held:
+        await self.update_fetching.gather(self.now, self.updates, needed, voters)
+        if not needed <= self.updates.held:
             raise Unavailable("not all of the updates that it judges can be had")
 
         presences = {f.hotkey: f.presence for f in findings if f.presence}
         inputs = await self._inputs(Arrivals(presences, missing, body.accusations))
         inputs = replace(inputs, reach=reach)
-        if await self.deadline.probe(inputs, await self._one_more_slot()) < EVERY_TURN:
+        if await self.probing.probe(inputs, await self._one_more_slot()) < EVERY_TURN:
             raise Unavailable("there was no time to probe all that it judges")
         await self._approve(record, await asyncio.to_thread(self.judge.check, inputs, body))
 
@@ -174,7 +174,7 @@ class Proposals:
     async def _inputs(self, arrivals: Arrivals) -> RoundInputs:
         findings, manifests, blocks = [], {}, set()
         for neuron in self.subnet.neurons:
-            digest = self.stock.committed.get(neuron.hotkey)
+            digest = self.updates.committed.get(neuron.hotkey)
             finding = Finding(
                 uid=neuron.uid,
                 hotkey=neuron.hotkey,
@@ -187,8 +187,8 @@ class Proposals:
             findings.append(finding)
             if not digest or finding.obstacle:
                 continue
-            if neuron.hotkey in self.stock.held:
-                manifests[digest] = manifest = self.stock.manifests[neuron.hotkey]
+            if neuron.hotkey in self.updates.held:
+                manifests[digest] = manifest = self.updates.manifests[neuron.hotkey]
                 if not self._rules.manifest_fault(self.parent, finding, manifest):
                     blocks |= {stretch.block for stretch in manifest.claim}
         return RoundInputs(

@@ -112,10 +112,10 @@ class Validator:
                 await self.submitter.commit(now, manifest)
 
     async def _receive(self, now: Round, subnet: Subnet) -> Agreement:
-        stock = await self.inbox.stock(now)
+        updates = await self.inbox.updates(now)
         if own := await self.submitter.release(now, subnet):
-            await stock.add_manifest(own)
-            stock.complete(own.body.signer)
+            await updates.add_manifest(own)
+            updates.complete(own.body.signer)
         await self.peers.refresh()
         return await run_with_chore(self._report(now, subnet), self.sharing.share(now, subnet))
 
@@ -137,7 +137,7 @@ class Validator:
     ) -> Proposals:
         began_in_time = await self.chain.head() < now.slots[0]
         await self.peers.refresh()
-        proposals = self.new_proposals(now, subnet, await self.inbox.stock(now))
+        proposals = self.new_proposals(now, subnet, await self.inbox.updates(now))
         with tolerating(self.emit, "judging"):
             await proposals.draft(
                 await self.inbox.arrivals(now, subnet, agreed), agreed, amendments

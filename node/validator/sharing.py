@@ -46,13 +46,13 @@ class UpdateSharing:
 
     async def share(self, now: Round, subnet: Subnet) -> Agreement:
         """Fetch updates until `Round.shared`, and in the second half agree on which ones count."""
-        stock, expected = await self.inbox.stock(now), self.inbox.expected(now, subnet)
-        lanes = _Lanes(self, now, subnet, stock, expected)
+        updates, expected = await self.inbox.updates(now), self.inbox.expected(now, subnet)
+        lanes = _Lanes(self, now, subnet, updates, expected)
         in_time = await self.chain.head() <= now.offered
         try:
             await lanes.fetch_until(now.offered, self.chain)
             await self.chain.wait(now.offered)
-            held, accusations = _uids(stock, subnet), self.inbox.accusations(now)
+            held, accusations = _uids(updates, subnet), self.inbox.accusations(now)
             inventories = await run_with_chore(
                 lanes.fetch_until(now.shared, self.background_chain),
                 self.relay.agree(now, subnet, held, accusations),
@@ -65,12 +65,12 @@ class UpdateSharing:
         now, block = await self.inbox.round_and_block()
         if request.index != now.number or block < now.commit:
             raise Refused(f"round {request.index} is not being shared here")
-        subnet, stock = await self.chain.subnet(now.commit), await self.inbox.stock(now)
-        return Reply(), canonical(Holdings(uids=_uids(stock, subnet)))
+        subnet, updates = await self.chain.subnet(now.commit), await self.inbox.updates(now)
+        return Reply(), canonical(Holdings(uids=_uids(updates, subnet)))
 
 
-def _uids(stock: HeldUpdates, subnet: Subnet) -> tuple[int, ...]:
-    return tuple(sorted(subnet.by_hotkey[hotkey].uid for hotkey in stock.held))
+def _uids(updates: HeldUpdates, subnet: Subnet) -> tuple[int, ...]:
+    return tuple(sorted(subnet.by_hotkey[hotkey].uid for hotkey in updates.held))
 
 
 class _Lanes:
@@ -85,10 +85,10 @@ class _Lanes:
         sharing: UpdateSharing,
         now: Round,
         subnet: Subnet,
-        stock: HeldUpdates,
+        updates: HeldUpdates,
         expected: frozenset[str],
     ) -> None:
-        self._sharing, self._now, self._stock, self._expected = sharing, now, stock, expected
+        self._sharing, self._now, self._updates, self._expected = sharing, now, updates, expected
         self._holders = sharing.peers.other_validators(subnet)
         self._by_uid = {subnet.by_hotkey[hotkey].uid: hotkey for hotkey in expected}
         self._order = shuffled(expected, "share", subnet.hash, sharing.peers.hotkey)
@@ -102,7 +102,7 @@ class _Lanes:
 
     async def fetch_until(self, ends: int, chain: Chain) -> None:
         """Returns at that block, or once every update is here."""
-        while not self._expected <= self._stock.held and (block := await chain.head()) < ends:
+        while not self._expected <= self._updates.held and (block := await chain.head()) < ends:
             await self._work_during(block)
             await chain.wait(block + 1)
 
@@ -137,7 +137,7 @@ class _Lanes:
                 self._fetching[hotkey] += 1
                 try:
                     joins = self._fetching[hotkey] > 1
-                    await fetch_update(self._stock, fetcher, hotkey, [holder], backwards=joins)
+                    await fetch_update(self._updates, fetcher, hotkey, [holder], backwards=joins)
                 finally:
                     self._fetching[hotkey] -= 1
         self._silent.add(holder)
@@ -153,7 +153,7 @@ class _Lanes:
 
     def _next(self, holder: str, block: int, tried: set[str]) -> str | None:
         """The rarest update that no lane is fetching, or else one that is taking too long."""
-        wanted = self._offers[holder] - self._stock.held - tried
+        wanted = self._offers[holder] - self._updates.held - tried
 
         def is_open(hotkey: str) -> bool:
             return not self._fetching[hotkey] or block >= self._first_tried[hotkey] + self._patience

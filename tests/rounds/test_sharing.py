@@ -137,7 +137,7 @@ def test_calls_answered_under_an_outdated_schedule_leave_nothing_behind(world, n
         await w.chain.reached(10)
         inbox = w.actors[0].participant.role.inbox
         run, inbox.run = inbox.run, outdated
-        await inbox.stock(outdated.round(number))
+        await inbox.updates(outdated.round(number))
         inbox.run = run
         await w.finished(3)
 

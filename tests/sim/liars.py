@@ -147,7 +147,7 @@ LIARS: dict[str, type[Judge]] = {
     "teaser": Liar,
 }
 SCHEMERS = {
-    "hurrier": Conduct(deadline=Slowpoke),
+    "hurrier": Conduct(probing=Slowpoke),
     "hoarder": Conduct(sharing=Hoarding, relay=Denying),
     "dripper": Conduct(sharing=Dripping),
     "equivocator": Conduct(sharing=Dripping, relay=Equivocating),
