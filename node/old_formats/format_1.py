@@ -73,6 +73,7 @@ class _Entry(Model):
 
 class _Arrears(Model, extra="ignore"):
     tokens: Count
+    paid: Count
 
 
 class _Standing(Model):
@@ -88,7 +89,8 @@ class _Standing(Model):
     def upgraded(self) -> Standing:
         """The evidence of work is left behind, as today's proof cannot add to it."""
         totals = self.model_dump(exclude={"track", "arrears"})
-        return Standing(**totals, account=Account(claimed=self.arrears.tokens))
+        account = Account(claimed=self.arrears.tokens, paid=self.arrears.paid)
+        return Standing(**totals, account=account)
 
 
 class _Record(Document):
