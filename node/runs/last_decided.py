@@ -6,6 +6,7 @@ Hub the rest, so a node that stopped before the others loses the run no round.
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from node.protocol.commitment import Pointer
 from node.protocol.errors import Unavailable
 from node.protocol.head import Head
 from node.protocol.record import Record
+from node.protocol.run import Run
 from node.protocol.wire import Signed
 from node.publishing import archive
 from node.results import replay
@@ -42,12 +44,12 @@ async def last_decided(opened: OpenedRun, chain: Chain) -> LastDecided:
     repos = [config.hub.repo, config.run.repo, *await validators_repos(chain, run)]
     await published.add_those_that_answer(repos)
     if node := NodeFolder.find(config.folder, run.id):
-        genesis, (head, state) = node.folder.genesis, await asyncio.to_thread(node.last_state)
+        genesis = node.folder.genesis
     else:
         await archive.download_genesis(
             opened.hub, config.run.repo, run.id, genesis := opened.description
         )
-        head, state = Head(run), archive.read_genesis(genesis, run.id)[1]
+    head, state = await asyncio.to_thread(_known_state, node, run, genesis)
 
     last = await _last_pointer(chain, published, head)
     repo, restart = await _newest_checkpoint(published, last.round)
@@ -69,6 +71,14 @@ async def last_decided(opened: OpenedRun, chain: Chain) -> LastDecided:
             "nor published: use the config of a validator that voted in that round"
         )
     return LastDecided(head, state, ledger, genesis)
+
+
+def _known_state(node: NodeFolder | None, run: Run, genesis: Path) -> tuple[Head, State]:
+    """A node that has lost its state may no longer hold the aggregates that led to it."""
+    if node:
+        with suppress(Unavailable):
+            return node.last_state()
+    return Head(run), archive.read_genesis(genesis, run.id)[1]
 
 
 async def _last_pointer(chain: Chain, published: Published, known: Head) -> Pointer:
@@ -119,7 +129,6 @@ async def _apply(
     node: NodeFolder | None, published: Published, parent: Head, state: State, record: Record
 ) -> State:
     if node:
-        with node.database() as database:
-            if not database.lacking(record.aggregate):
-                return replay.apply(parent, state, record, database.piece)
+        with node.database() as database, suppress(Unavailable):
+            return replay.apply(parent, state, record, database.piece)
     return await replay.apply_published(published, parent, state, record)
