@@ -86,7 +86,9 @@ def hub_for(options: Options) -> "HubClient":
     if options.config:
         config = load_config(options.config)
         options.network = options.network or config.network
-        options.hub = options.hub or config.hub.endpoint
+        # A devnet is its own Hub, so one that has moved to --network has taken its Hub along.
+        moved = config.hub.endpoint == config.network != options.network
+        options.hub = options.hub or (None if moved else config.hub.endpoint)
         token = secret(config.hub.token) if options.hub == config.hub.endpoint else None
     return HubClient(hub_endpoint(options.network, options.hub), token, patient=True)
 

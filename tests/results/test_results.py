@@ -47,7 +47,6 @@ from tests.stored.reopening import (
     muster_json,
     reopened,
     said_by_release_2,
-    unpack,
 )
 from tests.support import STDLIB, in_process, key
 from tests.support import muster as in_a_process
@@ -215,10 +214,11 @@ def test_the_ledger_adds_up_the_records(runs):
 
 
 def test_a_nodes_folder_gives_the_ledger_as_a_table_and_as_csv(tmp_path):
-    config = "--config", unpack("release_1/2bit", tmp_path) / "nodes/1/config.toml"
     told = said_by_release_2("release_1/2bit")["folders"]["explain"]
     paid = {int(uid): sum(each["credit"] for each in own) for uid, own in told.items()}
-    rows = list(csv.DictReader(io.StringIO(muster("ledger", *config, "--csv"))))
+    with reopened("release_1/2bit", tmp_path) as stored:  # It shows that no round came after.
+        written = muster("ledger", "--config", stored.config(1), *stored.network, "--csv")
+    rows = list(csv.DictReader(io.StringIO(written)))
     assert {int(row["uid"]): int(row["credit"]) for row in rows} == {
         u: paid[u] for u in range(1, 5)
     }
