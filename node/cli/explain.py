@@ -1,6 +1,7 @@
 """`muster explain`, which says why a UID got its status and pay in each round."""
 
 import json
+from contextlib import closing
 from dataclasses import asdict, fields
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -88,9 +89,17 @@ def _print(found: "list[Explanation]", paragraphs: dict[int, str]) -> None:
 
 def _local(options: Options) -> "tuple[list[Signed[Record]], list[VoidRound]]":
     """The newest records in the node's folder, and the void rounds among and after them."""
-    if not (node := node_folder_of(options)):
+    from node.config.sources import load_config
+    from node.store.database import Database
+    from node.store.folder import Folder
+
+    if options.repo or not options.config:
         return [], []
-    with node.database() as database:
+    config, node = load_config(options.config), node_folder_of(options)
+    file = (node.folder if node else Folder(config.folder)).database
+    if not (file.exists() and (node or config.run.id.startswith(options.run or ""))):
+        return [], []
+    with closing(Database(file, read_only=True)) as database:
         records = database.decided(0, options.last, newest=True)
         since = records[0].body.parent_round if records else 0
         return records, [void for void in database.voids() if void.round > since][-options.last :]
