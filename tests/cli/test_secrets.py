@@ -164,7 +164,7 @@ def output_of(name, servers, folder, capfd, source, typed):
         known["spec"] = "node.toml"  # Without a spec, it would measure the demo's model at length.
     if "--hub" not in flags:
         known["data_hub"] = hub
-    if source == "MUSTER_HUB__TOKEN" and "--repo" in flags:
+    if source == "MUSTER_HUB__TOKEN" and "--repo" in flags and name != "migrate":
         del known["config"]
     capfd.readouterr()
     with (

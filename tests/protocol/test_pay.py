@@ -64,5 +64,5 @@ def test_no_number_of_swaps_takes_a_uid_off_the_owners_block_list():
     for name in "abc":
         now = swapped(arrival(1), name)
         for parent in (head.after_swaps([now]), head := later(head, now)):
-            left_out = Rules.of(head.run, 9).exclusions(parent, ZEROS, [now.hotkey], set())
+            left_out = Rules.of(head.run, 9).exclusions(parent, [now.hotkey], set())
             assert left_out == {now.hotkey: "blocked"}

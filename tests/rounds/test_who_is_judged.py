@@ -90,9 +90,10 @@ def test_one_slow_validator_costs_nobody_a_round(world):
 
 def test_judging_that_outlasts_the_voting_is_named_as_the_cause_of_void_rounds(world):
     w = slow_validators(world, (1, 1, 1))
-    play_until(w, 1)
-    (void,) = w.actors[0].seen(Void)
-    assert void.cause == "slow_judging" and "longer than the schedule" in troubles(w.actors[0])
+    play_until(w, 2)  # They are still judging at the first round's tally.
+    void = w.actors[0].seen(Void)[0]
+    assert (void.round, void.cause) == (1, "slow_judging")
+    assert "longer than the schedule" in troubles(w.actors[0])
 
 
 @pytest.mark.parametrize("lie", [0, 15, EVERY_TURN])
