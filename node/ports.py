@@ -58,7 +58,9 @@ class Hub(Protocol):
         message: str,
         tag: str | None = None,
         remove: Iterable[str] = (),
-    ) -> None: ...
+        private: bool = True,
+    ) -> None:
+        """If `private`, a new repo is made private, and one that is public is refused."""
 
     async def tags(self, repo: str) -> list[str]: ...
 

@@ -110,6 +110,14 @@ def hub_of(options: Options) -> "HubClient":
     )
 
 
+def data_hub_of(options: Options, hub: "HubClient") -> "HubClient":
+    """Where the run's data sets are. The token of `hub` goes to no other Hub."""
+    from node.hub.client import HubClient
+
+    elsewhere = options.data_hub and options.data_hub.rstrip("/") != hub.api.endpoint
+    return HubClient(options.data_hub, None) if elsewhere else hub
+
+
 def token_in_environment() -> str | None:
     """The Hub token of a command that reads no config."""
     return admit_token(os.environ.get("MUSTER_HUB__TOKEN"), "MUSTER_HUB__TOKEN")

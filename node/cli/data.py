@@ -9,6 +9,7 @@ from node.cli.common import (
     add,
     add_json,
     at_least,
+    data_hub_of,
     hub_of,
     network,
     path,
@@ -32,7 +33,6 @@ def data(options: Options) -> None:
     from node.config.files import load_recipe
     from node.data import report
     from node.data.tokens import Tokenizer
-    from node.hub.client import HubClient
     from node.protocol.spec import BYTES
     from node.runs import starting_model
     from node.runs.owner_data import read_data, save_tokenizer
@@ -42,8 +42,7 @@ def data(options: Options) -> None:
         with TemporaryDirectory() as scratch:
             model = starting_model.fetch(recipe.model, hub, Path(scratch), weights=False).spec
             tokenizer = save_tokenizer(model, Path(scratch) / "saved")[1]
-    data_hub = HubClient(options.data_hub, None) if options.data_hub else hub
-    pinned = read_data(recipe, tokenizer, data_hub)
+    pinned = read_data(recipe, tokenizer, data_hub_of(options, hub))
     found = report.report(pinned, recipe, options.miners)
     report.add_samples(found, pinned, tokenizer, options.samples)
     print_json(found) if options.json else print("\n".join(report.lines(found)))

@@ -12,6 +12,7 @@ from node.cli.common import (
     Options,
     add,
     address,
+    data_hub_of,
     hub_of,
     network,
     path,
@@ -65,10 +66,10 @@ def genesis(options: Options) -> None:
     from node.chain.subtensor import SubtensorChain
     from node.config.files import load_recipe
     from node.config.limits import check_start
-    from node.hub.client import HubClient
     from node.protocol.commitment import REPO_PATTERN
     from node.protocol.run import tag
     from node.protocol.units import MICRO
+    from node.runs import privacy
 
     recipe = load_recipe(options.spec)
     if not re.fullmatch(REPO_PATTERN, options.repo):
@@ -102,12 +103,16 @@ def genesis(options: Options) -> None:
         return fitted.model_copy(update={"schedule": schedule})
 
     recipe = run_async(scheduled())
+    data_hub = data_hub_of(options, hub)
+    recipe = run_async(privacy.pinned(recipe, hub, data_hub))
+    if recipe.is_private:
+        run_async(hub.refuse_public(options.repo))
+    progress(privacy.readers(recipe, None), 1000)
     from node.data.report import summary_lines
     from node.runs.genesis import create, publish
 
     with tempfile.TemporaryDirectory() as name:
         say("Reading the data, building the model and measuring its loss")
-        data_hub = HubClient(options.data_hub, None) if options.data_hub else hub
         created = create(recipe, options.repo, Path(name), data_hub, hub)
         run, model = created.run, created.run.spec.model
         for line in summary_lines(created.data, recipe):
@@ -120,6 +125,7 @@ def genesis(options: Options) -> None:
     made, start = run.spec.genesis, run.spec.schedule.start_block
     if options.json:
         facts = {"parameters": made.parameters, "loss": made.loss / MICRO, "start_block": start}
+        facts["private"] = run.is_private
         print(json.dumps({"run": run.id, "repo": options.repo, "tag": first, **facts}))
     else:
         print(f"Published {first}: {made.parameters:,} parameters, loss {made.loss / MICRO:.4f}.")

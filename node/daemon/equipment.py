@@ -56,11 +56,15 @@ def folder_of(config: NodeConfig) -> Folder:
     return Folder(config.folder, round(config.storage.vector_mb * 1e6))
 
 
-def data_access(config: NodeConfig, token_cache: Path | None) -> DataAccess:
+def data_hub(config: NodeConfig) -> HubClient:
     hub = config.hub
     endpoint = hub.data_endpoint or hub.endpoint
     token = secret(hub.token) if endpoint == hub.endpoint else None
-    source = partial(DataSet, HubClient(endpoint, token, hub.timeout))
+    return HubClient(endpoint, token, hub.timeout)
+
+
+def data_access(config: NodeConfig, token_cache: Path | None) -> DataAccess:
+    source = partial(DataSet, data_hub(config))
     return DataAccess(config.data, source, token_cache, config.storage.data_cache_mb)
 
 

@@ -61,6 +61,7 @@ class HubServer:
             web.get(_API + "/auth-check/write", self._may_write),
             web.get(_API, self._info),
             web.get(_API + "/revision/{revision}", self._info),
+            web.put(_API + "/settings", self._settings),
             web.get(_API + "/refs", self._refs),
             web.get(_API + "/tree/{revision}", self._tree),
             web.get(_API + "/tree/{revision}/{path:.*}", self._tree),
@@ -101,10 +102,16 @@ class HubServer:
         repo = _key(body.get("type"), body["organization"], body["name"])
         self._authorize(request, str(body["organization"]))
         if not (exists := bool(self._repos.resolve(repo, "main"))):
+            self._repos.set_private(repo, body.get("visibility") == "private")
             self._repos.commit(repo, {})
         return web.json_response(
             {"url": f"{request.url.origin()}/{repo}"}, status=409 if exists else 200
         )
+
+    async def _settings(self, request: web.Request) -> web.Response:
+        repo, _ = self._open(request, write=True)
+        self._repos.set_private(repo, (await bodies.json_of(request))["visibility"] == "private")
+        return web.json_response({})
 
     async def _whoami(self, request: web.Request) -> web.Response:
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -123,10 +130,9 @@ class HubServer:
 
     async def _info(self, request: web.Request) -> web.Response:
         repo, commit = self._open(request)
-        tree = self._repos.tree(repo, commit)
-        return web.json_response(
-            {"id": repo, "sha": commit, "siblings": [{"rfilename": p} for p in tree]}
-        )
+        files = [{"rfilename": path} for path in self._repos.tree(repo, commit)]
+        private = self._repos.is_private(repo)
+        return web.json_response({"id": repo, "sha": commit, "private": private, "siblings": files})
 
     async def _refs(self, request: web.Request) -> web.Response:
         listing: dict[str, list[Any]] = {

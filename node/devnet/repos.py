@@ -42,6 +42,7 @@ class Repos:
             CREATE INDEX IF NOT EXISTS history_by_number ON history (repo, number);
             CREATE TABLE IF NOT EXISTS versions
                 (repo, path, until, since, blob, PRIMARY KEY (repo, path, until)) WITHOUT ROWID;
+            CREATE TABLE IF NOT EXISTS public (repo PRIMARY KEY);
             CREATE TABLE IF NOT EXISTS refs (repo, name, id, PRIMARY KEY (repo, name));"""
         )
         convert_hub(db, self._add_commit)
@@ -58,6 +59,15 @@ class Repos:
         if not self.blob(name := hashlib.sha256(data).hexdigest()).exists():
             write_bytes(self.blob(name), data)
         return name
+
+    def is_private(self, repo: str) -> bool:
+        return not self._one("SELECT repo FROM public WHERE repo = ?", repo)
+
+    def set_private(self, repo: str, private: bool) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM public WHERE repo = ?", (repo,))
+            if not private:
+                self._db.execute("INSERT INTO public VALUES (?)", (repo,))
 
     def refs(self, repo: str) -> dict[str, str]:
         """The commit that `main` and each tag names. Empty if there is no such repo."""

@@ -202,6 +202,8 @@ class Doctor:
             raise Unknown(f"{repo} does not exist, and the token is fine-grained", "Create it.")
         if not allowed:
             raise MusterError(f"the token cannot write to {repo}")
+        if self._run and self._run.is_private:
+            await self._hub.refuse_public(repo)
         return passed(f"the token can write to {repo}")
 
     def _data(self) -> Diagnosis:

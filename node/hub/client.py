@@ -88,13 +88,20 @@ class HubClient:
         message: str,
         tag: str | None = None,
         remove: Iterable[str] = (),
+        private: bool = True,
     ) -> None:
-        """Push the files as one commit, and then tag it."""
+        """Push the files as one commit, and then tag it.
+
+        If `private`, a new repo is made private, and one that is public is refused. That is checked
+        at every push, since anyone with access can change it. No repo's visibility is changed here.
+        """
 
         def push() -> None:
             if repo not in self._created:
-                self.api.create_repo(repo, exist_ok=True)
+                self.api.create_repo(repo, private=private, exist_ok=True)
                 self._created.add(repo)
+            if private and not self.api.repo_info(repo).private:
+                raise _is_public(repo)
             added = [CommitOperationAdd(name, path) for name, path in files.items()]
             operations: list[Any] = [*map(CommitOperationDelete, remove), *added]
             commit = self.api.create_commit(repo, operations, commit_message=message)
@@ -106,6 +113,21 @@ class HubClient:
         except Refused:
             self._created.discard(repo)  # It may have been deleted since.
             raise
+
+    async def is_private(self, repo: str, kind: str = "model") -> bool | None:
+        """None if the repo does not exist, or is hidden from this token."""
+        try:
+            info = await self._run(repo, lambda: self.api.repo_info(repo, repo_type=kind))
+        except NeedsOperator:
+            raise
+        except Refused:
+            return None
+        return bool(info.private)
+
+    async def refuse_public(self, repo: str) -> None:
+        """Raises now what a private push to this repo would raise later."""
+        if await self.is_private(repo) is False:
+            raise _is_public(repo)
 
     async def tags(self, repo: str) -> list[str]:
         """A repo's tags, or none if it does not exist."""
@@ -176,6 +198,14 @@ class HubClient:
             self.api.super_squash_history(repo)
 
         await self._run(repo, forget, essential=True)
+
+
+def _is_public(repo: str) -> NeedsOperator:
+    return NeedsOperator(
+        f"the run is private, and anyone can read the repo {repo}, so nothing was pushed there",
+        "Make that repo private on the Hub, or name a new one. If all that the run learns may be "
+        "published, its owner can set `public = true` in the run spec.",
+    )
 
 
 def _as_the_hub_asks(waits: int) -> dict[str, Any]:

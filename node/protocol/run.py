@@ -43,7 +43,8 @@ class Run:
 
     @classmethod
     def seal(cls, spec: RunSpec) -> "Run":
-        version = formats.RUN_SPEC.newest if spec.genesis.carried else 2
+        has_newer_keys = spec.genesis.carried or spec.public is not None
+        version = formats.RUN_SPEC.newest if has_newer_keys else 2
         return cls.read(canonical(spec.model_copy(update={"format": version})))
 
     @classmethod
@@ -61,6 +62,11 @@ class Run:
     def is_current(self) -> bool:
         """False for a run of an earlier protocol, which can be read and migrated but not played."""
         return self.spec.protocol == PROTOCOL
+
+    @property
+    def is_private(self) -> bool:
+        """A model keeps what it has learned, so dropping a private source does not end this."""
+        return not self.stages[-1].spec.public and any(s.spec.is_private for s in self.stages)
 
     def amended(self, amendments: Amendments) -> "Run":
         """A copy with just these amendments. `adoption.py` checks who has signed them."""

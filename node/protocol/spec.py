@@ -272,6 +272,8 @@ class Recipe(Model):
     ended: bool = absent_unless_set(False)
     blocked: tuple[Hotkey, ...] = absent_unless_set(())
     """Hotkeys that may neither train nor validate."""
+    public: bool | None = absent_unless_set()
+    """Whether anyone may read what the run learns. If it is not set, the data decides."""
     model: ModelSpec
     lora: LoraSpec | None = None
     data: DataSpec = DataSpec()
@@ -320,6 +322,10 @@ class Recipe(Model):
         if both := set(self.blocked) & set(self.validators.first):
             raise ValueError(f"{min(both)} is both blocked and in validators.first")
         return self
+
+    @property
+    def is_private(self) -> bool:
+        return self.data.is_local if self.public is None else not self.public
 
     @property
     def step_tokens(self) -> int:

@@ -26,8 +26,10 @@ def path_of(run: Run, name: object) -> str:
 
 
 async def post(hub: Hub, run: Run, name: object, signed: bytes, scratch: Path) -> None:
+    """`run` comes with its amendments, which tell whether its repo may be public."""
     write_bytes(file := scratch / "notice", signed)
-    await hub.push(run.spec.genesis.repo, {path_of(run, name): file}, f"Post {path_of(run, name)}")
+    repo, path = run.spec.genesis.repo, path_of(run, name)
+    await hub.push(repo, {path: file}, f"Post {path}", private=run.is_private)
 
 
 async def read(hub: Hub, run: Run, name: object, scratch: Path) -> bytes | None:

@@ -132,7 +132,8 @@ class Publisher:
                 follows_another_run = tags and not history.checkpoints(self.run.id, tags)
                 old = await leftovers(self.hub, self._repo, files) if follows_another_run else []
                 await self._link_free.wait()
-                await self.hub.push(self._repo, files, message, due.tag if due else None, old)
+                name = due.tag if due else None
+                await self.hub.push(self._repo, files, message, name, old, self.run.is_private)
             if holes:
                 self.emit(Trouble("publishing history", _HOLE.format(", ".join(map(str, holes)))))
         if records:

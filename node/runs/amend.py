@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from node.chain.keys import Key, is_address, verify
-from node.daemon.equipment import data_access
+from node.daemon.equipment import data_access, data_hub
 from node.data import pinning
 from node.data.opening import own_place
 from node.data.pinning import PinnedSource
@@ -26,6 +26,7 @@ from node.protocol.tally import eligible
 from node.protocol.timeline import amended_spec
 from node.protocol.wire import Signed, seal
 from node.publishing import notices, shared_data
+from node.runs import privacy
 from node.runs.data_sharing import described
 from node.runs.live import Live
 from node.runs.opened_run import OpenedRun
@@ -38,6 +39,8 @@ class Draft:
     """A signed amendment that is not yet posted."""
 
     amendment: Signed[Amendment]
+    run: Run
+    """As the amendment leaves it."""
     holds_from: int
     """If the round that is open adopts it."""
     differences: list[str]
@@ -58,6 +61,8 @@ async def draft(
         raise ConfigError(f"--at {at} is in the past, as round {live.round} is open")
     old = _written(live.run, live.run.stages[-1].first)
     recipe = subnet_fit.sized_for_immunity(recipe, live.settings)  # As `muster genesis` did.
+    if recipe.public is None and await _stays_private(opened, old, recipe, same_data):
+        recipe = recipe.model_copy(update={"public": False})
     try:
         new, sources = await asyncio.to_thread(_as_published, opened, recipe, old, same_data)
         if at is not None and not changes_between(old, new):  # Planned changes come forward.
@@ -70,6 +75,8 @@ async def draft(
         raise ConfigError(str(error)) from None
     first = after.amendments[-1].holds_from
     _check_hotkeys(new)
+    if after.is_private:
+        await opened.hub.refuse_public(opened.run.spec.genesis.repo)
     if any(name.startswith("validators.") or name == "blocked" for name in changes):
         _check_validators(after, live, first)
     notes = list(_notes(live, after, first, at))
@@ -93,7 +100,7 @@ async def draft(
                 f"Each node needs a copy of {source.path} in its data folder by then, or it sits "
                 f"out. Beside an older version, put it in the subfolder {own_place(source.spec)}."
             )
-    return Draft(signed, first, describe(old, new), notes, files)
+    return Draft(signed, after, first, describe(old, new), notes, files)
 
 
 def so_far(live: Live) -> Iterator[str]:
@@ -115,7 +122,16 @@ async def publish(opened: OpenedRun, ready: Draft) -> None:
     """The data goes first, so that no node learns of the amendment and finds none."""
     await shared_data.push(opened.hub, opened.run, ready.files)
     number = ready.amendment.body.number
-    await notices.post(opened.hub, opened.run, number, ready.amendment.raw, opened.scratch)
+    await notices.post(opened.hub, ready.run, number, ready.amendment.raw, opened.scratch)
+
+
+async def _stays_private(opened: OpenedRun, old: RunSpec, recipe: Recipe, same_data: bool) -> bool:
+    """Whether `public = false` is to be pinned, as `muster genesis` would. Only `true` ends it."""
+    if old.public is False:
+        return True
+    if same_data or recipe.is_private:
+        return False
+    return await privacy.has_private_data_set(recipe.data, data_hub(opened.config))
 
 
 def _written(run: Run, round_number: int) -> RunSpec:
@@ -176,6 +192,13 @@ def _notes(live: Live, after: Run, first: int, at: int | None) -> Iterator[str]:
         yield "No published record was found. Only running validators can adopt an amendment."
     if live.unusable:
         yield f"It replaces a posted amendment that validators cannot adopt: {live.unusable}."
+    if live.run.is_private and not after.is_private:
+        yield (
+            "The run becomes public, with all that it has learned so far. Repos that exist stay "
+            "private until you change that on the Hub."
+        )
+    if after.is_private and not live.run.is_private:
+        yield "The run becomes private. Nodes whose own repos are public stop pushing to them."
     if at is not None and at < first:
         yield f"Round {at} is too soon: nodes need {NOTICE_ROUNDS} rounds' notice."
     for number, earlier in enumerate(live.run.amendments, 1):

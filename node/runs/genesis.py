@@ -141,7 +141,7 @@ async def publish(made: Created, folder: Path, hub: HubClient) -> None:
     for name, (message, files) in commits.items():
         if name not in tags:
             old = await leftovers(hub, repo, files, always=bool(made.base_tag))
-            await hub.push(repo, files, message, name, old)
+            await hub.push(repo, files, message, name, old, run.is_private)
 
 
 def _digests(folder: Path, without: tuple[str, ...]) -> dict[str, str]:

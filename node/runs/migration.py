@@ -130,6 +130,7 @@ def _carried_spec(
     first = tuple(neuron.hotkey for neuron in active(old.run, live.subnet, old.round + 1))
     changes = {
         "protocol": PROTOCOL,
+        "public": False if old.run.is_private and not spec.is_private else spec.public,
         "data": data,
         "schedule": _schedule(spec.schedule, live.subnet, live.settings),
         "validators": spec.validators.model_copy(update={"first": first or spec.validators.first}),
@@ -199,7 +200,7 @@ async def publish(
     for name in (f"{checkpoint.BASE}/{name}" for name in run.spec.genesis.base):
         files[name] = earlier.genesis / name
     old_files = await leftovers(hub, repo, files)
-    await hub.push(repo, files, f"Start run {run.id}", tag(run.id, 0), old_files)
+    await hub.push(repo, files, f"Start run {run.id}", tag(run.id, 0), old_files, run.is_private)
     if await shared_data.is_shared(hub, opened.config, opened.run):
         new = OpenedRun(opened.config, hub, run, opened.description)
         await data_sharing.share(new, [stage.spec for stage in run.stages], say)

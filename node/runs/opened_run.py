@@ -1,10 +1,11 @@
 """What each of the owner's commands starts from: a node config, and the run that it names."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from node.chain.connection import Connection
-from node.chain.keys import Key
+from node.chain.keys import Key, verify
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig, secret
 from node.daemon.startup import load_key
@@ -12,7 +13,7 @@ from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
 from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Refused
 from node.protocol.run import Run, must_migrate
-from node.publishing import archive
+from node.publishing import archive, notices
 from node.runs.live import Live, read_live
 
 
@@ -47,6 +48,13 @@ class OpenedRun:
     @property
     def scratch(self) -> Path:
         return self.description.parent
+
+    async def with_posted_amendments(self) -> Run:
+        run = self.run
+        with suppress(Malformed):
+            async for further in notices.posted_amendments(self.hub, run, 0, verify, self.scratch):
+                run = further
+        return run
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.of_run(self.run, self.description)

@@ -27,9 +27,15 @@ async def name_successor(
     new = await OpenedRun.open(config.model_copy(update={"run": following}), scratch)
     if (netuid := new.run.spec.netuid) != old.run.spec.netuid:
         raise ConfigError(f"the next run is on subnet {netuid}, where the nodes have no UID")
+    run = await old.with_posted_amendments()
+    if new.run.is_private and not await old.hub.is_private(repo := run.spec.genesis.repo):
+        raise ConfigError(
+            f"the next run is private, and a notice in the public repo {repo} would let anyone "
+            "into it: invite its nodes with `muster invite`, or make that repo private"
+        )
     if with_data and await shared_data.is_shared(old.hub, config, old.run):
         await data_sharing.share(new, [new.run.spec], say)
     named = Successor(
         run=old.run.id, round=0, signer=key.hotkey, repo=following.repo, id=following.id
     )
-    await notices.post(old.hub, old.run, notices.SUCCESSOR, seal(named, key).raw, scratch)
+    await notices.post(old.hub, run, notices.SUCCESSOR, seal(named, key).raw, scratch)

@@ -175,6 +175,8 @@ async def test_the_timeout_holds_where_the_hub_offers_xet(monkeypatch, files, tm
             return web.Response(headers=FOUND | xet | {"Content-Length": "1000"})
         if request.path.endswith("/create"):
             return web.json_response({"url": f"{request.url.origin()}/{REPO}"})
+        if request.path == f"/api/models/{REPO}":
+            return web.json_response({"id": REPO, "private": True})
         if "preupload" in request.path:
             kinds = [{"path": n, "uploadMode": "lfs", "shouldIgnore": False} for n in files]
             return web.json_response({"files": kinds})

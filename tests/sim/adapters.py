@@ -149,6 +149,7 @@ class SimHub:
         message: str,
         tag: str | None = None,
         remove: Iterable[str] = (),
+        private: bool = True,
     ) -> None:
         await self._reach()
         refs = self._repos.setdefault(repo, {"main": {}})
