@@ -112,6 +112,7 @@ async def _live(
             startup.listen_address(config, database),
             max_message_bytes(exchange_for(run, 1).largest),
             config.p2p.timeout,
+            partial(startup.announced, config),
         )
         adapters = Adapters(
             chain=chain,

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 from node.chain.keys import Key
 from node.chain.subtensor import SubtensorChain
@@ -63,8 +64,9 @@ async def check(
         database = stack.enter_context(closing(Database(folder.database)))
         check_port(config.p2p.host, config.p2p.port)
         listen, peer = startup.listen_address(config, database), startup.peer_key(folder)
+        announced = partial(startup.announced, config)
         transport = Libp2pTransport(
-            folder.identity, listen, max_message_bytes(0), config.p2p.timeout
+            folder.identity, listen, max_message_bytes(0), config.p2p.timeout, announced
         )
         stack.push_async_callback(transport.stop)
         await transport.start(_nobody, _nothing)

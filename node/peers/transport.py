@@ -7,11 +7,13 @@ closing the stream could cut the reply short. A burst of calls thus shares a few
 import asyncio
 import logging
 import os
+import socket
 from asyncio import StreamReader, StreamWriter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 from hivemind.p2p import P2P, P2PDaemonError, PeerID
@@ -25,6 +27,7 @@ from hivemind.p2p.p2p_daemon_bindings.utils import (
 from hivemind.proto import p2pd_pb2
 from hivemind.utils.multiaddr import Multiaddr
 
+from node.peers.dial_guard import DialGuard
 from node.peers.identity import PEER_ID_PREFIX
 from node.peers.limits import Limits
 from node.protocol.commitment import Address
@@ -50,21 +53,35 @@ logging.getLogger("hivemind").setLevel(logging.CRITICAL)
 class _Daemon(P2P):  # type: ignore[misc]
     """p2pd, with the settings that hivemind has no arguments for."""
 
-    @staticmethod
-    def _make_process_args(*arguments: Any, **flags: Any) -> Any:
+    command_prefix: ClassVar[ContextVar[list[str]]] = ContextVar("command_prefix")
+    """What the next p2pd is started under. hivemind's `create` passes nothing of ours through."""
+
+    def _make_process_args(self, *arguments: Any, **flags: Any) -> Any:
+        del flags["dhtClient"]  # The chain is the address book. A DHT would dial whom it hears of.
         # p2pd ignores `-relay=0`, and would relay for strangers. Only its config file stops that.
         flags["f"] = Path(__file__).with_name("p2pd.json")
         # Without a manager of its own it gets libp2p's, which cuts 193 or more connections to 160.
         flags |= {"connManager": True, "connLo": KEPT_CONNECTIONS, "connHi": 2 * KEPT_CONNECTIONS}
-        return P2P._make_process_args(*arguments, **flags)
+        return P2P._make_process_args(*self.command_prefix.get(), *arguments, **flags)
 
 
 class Libp2pTransport:
     """The `Transport` port, over p2pd: the libp2p daemon that hivemind starts as a child."""
 
-    def __init__(self, identity: Path, listen: Address, max_bytes: int, timeout: float) -> None:
+    def __init__(
+        self,
+        identity: Path,
+        listen: Address,
+        max_bytes: int,
+        timeout: float,
+        announced: Callable[[Address], Address | None] = lambda listen: listen,
+    ) -> None:
+        """`announced` gives the address on chain. A node that has none does not listen at all."""
         self.sent = self.received = 0
-        self.listen = listen
+        self.listen, self._announced = listen, announced
+        self._addresses: dict[str, Address | None] = {}
+        """Where each peer was last called. p2pd may dial nothing else."""
+        self._guard: DialGuard | None = None
         self._identity, self._max_bytes, self._timeout = identity, max_bytes, timeout
         self._limits = Limits()
         self._turnstile = asyncio.Lock()
@@ -78,25 +95,31 @@ class Libp2pTransport:
         self._admit, self._handle = admit, handle
         os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # Keeps two nodes off one port.
         try:
-            # The defaults would probe the router.
-            self._p2p = p2p = await _Daemon.create(
-                host_maddrs=[_multiaddr(self.listen)],
-                identity_path=str(self._identity),
-                auto_nat=False,
-                nat_port_map=False,
-                use_relay=False,
-                check_if_identity_free=False,
-                dht_mode="client",
-                startup_timeout=60,
-            )
+            self._guard = guard = DialGuard(lambda address: address in self._addresses.values())
+            _Daemon.command_prefix.set(guard.command)
+            with _reserved(self.listen) as listen:
+                announced = self._announced(listen)
+                # The defaults would probe the router, and tell peers every address of this machine.
+                self._p2p = p2p = await _Daemon.create(
+                    host_maddrs=[_multiaddr(listen)],
+                    announce_maddrs=announced and [_multiaddr(announced)],
+                    no_listen=not announced,
+                    identity_path=str(self._identity),
+                    auto_nat=False,
+                    nat_port_map=False,
+                    use_relay=False,
+                    check_if_identity_free=False,
+                    dht_mode="client",
+                    startup_timeout=60,
+                )
+            guard.watch(p2p._child.pid)
             control = p2p._client.control
             self._server = await _listen(control.listen_maddr["unix"], self._accept)
             await control.stream_handler(PROTOCOL, None)
-            _, addresses = await control.identify()
         except _FAILURES as error:
             await self.stop()
             raise Unavailable(f"cannot start p2pd: {printable(error)}") from None
-        self.listen = Address(self.listen.ip, int(addresses[0]["tcp"]))
+        self.listen = listen
 
     async def died(self) -> None:
         """Returns when p2pd exits, which hivemind does not notice."""
@@ -112,6 +135,8 @@ class Libp2pTransport:
         for peer in list(self._idle):
             while stream := self._take(peer):
                 _close(stream[1])
+        if self._guard:
+            self._guard.close()
         if server:
             server.close()
         if p2p:
@@ -164,6 +189,7 @@ class Libp2pTransport:
         if not (p2p := self._p2p):
             raise Unavailable("p2pd is restarting")
         peer_id = PeerID(PEER_ID_PREFIX + bytes.fromhex(peer))
+        self._addresses[peer] = address
         # Connecting costs a trip to p2pd, and within a burst of calls p2pd knows the way.
         if (second := int(asyncio.get_running_loop().time())) != self._second:
             self._second, self._dialled = second, set()
@@ -208,6 +234,18 @@ class Libp2pTransport:
         writer.write(len(body).to_bytes(4) + body)
         await writer.drain()
         self.sent += 4 + len(body)
+
+
+@contextmanager
+def _reserved(listen: Address) -> Iterator[Address]:
+    """Chooses a port if none is given, and keeps it for p2pd, which must know what to announce."""
+    if listen.port:
+        yield listen
+        return
+    with socket.socket(socket.AF_INET if listen.ip.version == 4 else socket.AF_INET6) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((str(listen.ip), 0))
+        yield Address(listen.ip, holder.getsockname()[1])
 
 
 async def _new_stream(p2p: Any, peer: PeerID) -> Stream:
