@@ -116,8 +116,9 @@ class Participant:
     ) -> None:
         self._run, self._config, self._io = run, config, io
         hotkey, validates = io.signer.hotkey, equipment.judge is not None
-        self.peers = Peers(
-            run, hotkey, io.chain, io.transport, config.p2p, DenyList(io.folder.deny)
+        deny = DenyList(io.folder.deny)
+        self.peers: Peers = Peers(
+            run, hotkey, io.chain, io.transport, config.p2p, deny, lambda: self.follower.head
         )
         self.follower = Follower(
             run=run,

@@ -106,9 +106,8 @@ class Miner:
         if own and not own.address:
             miners = map(subnet.by_hotkey.__getitem__, subnet.submissions(now.number))
             addressed = [n.hotkey for n in miners if n.commitment and n.commitment.address]
-            greet = self.heartbeats.sender(now.number, self._presence(), addressed)
             with suppress(Unavailable):
-                await self.chain.before(now.tally, greet())
+                await self.chain.before(now.tally, self.heartbeats.greet(addressed))
 
     def _presence(self) -> Presence:
         if not self.follower.in_sync:

@@ -1,17 +1,21 @@
 """Who may be called and who may call. The chain is the address book."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hmac import compare_digest
 
 from node.chain.registration import newest_subnet
 from node.config.schema import P2pConfig
 from node.ports import Chain, Transport
-from node.protocol.calls import Method, Reply, Request, pack, unpack
+from node.protocol.calls import Method, Reply, Request, key_to, pack, unpack
 from node.protocol.commitment import Address
 from node.protocol.errors import Malformed, Refused, Unavailable, printable
+from node.protocol.head import Head
 from node.protocol.run import Run
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.tally import ranked, record_keepers
+from node.protocol.verdicts.swaps import is_blocked
 from node.store.deny import DenyList
 
 
@@ -25,6 +29,8 @@ class Peers:
     transport: Transport
     config: P2pConfig
     deny: DenyList
+    head: Callable[[], Head] | None = None
+    """The newest decided record, which tells of hotkeys that were swapped from blocked ones."""
     _book: Subnet = field(default=Subnet(-1, "", ()), init=False)
 
     async def refresh(self) -> Subnet:
@@ -52,6 +58,26 @@ class Peers:
     def _is_welcome(self, neuron: Neuron) -> bool:
         return self.deny.keys().isdisjoint((neuron.hotkey, neuron.coldkey))
 
+    def require_access(self, request: Request) -> None:
+        """Raises Refused if the run is private, and the caller is blocked or was never told of it.
+
+        Anyone can register on a subnet and name a run in a commitment, so that is not enough.
+        """
+        if not self.run.is_private:
+            return
+        if self._is_blocked(request.sender):
+            raise Refused("the run is private, and its owner has blocked your hotkey")
+        if (key := self._key_of(request.sender)) and not compare_digest(request.key or "", key):
+            raise Refused("the run is private, and the call does not show that you know its id")
+
+    def _is_blocked(self, hotkey: str) -> bool:
+        spec = self.run.spec_in(self.run.round_at(self._book.block).number)
+        return is_blocked(spec, self.head() if self.head else Head(self.run), hotkey)
+
+    def _key_of(self, hotkey: str) -> str | None:
+        """The id of a run that began as a public one is no secret."""
+        return key_to(self.run.id, hotkey) if self.run.spec.is_private else None
+
     def hotkeys_of(self, peer: str) -> list[str]:
         """The hotkeys whose commitment names this peer key.
 
@@ -78,7 +104,8 @@ class Peers:
         neuron = self._book.by_hotkey.get(hotkey)
         if not (neuron and neuron.commitment and self._is_welcome(neuron)):
             raise Unavailable(f"{hotkey} is denied, or is not in the run")
-        request = Request(method=method, sender=self.hotkey, digest=digest, index=index)
+        key = self._key_of(self.hotkey)
+        request = Request(method=method, sender=self.hotkey, digest=digest, index=index, key=key)
         try:
             raw = await self.transport.call(
                 neuron.commitment.peer, self.dialable(neuron), pack(request, payload)

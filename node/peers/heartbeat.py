@@ -1,6 +1,7 @@
 """Heartbeats: each round, a node tells the validators that it is alive, and what it is doing."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from node.concurrency import for_each
@@ -21,6 +22,15 @@ class Heartbeats:
     run_id: str
     signer: Signer
     peers: Peers
+
+    async def greet(self, hotkeys: Sequence[str]) -> None:
+        """Only opens connections. A signed heartbeat would tell any stranger the run's id."""
+
+        async def call(hotkey: str) -> None:
+            with suppress(Unavailable):
+                await self.peers.call(hotkey, Method.HEARTBEAT)
+
+        await for_each(hotkeys, call, _AT_ONCE)
 
     def sender(
         self,

@@ -33,6 +33,7 @@ class Service:
             request, payload = unpack(Request, message)
             if request.sender not in self._peers.hotkeys_of(peer):
                 raise Malformed("the chain does not bind that hotkey to your peer key")
+            self._peers.require_access(request)
             if not (handler := self.handlers.get(request.method)):
                 raise Refused(f"this node does not take {request.method} calls")
             return pack(*await handler(request, payload))

@@ -13,8 +13,10 @@ from node.protocol.wire import (
     Digest,
     Hotkey,
     Model,
+    absent_unless_set,
     canonical,
     check_format,
+    digest_of,
     parse,
 )
 
@@ -50,6 +52,8 @@ class Request(Model):
     sender: Hotkey
     digest: Digest | None = None
     index: Count = 0
+    key: Digest | None = absent_unless_set()
+    """In a run that began as a private one, the sender's `key_to` it."""
 
 
 class Reply(Model):
@@ -63,6 +67,11 @@ class Reply(Model):
 
 
 H = TypeVar("H", Request, Reply)
+
+
+def key_to(run_id: str, hotkey: str) -> str:
+    """Shows that a hotkey was told the run's whole id, of which the chain has only the start."""
+    return digest_of(f"muster/call-key/{run_id}/{hotkey}".encode())
 
 
 def max_message_bytes(piece_bytes: int) -> int:
