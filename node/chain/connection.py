@@ -21,7 +21,14 @@ from node.chain.link import BEST_BLOCK, Call, Header, Link
 from node.chain.pacing import Pacer, Throttled
 from node.chain.refusals import NonceTaken
 from node.concurrency import cancel_all, race
-from node.protocol.errors import NeedsOperator, Unavailable, printable, redacted
+from node.protocol.errors import (
+    ConfigError,
+    MusterError,
+    NeedsOperator,
+    Unavailable,
+    printable,
+    redacted,
+)
 
 T = TypeVar("T")
 SILENT_BLOCKS = 3
@@ -32,7 +39,11 @@ _REDIAL_SECONDS = 0.25, 30
 class Connection:
     """Connects when it is first used. After a failure, the next call goes to the next endpoint."""
 
-    def __init__(self, endpoints: Sequence[str], timeout: float = 60) -> None:
+    def __init__(
+        self, endpoints: Sequence[str], timeout: float = 60, token: str | None = None
+    ) -> None:
+        """`token` is a devnet's. It is shown to the first endpoint, and to no other."""
+        self._tokens = dict.fromkeys(endpoints[:1], token)
         self._endpoints, self._timeout = deque(endpoints), timeout
         self._pacers = {endpoint: Pacer(timeout) for endpoint in endpoints}
         self._denied: set[str] = set()
@@ -76,7 +87,9 @@ class Connection:
             endpoint = self._endpoints[0]
             if self._link is None:
                 try:
-                    self._link = await dial(endpoint, self._pacers[endpoint])
+                    self._link = await dial(
+                        endpoint, self._pacers[endpoint], self._tokens.get(endpoint)
+                    )
                 except Exception as error:  # noqa: BLE001
                     self._endpoints.rotate(-1)
                     raise self._dial_failure(endpoint, error) from None
@@ -85,11 +98,13 @@ class Connection:
                 self._following = asyncio.create_task(self._follow(self._link))
             return self._link, endpoint
 
-    def _dial_failure(self, endpoint: str, error: Exception) -> Unavailable:
+    def _dial_failure(self, endpoint: str, error: Exception) -> MusterError:
         """One endpoint that turns us away is only an outage, as long as another may serve."""
-        if isinstance(error, NeedsOperator):
+        if isinstance(error, NeedsOperator | ConfigError):
             self._denied.add(endpoint)
             if self._denied == set(self._endpoints):
+                if isinstance(error, ConfigError):
+                    return error
                 return NeedsOperator(f"{_named(endpoint)}: {error.cause}", error.remedy)
         return _outage(endpoint, error)
 

@@ -12,10 +12,14 @@ import aiohttp
 from node.chain.link import Call, Header, Item
 from node.chain.pacing import Pacer, Throttled
 from node.chain.refusals import refusal
-from node.protocol.errors import NeedsOperator, printable
+from node.protocol.errors import ConfigError, NeedsOperator, printable, redacted
 from node.protocol.wire import canonical
 
 _CLOSED = "the devnet closed the connection"
+_GET_A_TOKEN = (
+    "Ask its host for an invite or a token. That goes into hub.token or MUSTER_HUB__TOKEN, or into "
+    "chain.token or MUSTER_CHAIN__TOKEN if the Hub is elsewhere."
+)
 
 
 def call_message(chain: str, call: list[Any], nonce: int) -> bytes:
@@ -31,11 +35,13 @@ def open_timelock(**given: Any) -> tuple[bytes, int]:
 class DevnetSocket:
     """Matches replies to requests. What the devnet sends unasked goes to `news`."""
 
-    def __init__(self, endpoint: str, pacer: Pacer) -> None:
+    def __init__(self, endpoint: str, pacer: Pacer, token: str | None) -> None:
         self._url, self._pacer = endpoint.rstrip("/") + "/chain", pacer
         self._ids = count()
         self._replies: dict[int, asyncio.Future[dict[str, Any]]] = {}
-        self._session = aiohttp.ClientSession()
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {token}"} if token else None
+        )
         self.news: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue(maxsize=256)
         """None comes last, when the connection has closed."""
 
@@ -45,6 +51,9 @@ class DevnetSocket:
         except aiohttp.WSServerHandshakeError as error:
             if error.status >= 500 or error.status == 429:
                 raise
+            if error.status == 401 and error.headers:
+                said = printable(error.headers.get("X-Error-Message", error.message))
+                raise ConfigError(f"chain {redacted(self._url)}: {said}. {_GET_A_TOKEN}") from None
             cause = f"no devnet answers there (HTTP {error.status})"
             raise NeedsOperator(cause, "Check network: a subtensor node's is ws://.") from None
         self._reader = asyncio.create_task(self._read())

@@ -16,12 +16,12 @@ def route_note(endpoint: str) -> str:
     return "" if endpoint.startswith("http") else proxy_note(resolve_endpoint(endpoint)[1])
 
 
-async def dial(endpoint: str, pacer: Pacer) -> Link:
-    """An `http` address is a devnet's. No host but the one that is named is ever dialled."""
+async def dial(endpoint: str, pacer: Pacer, token: str | None = None) -> Link:
+    """An `http` address is a devnet's, and gets the token. No other host is ever dialled."""
     link: Link
     async with AsyncExitStack() as unless_open:
         if endpoint.startswith("http"):
-            socket = DevnetSocket(endpoint, pacer)
+            socket = DevnetSocket(endpoint, pacer, token)
             unless_open.push_async_callback(socket.close)
             await socket.connect()
             link = DevnetLink(socket, *await socket.ask("follow"))

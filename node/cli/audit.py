@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from node.cli.common import Commands, Options, add, add_json, path, print_json, progress, run_async
-from node.cli.source import CHAIN_TIMEOUT, add_data, add_source, data_of, open_run
+from node.cli.source import add_data, add_source, connection_for, data_of, open_run
 from node.protocol.errors import ConfigError, Malformed, Unavailable, printable
 
 if TYPE_CHECKING:
@@ -40,14 +40,13 @@ def audit(options: Options) -> None:
 
 
 async def _checkpoint(options: Options, say: "Say") -> None:
-    from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
     from node.results.audit_checkpoint import audit_checkpoint
 
     if not options.folder.is_dir():
         raise ConfigError(f"{options.folder} is not a folder; for a Hub repo, use --repo")
     head = audit_checkpoint(options.folder, say, options.run)
-    async with Connection([options.network or ""], CHAIN_TIMEOUT) as connection:
+    async with connection_for(options) as connection:
         chain = SubtensorChain(connection, head.run.spec.netuid, head.run.id)
         await _votes(chain if options.network else None, head, say)
 

@@ -105,9 +105,8 @@ def hub_of(options: Options) -> "HubClient":
     from node.config.schema import hub_endpoint
     from node.hub.client import HubClient
 
-    return HubClient(
-        hub_endpoint(options.network, options.hub), token_in_environment(), patient=True
-    )
+    where = options.network, options.hub
+    return HubClient(hub_endpoint(*where), token_in_environment(*where), patient=True)
 
 
 def data_hub_of(options: Options, hub: "HubClient") -> "HubClient":
@@ -118,9 +117,22 @@ def data_hub_of(options: Options, hub: "HubClient") -> "HubClient":
     return HubClient(options.data_hub, None) if elsewhere else hub
 
 
-def token_in_environment() -> str | None:
+def token_in_environment(network: str | None, hub: str | None) -> str | None:
     """The Hub token of a command that reads no config."""
-    return admit_token(os.environ.get("MUSTER_HUB__TOKEN"), "MUSTER_HUB__TOKEN")
+    from node.config.schema import hub_token
+
+    return hub_token(network, hub, _variable("MUSTER_HUB__TOKEN"))
+
+
+def chain_token_in_environment(network: str | None, hub: str | None) -> str | None:
+    from node.config.schema import is_own_hub
+
+    of_its_hub = token_in_environment(network, hub) if is_own_hub(network, hub) else None
+    return _variable("MUSTER_CHAIN__TOKEN") or of_its_hub
+
+
+def _variable(name: str) -> str | None:
+    return admit_token(os.environ.get(name), name)
 
 
 def path(text: str) -> Path:

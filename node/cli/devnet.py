@@ -1,6 +1,7 @@
 """`muster devnet`, which serves a local chain and Hub, and the commands that act on one."""
 
 import json
+import re
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from contextlib import suppress
 
@@ -82,6 +83,11 @@ def add_commands(commands: Commands) -> None:
     swapping.add_argument("old", metavar="OLD", help="the SS58 address that has the UID")
     swapping.add_argument("new", metavar="NEW", help="the one to move it to")
 
+    ending = add(inner, "withdraw", withdraw, "end someone's access to a running devnet")
+    _add_folder(ending)
+    ending.add_argument("name", metavar="NAME", help="a hotkey's SS58 address, or a Hub namespace")
+    ending.add_argument("--undo", action="store_true", help="give the access back")
+
     cheat = add(
         inner, "adversary", lambda o: daemons.serve(o, False, o.kind), "run a dishonest miner"
     )
@@ -162,8 +168,10 @@ def register(options: Options) -> None:
     from node.chain.connection import Connection
     from node.chain.keys import Key
     from node.devnet import server
-    from node.devnet.tokens import Tokens
+    from node.devnet.tokens import NAMESPACE, Tokens
 
+    if options.namespace and not re.fullmatch(NAMESPACE, options.namespace):
+        raise ConfigError("--namespace takes up to 41 letters, digits, dots, dashes or underscores")
     if bool(options.address) == bool(options.wallet_name):
         raise ConfigError("give either a hotkey's address or --wallet")
     where, tokens = server.address_of(options.dir), Tokens.in_folder(options.dir)
@@ -173,7 +181,7 @@ def register(options: Options) -> None:
     coldkey = options.coldkey and address(options.coldkey)
 
     async def run() -> int:
-        async with Connection([where]) as chain:
+        async with Connection([where], token=tokens.host) as chain:
             uid = await server.register(
                 chain, tokens, hotkey, options.stake, coldkey, options.replace
             )
@@ -185,7 +193,7 @@ def register(options: Options) -> None:
     uid = run_async(run())
     namespace = options.namespace or f"uid-{uid}"
     result = {"uid": uid, "hotkey": hotkey, "network": where, "hub_namespace": namespace}
-    print(json.dumps(result | {"hub_token": tokens.for_namespace(namespace)}, indent=2))
+    print(json.dumps(result | {"hub_token": tokens.for_namespace(namespace, hotkey)}, indent=2))
 
 
 def swap(options: Options) -> None:
@@ -194,11 +202,27 @@ def swap(options: Options) -> None:
     from node.devnet.tokens import Tokens
 
     old, new, where = address(options.old), address(options.new), server.address_of(options.dir)
+    tokens = Tokens.in_folder(options.dir)
 
     async def run() -> int:
-        async with Connection([where]) as chain:
-            uid = await server.swap(chain, Tokens.in_folder(options.dir), old, new)
+        async with Connection([where], token=tokens.host) as chain:
+            uid = await server.swap(chain, tokens, old, new)
             await chain.wait_for_writes()
             return uid
 
     print(json.dumps({"uid": run_async(run()), "hotkey": new}, indent=2))
+
+
+def withdraw(options: Options) -> None:
+    from node.chain.keys import is_address
+    from node.devnet import server
+    from node.devnet.access import Change
+    from node.devnet.tokens import NAMESPACE, Tokens
+    from node.runs.invite_client import change_access
+
+    if not (is_address(name := options.name) or re.fullmatch(NAMESPACE, name)):
+        raise ConfigError("that is neither a hotkey's SS58 address nor a Hub namespace")
+    where, tokens = server.address_of(options.dir), Tokens.in_folder(options.dir)
+    change = Change(restore=(name,)) if options.undo else Change(withdraw=(name,))
+    policy = run_async(change_access(where, tokens.host, change))
+    print(json.dumps({"withdrawn": policy.withdrawn}, indent=2))

@@ -12,6 +12,7 @@ from node.cli.common import (
     Options,
     add,
     address,
+    chain_token_in_environment,
     data_hub_of,
     hub_of,
     network,
@@ -66,10 +67,13 @@ def genesis(options: Options) -> None:
     from node.chain.subtensor import SubtensorChain
     from node.config.files import load_recipe
     from node.config.limits import check_start
+    from node.config.schema import is_own_hub
+    from node.devnet.access import Change
     from node.protocol.commitment import REPO_PATTERN
     from node.protocol.run import tag
     from node.protocol.units import MICRO
-    from node.runs import privacy
+    from node.runs import blocking, privacy
+    from node.runs.invite_client import change_access
 
     recipe = load_recipe(options.spec)
     if not re.fullmatch(REPO_PATTERN, options.repo):
@@ -77,14 +81,14 @@ def genesis(options: Options) -> None:
     for hotkeys in recipe.hotkey_lists.values():
         for hotkey in hotkeys:
             address(hotkey)
-    hub = hub_of(options)
+    hub, token = hub_of(options), chain_token_in_environment(options.network, options.hub)
 
     def say(line: str) -> None:
         if not options.json:
             progress(line, 1000)
 
     async def scheduled() -> "Recipe":
-        async with Connection([options.network]) as connection:
+        async with Connection([options.network], token=token) as connection:
             head = await connection.head()
             chain = SubtensorChain(connection, recipe.netuid, "")
             subnet, settings = await chain.subnet(head), await chain.settings()
@@ -107,7 +111,10 @@ def genesis(options: Options) -> None:
     recipe = run_async(privacy.pinned(recipe, hub, data_hub))
     if recipe.is_private:
         run_async(hub.refuse_public(options.repo))
-    progress(privacy.readers(recipe, None), 1000)
+    devnet_is_open = None
+    if is_own_hub(options.network, options.hub):
+        devnet_is_open = run_async(change_access(options.network, token, Change())).is_open
+    progress(privacy.readers(recipe, devnet_is_open), 1000)
     from node.data.report import summary_lines
     from node.runs.genesis import create, publish
 
@@ -119,6 +126,10 @@ def genesis(options: Options) -> None:
             say(line)
         if model.revision != recipe.model.revision:
             say(f"Starting from the checkpoint {model.revision} of {model.pretrained}")
+        if options.network.startswith("http"):
+            change = Change(withdraw=recipe.blocked)
+            if left_to_do := run_async(blocking.enforce(options.network, token, change)):
+                progress(left_to_do)
         say(f"Pushing to {options.repo}")
         run_async(publish(created, Path(name), hub))
     first = tag(run.id, 0)

@@ -51,7 +51,8 @@ def rehearse(options: Options) -> None:
 
     keep_freed_memory()
     cast = Cast(options.miners, options.adversary, options.rounds, options.seed)
-    data_hub = HubClient(hub_endpoint("finney", options.data_hub), token_in_environment())
+    where = None, options.data_hub
+    data_hub = HubClient(hub_endpoint(*where), token_in_environment(*where))
     summary = rehearse(recipe, cast, data_hub, progress)
     if options.json:
         print_json(summary)

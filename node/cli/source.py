@@ -8,10 +8,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from node.cli.common import Options, add_config, config_of, network, path, token_in_environment
+from node.cli.common import (
+    Options,
+    add_config,
+    chain_token_in_environment,
+    config_of,
+    data_hub_of,
+    network,
+    path,
+    token_in_environment,
+)
 from node.protocol.errors import ConfigError, Unavailable
 
 if TYPE_CHECKING:
+    from node.chain.connection import Connection
     from node.data.opening import DataAccess
     from node.hub.client import HubClient
     from node.ports import Chain
@@ -64,16 +74,13 @@ def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 
 def data_of(options: Options) -> "DataAccess":
-    from node.config.schema import hub_endpoint
     from node.daemon.equipment import data_access
     from node.data.opening import DataAccess
-    from node.hub.client import HubClient
     from node.hub.datasets import DataSet
 
     if vars(options).get("config") and not (options.data or options.data_hub):
         return data_access(config_of(options), None)
-    hub = HubClient(options.data_hub or hub_endpoint(options.network, options.hub), None)
-    return DataAccess(options.data, partial(DataSet, hub))
+    return DataAccess(options.data, partial(DataSet, data_hub_of(options, hub_for(options))))
 
 
 def hub_for(options: Options) -> "HubClient":
@@ -82,8 +89,8 @@ def hub_for(options: Options) -> "HubClient":
     from node.config.sources import load_config
     from node.hub.client import HubClient
 
-    token = token_in_environment()
-    if options.config:
+    token = token_in_environment(options.network, options.hub)
+    if vars(options).get("config"):
         config = load_config(options.config)
         options.network = options.network or config.network
         # A devnet is its own Hub, so one that has moved to --network has taken its Hub along.
@@ -93,11 +100,23 @@ def hub_for(options: Options) -> "HubClient":
     return HubClient(hub_endpoint(options.network, options.hub), token, patient=True)
 
 
+def connection_for(options: Options) -> "Connection":
+    """A node's config lends its token to its own network."""
+    from node.chain.connection import Connection
+    from node.config.sources import load_config
+
+    token = chain_token_in_environment(options.network, options.hub)
+    if options.config and options.network:
+        config = load_config(options.config)
+        is_its_own = config.network.rstrip("/") == options.network.rstrip("/")
+        token = config.chain_token if is_its_own else None
+    return Connection([options.network or ""], CHAIN_TIMEOUT, token)
+
+
 @asynccontextmanager
 async def open_run(
     options: Options, needs_records: bool = True
 ) -> AsyncIterator[tuple["Published", "Chain | None"]]:
-    from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
     from node.config.sources import load_config
     from node.results.finding_runs import find_run
@@ -110,7 +129,7 @@ async def open_run(
         options.run = options.run or config.run.id
     if not options.repo:
         raise ConfigError("name the run with --repo, or with a node's --config")
-    async with Connection([options.network or ""], CHAIN_TIMEOUT) as connection:
+    async with connection_for(options) as connection:
         with TemporaryDirectory() as scratch:
             run = await find_run(hub, options.repo, options.run, Path(scratch))
             chain = SubtensorChain(connection, run.spec.netuid, run.id) if options.network else None

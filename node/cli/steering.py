@@ -83,13 +83,13 @@ def amend(options: Options) -> None:
                 return None
             _show(ready, live.round)
             if options.yes:  # An on-demand devnet holds the round for as long as we are connected.
-                await amending.publish(opened, ready)
+                await amending.publish(opened, ready, progress)
         return opened, ready
 
     async def publish_if_current(opened: OpenedRun, ready: "Draft") -> None:
         async with opened.connect() as connection:
             amending.require_current(ready, await opened.live(connection))
-            await amending.publish(opened, ready)
+            await amending.publish(opened, ready, progress)
 
     with TemporaryDirectory() as scratch:
         if not (prepared := run_async(prepare(Path(scratch)))):

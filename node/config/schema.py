@@ -58,8 +58,8 @@ def _ip(value: object) -> IPv4Address | IPv6Address:
     raise ValueError("must be an IP address, such as 203.0.113.7 or 2001:db8::7, and not a name")
 
 
-def _token(value: object) -> object:
-    return admit_token(value, "hub.token") if isinstance(value, str) else value
+def _token(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda v: admit_token(v, key) if isinstance(v, str) else v)
 
 
 def _password(value: SecretStr) -> SecretStr:
@@ -74,7 +74,6 @@ def _word(value: object) -> object:
 Word = BeforeValidator(_word)
 Network = Annotated[str, AfterValidator(check_network)]
 HubAddress = Annotated[str, AfterValidator(check_hub)]
-Token = Annotated[SecretStr | None, BeforeValidator(_token)]
 Password = Annotated[SecretStr, AfterValidator(_password)]
 Repo = Annotated[str, Field(pattern=REPO_PATTERN)]
 IP = Annotated[IPv4Address | IPv6Address, BeforeValidator(_ip)]
@@ -107,6 +106,7 @@ class WalletConfig(Section):
 
 class ChainConfig(Section):
     fallbacks: list[Network] = []
+    token: Annotated[SecretStr | None, _token("chain.token")] = None
     timeout: Seconds = 60
 
 
@@ -114,7 +114,7 @@ class HubConfig(Section):
     endpoint: HubAddress | None = None
     data_endpoint: HubAddress | None = None
     repo: Repo | None = None
-    token: Token = None
+    token: Annotated[SecretStr | None, _token("hub.token")] = None
     publish_updates: bool = False
     keep_checkpoints: int | None = Field(None, ge=1)
     timeout: Seconds = 60
@@ -191,13 +191,18 @@ class NodeConfig(Section):
 
     @property
     def secrets(self) -> list[str]:
-        found = map(secret, (self.wallet.password, self.hub.token, self.mqtt.password))
-        return [value for value in found if value]
+        found = self.wallet.password, self.hub.token, self.chain.token, self.mqtt.password
+        return [value for value in map(secret, found) if value]
+
+    @property
+    def chain_token(self) -> str | None:
+        """What the devnet that `network` names is shown. The token of another Hub never is."""
+        return secret(self.chain.token or (self.hub.token if self.on_devnet else None))
 
     @property
     def on_devnet(self) -> bool:
         """Whether one devnet is both this node's chain and its Hub."""
-        return self.network.startswith("http") and self.hub.endpoint == self.network.rstrip("/")
+        return is_own_hub(self.network, self.hub.endpoint)
 
     def trains(self, validator: bool) -> bool:
         return not validator if self.training.enabled is None else self.training.enabled
@@ -205,6 +210,8 @@ class NodeConfig(Section):
     @model_validator(mode="after")
     def _follow_the_network(self) -> Self:
         self.hub.endpoint = hub_endpoint(self.network, self.hub.endpoint)
+        if not hub_token(self.network, self.hub.endpoint, secret(self.hub.token)):
+            self.hub.token = None
         if self.p2p.allow_private is None:
             self.p2p.allow_private = self.network == "local" or self.network.startswith("http")
         return self
@@ -218,3 +225,20 @@ def hub_endpoint(network: str | None, endpoint: str | None) -> str | None:
     """A devnet is its own Hub. None stands for huggingface.co."""
     chosen = endpoint or (network if network and network.startswith("http") else None)
     return chosen and chosen.rstrip("/")
+
+
+def is_own_hub(network: str | None, endpoint: str | None) -> bool:
+    """Whether the network is a devnet, and is the Hub too."""
+    own = hub_endpoint(network, None)
+    return bool(own) and own == hub_endpoint(network, endpoint)
+
+
+def hub_token(network: str | None, endpoint: str | None, token: str | None) -> str | None:
+    """The token, unless its form shows that it is for the other kind of Hub.
+
+    One variable holds both kinds, and it outlasts the command that it was exported for.
+    """
+    if re.fullmatch(r"(.+\.)?[0-9a-f]{48}", token or ""):  # A devnet has made it.
+        host = urlsplit(hub_endpoint(network, endpoint) or "//huggingface.co").hostname
+        return None if host in ("huggingface.co", "hf.co") else token
+    return None if (token or "").startswith("hf_") and is_own_hub(network, endpoint) else token

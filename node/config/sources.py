@@ -14,7 +14,7 @@ from node.protocol.errors import ConfigError, printable
 from node.store.moves import read_moves
 from node.text import decode_text, read_file
 
-SECRETS = ("wallet.password", "hub.token", "mqtt.password")
+SECRETS = ("wallet.password", "hub.token", "chain.token", "mqtt.password")
 
 
 class _Environment(BaseSettings, NodeConfig):

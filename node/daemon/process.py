@@ -78,7 +78,8 @@ async def _live(
     hub = HubClient(config.hub.endpoint, secret(config.hub.token), config.hub.timeout)
     async with AsyncExitStack() as stack:
         endpoints = [config.network, *config.chain.fallbacks]
-        connection = await stack.enter_async_context(Connection(endpoints, config.chain.timeout))
+        connection = Connection(endpoints, config.chain.timeout, config.chain_token)
+        await stack.enter_async_context(connection)
         # Connect during the download, so that both outages show and an on-demand devnet waits.
         reached = asyncio.ensure_future(at_start(emit, "reaching the chain", connection.head))
         stack.callback(reached.cancel)

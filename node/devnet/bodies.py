@@ -8,6 +8,9 @@ from typing import Any
 
 from aiohttp import web
 
+from node.protocol.errors import Malformed
+from node.protocol.wire import M, parse
+
 PATIENCE_SECONDS = 30.0
 """How long a client may take over its headers, or stay silent in the middle of a body."""
 LEAST_BYTES_PER_SECOND = 10_000
@@ -48,3 +51,10 @@ async def whole(request: web.Request, limit: int) -> bytes:
 
 async def json_of(request: web.Request) -> Any:
     return json.loads(await whole(request, MAX_JSON_BYTES))
+
+
+async def parsed(request: web.Request, model: type[M], limit: int) -> M:
+    try:
+        return parse(model, await whole(request, limit))
+    except Malformed as error:
+        raise web.HTTPBadRequest(text=str(error)) from None

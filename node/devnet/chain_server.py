@@ -13,10 +13,11 @@ from aiohttp import web
 
 from node.chain.keys import is_address
 from node.devnet import bodies
+from node.devnet.access import Access
 from node.devnet.chain_state import ChainState
 from node.devnet.clock import Clock
 from node.devnet.rate_limit import RateLimit
-from node.devnet.tokens import Tokens
+from node.devnet.tokens import HOST
 from node.protocol.errors import Refused, printable
 
 MAX_MESSAGE_BYTES = 1 << 16
@@ -39,9 +40,9 @@ class ChainServer:
     """Answers a `DevnetLink`'s calls from the ledger, and passes demand to the clock."""
 
     def __init__(
-        self, chain_state: ChainState, clock: Clock, tokens: Tokens, rate_limit: float | None = None
+        self, chain_state: ChainState, clock: Clock, access: Access, rate_limit: float | None = None
     ) -> None:
-        self._chain_state, self._clock, self._tokens = chain_state, clock, tokens
+        self._chain_state, self._clock, self._access = chain_state, clock, access
         self._limit = RateLimit(rate_limit) if rate_limit else None
         self._clients: set[_Client] = set()
 
@@ -103,7 +104,7 @@ class ChainServer:
             "storage": chain_state.storage,
             "metagraph": chain_state.metagraph,
             "nonce": chain_state.nonce,
-            "write": chain_state.submit,
+            "write": self._write,
             "register": self._register,
             "swap": self._swap,
         }
@@ -124,8 +125,13 @@ class ChainServer:
                 news = {"id": None, "result": block, "hash": self._chain_state.block_hash(block)}
                 await socket.send_json(news)
 
+    def _write(self, hotkey: str, call: list[Any], nonce: int, signature: str) -> None:
+        if self._access.has_withdrawn(hotkey):
+            raise Refused("the devnet's host has withdrawn this hotkey's access")
+        self._chain_state.submit(hotkey, call, nonce, signature)
+
     def _require_host(self, token: str, *keys: str) -> None:
-        if not self._tokens.allows(token):
+        if self._access.tokens.holder_of(token) != HOST:
             raise Refused("that takes the devnet's token")
         if not all(map(is_address, keys)):
             raise Refused("that is not an SS58 address")

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -185,9 +185,20 @@ class ChainState:
             raise Refused(f"hotkey {old} is not registered")
         if uid_of(state["neurons"], new) is not None:
             raise Refused("HotKeyAlreadyRegisteredInSubNet")
-        state["neurons"][uid] = state["neurons"][uid] | {"hotkeys": new}
+        changes = {"hotkeys": new, "formerly": [*self.former_hotkeys(uid), old]}
+        state["neurons"][uid] = state["neurons"][uid] | changes
         self._save(state)
         return uid
+
+    def former_hotkeys(self, uid: int) -> list[str]:
+        return list(self._at(self.head + 1)["neurons"][uid].get("formerly", ()))
+
+    def drop_commitments(self, is_dropped: Callable[[str], bool]) -> None:
+        """Subtensor has no such call. It is how a devnet's host puts a hotkey out."""
+        state = self._next_state()
+        for hotkey in filter(is_dropped, list(state["commitments"])):
+            state["commitments"][hotkey] = state["commitments"][hotkey] | {"info": {"fields": []}}
+        self._save(state)
 
     def seat_of(self, hotkey: str) -> tuple[int, int] | None:
         """A hotkey's UID and stake, with the writes that no block shows yet."""

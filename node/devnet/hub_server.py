@@ -5,15 +5,15 @@ import hashlib
 import json
 import re
 import tempfile
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
 from node.devnet import bodies
+from node.devnet.access import Access, Handler
 from node.devnet.repos import Repos
-from node.devnet.tokens import Tokens
+from node.devnet.tokens import HOST, Holder, is_same
 from node.protocol.commitment import REPO_PATTERN
 from node.protocol.errors import printable
 from node.publishing.shared_data import PRIVATE
@@ -21,9 +21,6 @@ from node.publishing.shared_data import PRIVATE
 _INLINE_BYTES = 1 << 20
 _REPO = "{kind:(?:datasets/)?}{namespace}/{name}"
 _API = "/api/{kind:models|datasets}/{namespace}/{name}"
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
 
 _NAMING = ("kind", "namespace", "name")
 
@@ -47,11 +44,12 @@ async def bad_requests(request: web.Request, handler: Handler) -> web.StreamResp
 class HubServer:
     """The devnet's Hub. Writing takes the token of the repo's namespace.
 
-    Anyone may read, except that a repo whose name ends in `.private` takes some token.
+    Whoever `Access` lets in may read every repo, private or not: a devnet's users are one group.
+    Only a repo whose name ends in `.private` takes a token even on loopback.
     """
 
-    def __init__(self, repos: Repos, tokens: Tokens) -> None:
-        self._repos, self._tokens = repos, tokens
+    def __init__(self, repos: Repos, access: Access) -> None:
+        self._repos, self._access = repos, access
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -71,15 +69,16 @@ class HubServer:
             web.delete(_API + "/tag/{revision}", self._untag),
             web.post(_API + "/super-squash/main", self._squash),
             web.post(f"/{_REPO}.git/info/lfs/objects/batch", self._batch),
-            web.put("/upload/{sha256}/{size}/{ticket}", self._upload),
+            web.put("/upload/{sha256}/{size}/{ticket}", self._upload, name="upload"),
             web.get(f"/{_REPO}/resolve/{{revision}}/{{path:.*}}", self._download),
         ]
 
-    def _authorize(self, request: web.Request, namespace: str | None = None) -> None:
+    def _authorize(self, request: web.Request, namespace: str | None = None) -> Holder:
         """Without a namespace, any of this devnet's tokens will do."""
-        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not self._tokens.allows(token, namespace or token.rpartition(".")[0]):
-            raise web.HTTPForbidden() if token else web.HTTPUnauthorized()
+        holder = self._access.holder_of(request)
+        if holder and (holder == HOST or namespace in (None, holder.namespace)):
+            return holder
+        raise web.HTTPForbidden() if "Authorization" in request.headers else web.HTTPUnauthorized()
 
     def _open(self, request: web.Request, write: bool = False) -> tuple[str, str]:
         """The repo and the commit that a request is about."""
@@ -114,11 +113,10 @@ class HubServer:
         return web.json_response({})
 
     async def _whoami(self, request: web.Request) -> web.Response:
-        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not self._tokens.allows(token, name := token.rpartition(".")[0]):
+        if not (holder := self._access.holder_of(request)):
             raise web.HTTPUnauthorized()
         grant = {"accessToken": {"role": "write"}}
-        return web.json_response({"name": name or "host", "orgs": [], "auth": grant})
+        return web.json_response({"name": holder.namespace or "host", "orgs": [], "auth": grant})
 
     async def _may_write(self, request: web.Request) -> web.Response:
         self._open(request, write=True)
@@ -178,27 +176,28 @@ class HubServer:
         ]
         return web.json_response({"files": files})
 
-    def _ticket(self, sha256: str, size: object) -> str:
+    def _ticket(self, sha256: str, size: int, holder: Holder) -> str:
         """The client sends no token with an upload, so its address carries the permission."""
-        return self._tokens.ticket(f"upload/{sha256}/{size}")
+        return f"{holder}.{self._access.tokens.ticket(f'upload/{sha256}/{size}/{holder}')}"
 
     async def _batch(self, request: web.Request) -> web.Response:
         self._open(request, write=True)
-        objects = []
+        objects, holder = [], self._authorize(request)
         for wanted in (await bodies.json_of(request))["objects"]:
             sha256, size = wanted["oid"], int(wanted["size"])
             objects.append({"oid": sha256, "size": size})
             if not self._repos.blob(sha256).exists():
-                address = (
-                    f"{request.url.origin()}/upload/{sha256}/{size}/{self._ticket(sha256, size)}"
-                )
+                ticket = self._ticket(sha256, size, holder)
+                address = f"{request.url.origin()}/upload/{sha256}/{size}/{ticket}"
                 objects[-1]["actions"] = {"upload": {"href": address}}
         return web.json_response({"transfer": "basic", "objects": objects})
 
     async def _upload(self, request: web.Request) -> web.Response:
         sha256, size = request.match_info["sha256"], int(request.match_info["size"])
-        if not Tokens(self._ticket(sha256, size)).allows(request.match_info["ticket"]):
+        holder = Holder.named((ticket := request.match_info["ticket"]).rpartition(".")[0])
+        if not is_same(ticket, self._ticket(sha256, size, holder)):
             raise web.HTTPForbidden()
+        self._access.admit(request, holder)
         hasher = hashlib.sha256()
         with tempfile.TemporaryDirectory(dir=self._repos.blobs) as scratch:
             with (partial := Path(scratch, "upload")).open("wb") as file:

@@ -11,10 +11,11 @@ from pydantic import Field
 
 from node.chain.keys import is_address, verify
 from node.devnet import bodies
+from node.devnet.access import Access
 from node.devnet.chain_state import ChainState
-from node.devnet.tokens import Tokens
-from node.protocol.errors import Malformed, Refused
-from node.protocol.wire import Count, Hotkey, M, Model, canonical, parse
+from node.devnet.tokens import HOST
+from node.protocol.errors import Refused
+from node.protocol.wire import Count, Hotkey, Model, canonical, parse
 from node.store.files import write_bytes
 
 MAKE, REDEEM = "/invites", "/invites/redeem"
@@ -60,26 +61,25 @@ def redemption_message(secret: str) -> bytes:
 class InviteServer:
     """The two routes. A hotkey may repeat its own redemption, so a broken `join` can be rerun."""
 
-    def __init__(self, folder: Path, chain_state: ChainState, tokens: Tokens) -> None:
-        self._folder, self._chain_state, self._tokens = folder, chain_state, tokens
+    def __init__(self, folder: Path, chain_state: ChainState, access: Access) -> None:
+        self._folder, self._chain_state, self._access = folder, chain_state, access
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post(MAKE, self._make), web.post(REDEEM, self._redeem)]
+        return [web.post(MAKE, self._make), web.post(REDEEM, self._redeem, name="redeem")]
 
     def _file(self, secret: str) -> Path:
         return self._folder / hashlib.sha256(secret.encode()).hexdigest()
 
     async def _make(self, request: web.Request) -> web.Response:
-        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if not self._tokens.allows(token):
+        if self._access.holder_of(request) != HOST:
             raise web.HTTPForbidden(text="inviting takes the token file in the devnet's folder")
-        terms, secret = await _body(request, Terms), secrets.token_hex(16)
+        terms, secret = await bodies.parsed(request, Terms, _MAX_BODY_BYTES), secrets.token_hex(16)
         kept = _Kept(stake=terms.stake, expires=time.time() + terms.seconds)
         write_bytes(self._file(secret), canonical(kept))
         return web.json_response(body=canonical(Made(secret=secret)))
 
     async def _redeem(self, request: web.Request) -> web.Response:
-        asked = await _body(request, Redemption)
+        asked = await bodies.parsed(request, Redemption, _MAX_BODY_BYTES)
         hotkey, file = asked.hotkey, self._file(asked.secret)
         signed = redemption_message(asked.secret), bytes.fromhex(asked.signature)
         if not (file.exists() and is_address(hotkey) and verify(hotkey, *signed)):
@@ -88,6 +88,8 @@ class InviteServer:
         kept = parse(_Kept, file.read_bytes())
         if kept.used_by not in (None, hotkey):
             raise web.HTTPForbidden(text=f"the invite was used by the hotkey {kept.used_by}")
+        if self._access.has_withdrawn(hotkey):
+            raise web.HTTPForbidden(text=f"the devnet's host has withdrawn the access of {hotkey}")
         if not kept.used_by:
             if time.time() > kept.expires:
                 raise web.HTTPForbidden(text="the invite has expired")
@@ -96,7 +98,7 @@ class InviteServer:
         if not (seat := self._chain_state.seat_of(hotkey)):
             raise web.HTTPForbidden(text="the invite is used up, and its UID has gone to another")
         namespace = f"partner-{seat[0]}-{hotkey[:10]}"
-        token = self._tokens.for_namespace(namespace)
+        token = self._access.tokens.for_namespace(namespace)
         welcome = Welcome(uid=seat[0], namespace=namespace, token=token)
         return web.json_response(body=canonical(welcome))
 
@@ -108,10 +110,3 @@ class InviteServer:
                 self._chain_state.register(hotkey, hotkey, stake)
         except Refused as error:
             raise web.HTTPForbidden(text=str(error)) from None
-
-
-async def _body(request: web.Request, model: type[M]) -> M:
-    try:
-        return parse(model, await bodies.whole(request, _MAX_BODY_BYTES))
-    except Malformed as error:
-        raise web.HTTPBadRequest(text=str(error)) from None

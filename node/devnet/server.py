@@ -17,10 +17,11 @@ from node.chain.keys import verify
 from node.chain.registration import newest_subnet
 from node.chain.subtensor import SubtensorChain
 from node.devnet import bodies
+from node.devnet.access import Access, Handler
 from node.devnet.chain_server import ChainServer
 from node.devnet.chain_state import ChainState
 from node.devnet.clock import Clock
-from node.devnet.hub_server import Handler, HubServer, bad_requests
+from node.devnet.hub_server import HubServer, bad_requests
 from node.devnet.invites import InviteServer
 from node.devnet.repos import Repos
 from node.devnet.tokens import Tokens
@@ -63,14 +64,13 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
         ) as chain_state,
         closing(Repos(folder / "hub")) as repos,
     ):
-        tokens, clock = (
-            Tokens.in_folder(folder),
-            Clock(chain_state, options.block_time, options.max_hold, options.min_block_time),
-        )
-        chain = ChainServer(chain_state, clock, tokens, options.rate_limit)
-        app = web.Application(middlewares=[_drop_stalled_readers, bad_requests])
-        app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, tokens).routes()])
-        app.add_routes(InviteServer(folder / "invites", chain_state, tokens).routes())
+        access = Access(folder / "withdrawn.json", Tokens.in_folder(folder), chain_state)
+        clock = Clock(chain_state, options.block_time, options.max_hold, options.min_block_time)
+        chain = ChainServer(chain_state, clock, access, options.rate_limit)
+        app = web.Application(middlewares=[_drop_stalled_readers, bad_requests, access.guard])
+        app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, access).routes()])
+        app.add_routes(InviteServer(folder / "invites", chain_state, access).routes())
+        app.add_routes(access.routes())
         app.on_shutdown.append(chain.close)
         patience = bodies.PATIENCE_SECONDS
         runner = web.AppRunner(
@@ -84,6 +84,7 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
         blocks = asyncio.create_task(clock.run())
         try:
             address = await listen(runner, options.host, options.port)
+            access.listens_on(host for host, *_ in runner.addresses)
             write_bytes(folder / ADDRESS, f"{address}\n".encode())
             Folder(folder).write_pid()
             yield address, blocks

@@ -53,7 +53,8 @@ class Doctor:
         timeout = min(config.hub.timeout, PATIENCE)
         self._hub = HubClient(config.hub.endpoint, secret(config.hub.token), timeout)
         self._endpoints = [config.network, *config.chain.fallbacks]
-        self._connection = Connection(self._endpoints, min(config.chain.timeout, PATIENCE))
+        patience = min(config.chain.timeout, PATIENCE)
+        self._connection = Connection(self._endpoints, patience, config.chain_token)
         self._key: Key | None = None
         self._head: int | None = None
         self._run: Run | None = None

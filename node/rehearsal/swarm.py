@@ -105,14 +105,14 @@ class Swarm:
         """Start the devnet, register every seat, make the run and write the nodes' configs."""
         try:
             await self.start_devnet("--port", 0, *(devnet_options or ["--on-demand"]))
-            async with Connection([self.address]) as self.connection:
-                tokens = Tokens.in_folder(self.folder / "devnet")
+            tokens = Tokens.in_folder(self.folder / "devnet")
+            async with Connection([self.address], token=tokens.host) as self.connection:
                 for key, seat in zip(self.keys, self.seats, strict=True):
                     await server.register(
                         self.connection, tokens, key.hotkey, STAKE * (seat.kind == VALIDATOR)
                     )
                 await self.connection.wait_for_writes()
-                self.hub = HubClient(self.address, None)
+                self.hub = HubClient(self.address, tokens.host)
                 if self._fork:
                     await self.children.start_fork_server()
                 await self._genesis(recipe, tokens)

@@ -1,7 +1,7 @@
 """Turns an edited run spec into the next amendment, and says what it would do."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from node.daemon.equipment import data_access, data_hub
 from node.data import pinning
 from node.data.opening import own_place
 from node.data.pinning import PinnedSource
+from node.devnet.access import Change
 from node.protocol import subnet_fit
 from node.protocol.adoption import adopt, next_amendment
 from node.protocol.amendments import (
@@ -26,7 +27,7 @@ from node.protocol.tally import eligible
 from node.protocol.timeline import amended_spec
 from node.protocol.wire import Signed, seal
 from node.publishing import notices, shared_data
-from node.runs import privacy
+from node.runs import blocking, privacy
 from node.runs.data_sharing import described
 from node.runs.live import Live
 from node.runs.opened_run import OpenedRun
@@ -47,6 +48,8 @@ class Draft:
     notes: list[str]
     files: Mapping[str, Path]
     """Local data for the devnet to hand to the partners."""
+    access: Change
+    """What the devnet is to withdraw and restore."""
 
 
 async def draft(
@@ -100,7 +103,11 @@ async def draft(
                 f"Each node needs a copy of {source.path} in its data folder by then, or it sits "
                 f"out. Beside an older version, put it in the subfolder {own_place(source.spec)}."
             )
-    return Draft(signed, after, first, describe(old, new), notes, files)
+    access, blocked = Change(), (live.run.stages[-1].spec.blocked, new.blocked)
+    if opened.config.network.startswith("http"):
+        access = blocking.change_between(*blocked)
+        notes += blocking.notes(*blocked)
+    return Draft(signed, after, first, describe(old, new), notes, files, access)
 
 
 def so_far(live: Live) -> Iterator[str]:
@@ -118,8 +125,14 @@ def require_current(ready: Draft, live: Live) -> None:
         raise MusterError("the run has ended or been amended meanwhile, so nothing was published")
 
 
-async def publish(opened: OpenedRun, ready: Draft) -> None:
-    """The data goes first, so that no node learns of the amendment and finds none."""
+async def publish(opened: OpenedRun, ready: Draft, say: Callable[[str], None]) -> None:
+    """The data comes before the amendment, so that no node learns of that and finds none.
+
+    Access is withdrawn before both, so that a blocked partner gets none of the new data.
+    """
+    config = opened.config
+    if left_to_do := await blocking.enforce(config.network, config.chain_token, ready.access):
+        say(left_to_do)
     await shared_data.push(opened.hub, opened.run, ready.files)
     number = ready.amendment.body.number
     await notices.post(opened.hub, ready.run, number, ready.amendment.raw, opened.scratch)

@@ -1,16 +1,17 @@
-"""Asking a devnet for an invite, and presenting one."""
+"""Asking a devnet for an invite, presenting one, and withdrawing the access that one gave."""
 
 from http import HTTPStatus
 
 import aiohttp
 
+from node.devnet.access import ACCESS, Change, Policy
 from node.devnet.invites import MAKE, REDEEM, Made, Redemption, Terms, Welcome, redemption_message
 from node.observe.secrecy import admit
 from node.protocol.errors import NeedsOperator, Unavailable, printable
 from node.protocol.wire import M, Model, Signer, canonical, parse
 
 TIMEOUT_SECONDS = 30
-_MAX_REPLY_BYTES = 4 << 10
+_MAX_REPLY_BYTES = 1 << 20
 
 
 async def make(devnet: str, token: str | None, terms: Terms) -> str:
@@ -25,6 +26,11 @@ async def redeem(devnet: str, secret: str, key: Signer) -> Welcome:
     welcome = await _post(devnet, REDEEM, asked, Welcome, "Ask the run's owner for a new one.")
     admit(welcome.token)
     return welcome
+
+
+async def change_access(devnet: str, token: str | None, change: Change) -> Policy:
+    remedy = "Its host can do that with `muster devnet withdraw`."
+    return await _post(devnet, ACCESS, change, Policy, remedy, token)
 
 
 async def _post(
@@ -49,8 +55,8 @@ async def _post(
     match response.status:
         case HTTPStatus.OK:
             return parse(reply, raw)
-        case HTTPStatus.FORBIDDEN:
+        case HTTPStatus.UNAUTHORIZED | HTTPStatus.FORBIDDEN:
             raise NeedsOperator(said, remedy)
         case HTTPStatus.NOT_FOUND | HTTPStatus.METHOD_NOT_ALLOWED:
-            raise NeedsOperator(f"the devnet {devnet} knows no invites", "Upgrade its muster.")
+            raise NeedsOperator(f"the devnet {devnet} does not know {route}", "Upgrade its muster.")
     raise Unavailable(f"devnet {devnet}: {response.status} {said}")

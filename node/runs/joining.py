@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import join
 
+from pydantic import SecretStr
+
 from node.chain.keys import Key
 from node.config.schema import NodeConfig
 from node.config.sources import load_config, trace_config
@@ -41,21 +43,24 @@ class Joining:
     say: Callable[[str], None]
 
     async def set_up(self, scratch: Path) -> Joined:
-        """All that can be refused is checked before the invite is used up."""
+        """This machine's settings are checked before the invite is used up.
+
+        The run is read only afterwards, since a devnet may show nothing without the invite's token.
+        """
         settings = self._settings()
         config = self._trial(settings)
-        opened = await OpenedRun.open(config, scratch)
-        self.say(f"Run {opened.run.spec.name}, {opened.run.id[:12]}, at {config.network}")
         with folder_of(config).locked():
             key = self._hotkey(config)
             if self.invite.secret:
                 welcome = await invite_client.redeem(config.network, self.invite.secret, key)
                 self.say(f"Registered {key.hotkey} as UID {welcome.uid}")
-                settings["hub.token"] = welcome.token
+                settings["hub.token"], config.hub.token = welcome.token, SecretStr(welcome.token)
                 if self.invite.role == "validator":
                     settings["hub.repo"] = f"{welcome.namespace}/model"
                 if "data" not in settings:
                     settings["data"] = str(Folder(Path(str(settings["folder"]))).shared_data)
+            run = (await OpenedRun.open(config, scratch)).run
+            self.say(f"Run {run.spec.name}, {run.id[:12]}, at {config.network}")
             if not self.file.exists():
                 write_bytes(self.file, render(self.invite.role, settings).encode(), mode=0o600)
                 self.say(f"Wrote {self.file}")
@@ -95,7 +100,7 @@ class Joining:
                 trial.unlink()
         # A token that is meant for one Hub must not go to whichever other the invite names.
         own_hub = self.invite.secret or self.invite.hub or self.invite.network.startswith("http")
-        for name in (*_FROM_THE_INVITE, *["hub.token"] * bool(own_hub)):
+        for name in (*_FROM_THE_INVITE, *["hub.token", "chain.token"] * bool(own_hub)):
             if sources.get(name, "file") != "file":
                 variable = "MUSTER_" + name.upper().replace(".", "__")
                 raise ConfigError(f"{variable} would override the invite: unset it")

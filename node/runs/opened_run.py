@@ -70,8 +70,8 @@ class OpenedRun:
         return key
 
     def connect(self) -> Connection:
-        chain = self.config.chain
-        return Connection([self.config.network, *chain.fallbacks], chain.timeout)
+        config, chain = self.config, self.config.chain
+        return Connection([config.network, *chain.fallbacks], chain.timeout, config.chain_token)
 
     async def live(self, connection: Connection) -> Live:
         chain = SubtensorChain(connection, self.run.spec.netuid, self.run.id)
