@@ -108,12 +108,16 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 
 def byte_tokenizer() -> tokenizers.Tokenizer:
-    """Bytes as tokens, in the form that stock transformers loads."""
+    """Bytes as tokens, in the form that stock transformers loads.
+
+    UTF-8 never has the byte 255, so that id is the token that ends a text.
+    """
     # ByteLevel shows printable Latin-1 bytes as themselves, and the rest as code points from 256.
     plain = {*range(33, 127), *range(161, 173), *range(174, 256)}
     shifted = iter(range(256, 512))
-    vocabulary = {chr(byte if byte in plain else next(shifted)): byte for byte in range(256)}
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, []))
+    vocabulary = {chr(byte if byte in plain else next(shifted)): byte for byte in range(255)}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary | {"<|endoftext|>": 255}, []))
+    tokenizer.add_special_tokens(["<|endoftext|>"])
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

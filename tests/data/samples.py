@@ -7,6 +7,7 @@ import random
 
 import pyarrow
 import pyarrow.parquet
+import tokenizers
 import transformers
 
 from node.data.groups import File
@@ -55,9 +56,15 @@ def made_up_chats(count, words=3):
     ]
 
 
+def all_bytes():
+    """The byte tokenizer of releases 1 and 2, in which 255 is a byte like any other."""
+    whole = json.loads(byte_tokenizer().to_str().replace("<|endoftext|>", "ÿ"))
+    return tokenizers.Tokenizer.from_str(json.dumps(whole | {"added_tokens": []}))
+
+
 def save_chat_tokenizer(folder, template=CHATML):
     """Bytes, then <|endoftext|> as 256, and the two tokens that open and end a turn."""
-    stock = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer())
+    stock = transformers.PreTrainedTokenizerFast(tokenizer_object=all_bytes())
     stock.add_special_tokens({"eos_token": "<|endoftext|>"})
     stock.add_tokens([START, END], special_tokens=True)
     stock.chat_template = template
