@@ -1,5 +1,6 @@
 """A transformers causal language model, seen as one vector of the weights that are trained."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from node.exchange.layout import Layout, Vector
 from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import LoraSpec
-from node.training import shards
+from node.training import loading, shards
 from node.training.backing_off import backing_off
 from node.training.losses import Scorer
 
@@ -28,7 +29,8 @@ def layers_of(module: Any) -> list[torch.nn.Module]:
     return max(stacks, key=len, default=[])
 
 
-def with_adapters(module: Any, lora: LoraSpec) -> Any:
+def with_adapters(module: Any, lora: LoraSpec, strict: bool = True) -> Any:
+    """A run that has begun is not `strict`, as earlier releases let names match nothing."""
     import peft
 
     config = peft.LoraConfig(
@@ -38,23 +40,29 @@ def with_adapters(module: Any, lora: LoraSpec) -> Any:
         target_modules=list(lora.modules) or None,
     )
     try:
-        return peft.get_peft_model(module, config)
+        # It warns of adapters on tied layers, which an export unties.
+        with warnings.catch_warnings(action="ignore"):
+            adapted = peft.get_peft_model(module, config)
     except ValueError as error:
         raise ConfigError(f"lora.modules: {printable(error)}") from None
+    # peft is content if any one name matches. It turns those of experts into `target_parameters`.
+    config, found = adapted.peft_config["default"], adapted.base_model.targeted_module_names
+    names = set(lora.modules) & set(
+        config.target_modules if config.target_parameters else lora.modules
+    )
+    unmatched = [name for name in names if not any(f".{n}".endswith(f".{name}") for n in found)]
+    if unmatched and strict:
+        raise ConfigError(
+            f"lora.modules: the model has no layer named {printable(loading.listed(unmatched))}: "
+            "correct or remove that"
+        )
+    return adapted
 
 
 def load_module(folder: Path, lora: LoraSpec | None, device_map: DeviceMap | None = None) -> Any:
     """With `lora`, the folder holds the base, and the adapters are left to `set_weights`."""
-    options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
-    try:
-        module = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, device_map=device_map, **options
-        )
-    except (ValueError, OSError) as error:
-        raise ConfigError(f"cannot load the model in {folder}: {printable(error)}") from None
-    if any(parameter.is_meta for parameter in module.parameters()):
-        raise ConfigError("training.device_map: the model does not fit on these devices")
-    return with_adapters(module, lora) if lora else module
+    module = loading.pretrained(folder, device_map=device_map)
+    return with_adapters(module, lora, strict=False) if lora else module
 
 
 class LanguageModel:
