@@ -1,10 +1,15 @@
 """A checkpoint as a plain model, with its adapters merged and nothing of muster's beside it."""
 
+import gc
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from node.data.chat_template import TEMPLATE_FILE
+from node.exchange.layout import Layout
+from node.exchange.state import flatten
 from node.ports import Hub
-from node.protocol.errors import ConfigError
+from node.protocol.errors import ConfigError, Malformed
 from node.protocol.head import Head
 from node.protocol.run import Run, tag
 from node.protocol.units import MICRO
@@ -13,7 +18,10 @@ from node.results.audit_checkpoint import audit_checkpoint
 from node.results.node_folder import NodeFolder
 from node.store import checkpoint
 from node.store.files import write_bytes
-from node.store.weights import INDEX
+from node.store.weights import ADAPTER, INDEX, read_weights
+
+if TYPE_CHECKING:
+    from node.training.model import LanguageModel
 
 _NOT_CARRIED = (checkpoint.ADAPTER_CONFIG, INDEX)
 
@@ -52,15 +60,38 @@ def from_node(node: NodeFolder, scratch: Path, out: Path, dtype: str = "float32"
 
 
 def write_model(run: Run, folder: Path, base: Path, out: Path, dtype: str = "float32") -> None:
-    from node.training import plain
+    """Raises unless stock transformers then finds in `out` the model that nodes have trained."""
+    from node.results import description
+    from node.training import fresh, plain
 
-    module = plain.load(base, folder if run.spec.lora else None)
+    trained = _as_nodes_run_it(run, folder, base)
+    rows = plain.probe(trained.module)
+    losses = trained.losses(rows)
+    module = plain.merged(trained.module) if run.spec.lora else trained.module
     plain.save(module, out, dtype, run.spec.shard_mb)
-    config = checkpoint.without_metadata(checkpoint.read_config(folder))
-    checkpoint.write_config(out, config | {"dtype": dtype, "torch_dtype": dtype})
+    checkpoint.write_config(out, checkpoint.without_metadata(fresh.config_json(module, dtype)))
+    del trained, module
+    gc.collect()  # The check loads the model again, and a large one does not fit twice.
     for name in run.spec.genesis.files:
         if name not in _NOT_CARRIED:
             shutil.copyfile(folder / name, out / name)
+    # A model that learned chats with no end token must not be shown one between their turns.
+    description.rewrite(out, end_token=TEMPLATE_FILE not in run.spec.genesis.files)
+    plain.require_written(out, rows, losses, dtype)
+
+
+def _as_nodes_run_it(run: Run, folder: Path, base: Path) -> "LanguageModel":
+    import torch
+
+    from node.training.model import LanguageModel
+
+    model = LanguageModel.load(base, torch.device("cpu"), run.spec.lora)
+    if run.spec.lora:
+        adapters = read_weights(folder, run.spec.genesis.weights)[0]
+        if Layout.of(adapters) != model.layout:
+            raise Malformed(f"{ADAPTER} does not hold the run's adapters")
+        model.set_weights(flatten(model.layout, adapters))
+    return model
 
 
 def require_room(out: Path) -> None:

@@ -78,12 +78,12 @@ class Harness:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
-        from node.training import fresh, plain
+        from node.training import fresh, loading
 
         # Loaded by muster, which never unpickles weights or runs a repo's code.
         try:
             tokenizer = fresh.load_tokenizer(ModelSpec(pretrained=str(model)))
-            stock = plain.load(model, None).to(self._device).eval()
+            stock = loading.pretrained(model).to(self._device).eval()
         except Exception as error:  # noqa: BLE001  A stranger's files can fail in any way.
             raise Malformed(printable(error)) from None
         if tokenizer.eos_token is None:  # The harness needs one to begin a text and to pad with.

@@ -31,6 +31,7 @@ from node.runs import blocking, privacy
 from node.runs.data_sharing import described
 from node.runs.live import Live
 from node.runs.opened_run import OpenedRun
+from node.runs.owner_data import require_end_token
 
 NOTABLE_RATE_CHANGE = 0.02
 
@@ -172,6 +173,7 @@ def _as_published(
     if same_data:
         return new, []
     data = pinning.pin(recipe.data, opened.tokenizer(), data_access(opened.config, None), old.data)
+    require_end_token(data, old.genesis.byte_tokens or old.genesis.separator is not None)
     genesis = old.genesis.model_copy(update={"data": data.corpus.digest})
     return new.model_copy(update={"data": data.spec, "genesis": genesis}), data.sources
 

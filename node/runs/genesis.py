@@ -1,11 +1,12 @@
 """Makes a run from a recipe: the starting checkpoint, and the run spec that pins it."""
 
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from node.data.chat_template import PLAIN_TEMPLATE, TEMPLATE_FILE
 from node.data.corpus import Corpus
 from node.data.pinning import Pinned
 from node.exchange.state import State, digest_tensors
@@ -17,13 +18,14 @@ from node.protocol.run import Run, tag
 from node.protocol.spec import BYTES, Genesis, Recipe, RunSpec
 from node.protocol.wire import canonical, digest_of
 from node.publishing.leftovers import leftovers
+from node.results import description
 from node.results.finding_runs import BASE_TAG
 from node.runs import starting_model
-from node.runs.owner_data import read_data, save_tokenizer
+from node.runs.owner_data import read_data, require_end_token, save_tokenizer
 from node.store import checkpoint
 from node.store.files import digest_file, write_bytes
-from node.store.weights import ADAPTER, plan_shards, write_weights
-from node.training import fresh
+from node.store.weights import ADAPTER, plan_shards, stored_as, write_weights
+from node.training import fresh, plain, portable
 from node.training.devices import any_device
 from node.training.model import LanguageModel, with_adapters
 
@@ -62,31 +64,32 @@ def create(
         start = starting_model.fetch(recipe.model, model_hub or hub, Path(scratch))
         stock, tokenizer = save_tokenizer(start.spec, folder)
         data = read_data(recipe, tokenizer, hub)
+        require_end_token(data, stock.eos_token_id is not None)
         source = fresh.starting_model(start.spec, stock, recipe.seed)
         state = State.at_rest(source.layout, source.weights())
     named = recipe.model.model_copy(update={"revision": start.revision})
     recipe = _without_paths(recipe.model_copy(update={"data": data.spec, "model": named}))
     fresh.require_positions(source.module, recipe.data.sequence_length)
 
+    plain.require_causal(source.module)
+    rows = plain.probe(source.module)
+    as_named = plain.losses(source.module, rows)
+
     base = checkpoint.base_of(folder, recipe)
-    has_chats = any(each.tally.chats for each in data.sources)
-    if has_chats and not stock.chat_template:
-        write_bytes(folder / TEMPLATE_FILE, PLAIN_TEMPLATE.encode())
-    if recipe.model.pretrained or has_chats:
-        stop = tokenizer.turn_end() if has_chats else None
-        settings = fresh.generation_config(source.module, stop)
-        for place in {folder, base}:
-            write_bytes(place / fresh.GENERATION_CONFIG, json.dumps(settings, indent=2).encode())
-    config, buffers = checkpoint.without_metadata(fresh.config_json(source)), fresh.buffers(source)
+    config = _describe(source, folder, base)
+    tensors = dict(state.layout.views(state.weights))
+    buffers = fresh.buffers(source)
+    buffers |= stored_as(portable.stock_parts(source.module), tensors | buffers)
     del source
-    tensors = state.layout.views(state.weights) | buffers
+    tensors |= buffers
     weights = write_weights(base, tensors, plan_shards(tensors, recipe.shard_mb * 10**6))
-    checkpoint.write_config(base, config)
     base_files, base_tag = _digests(base, ()) if recipe.lora else {}, None
 
     model, frozen = LanguageModel.load(base, any_device()), 0
     if State.at_rest(model.layout, model.weights()).digest != state.digest:
         raise ConfigError("transformers does not load this architecture's weights back unchanged")
+    what = "transformers does not load this architecture's config back unchanged"
+    plain.require_same(plain.losses(model.module, rows), as_named, what)
     if recipe.lora:
         frozen, buffers = state.layout.size, {}
         model = LanguageModel(with_adapters(model.module, recipe.lora))
@@ -95,7 +98,12 @@ def create(
         weights = write_weights(folder, tensors, dict.fromkeys(tensors, ADAPTER))
         home = recipe.model.pretrained, recipe.model.revision
         if not start.base_is_public:
-            base_tag = BASE_TAG + digest_of(canonical(base_files | _digests(folder, weights)))[:12]
+            base_tag = (
+                BASE_TAG
+                + digest_of(
+                    canonical(base_files | _digests(folder, (checkpoint.CONFIG, *weights)))
+                )[:12]
+            )
             home = repo, base_tag
         adapter = fresh.adapter_config(model.module, *home)
         write_bytes(folder / checkpoint.ADAPTER_CONFIG, json.dumps(adapter, indent=2).encode())
@@ -126,6 +134,27 @@ def create(
     checkpoint.write_config(folder, config | head.metadata())
     checkpoint.describe(folder, head)
     return Created(head.run, state, model, data, base_tag)
+
+
+def _describe(source: LanguageModel, folder: Path, base: Path) -> dict[str, Any]:
+    """Add the configs to the tokenizer's files. Returns the model's config."""
+    settings = json.dumps(fresh.generation_config(source.module))
+    write_bytes(folder / fresh.GENERATION_CONFIG, settings.encode())
+    checkpoint.write_config(folder, checkpoint.without_metadata(fresh.config_json(source.module)))
+    description.require_own_tokens(folder, description.rewrite(folder))
+    if base != folder:
+        base.mkdir()
+        for name in (checkpoint.CONFIG, fresh.GENERATION_CONFIG):
+            shutil.copyfile(folder / name, base / name)
+    return checkpoint.read_config(folder)
+
+
+def describe_anew(folder: Path, pinned: Genesis) -> Genesis:
+    """Rewrite the description in a copy of an earlier release's starting checkpoint, and pin it."""
+    separator = description.rewrite(folder).eos_token_id
+    files = _digests(folder, (checkpoint.CONFIG, checkpoint.CARD, *pinned.weights))
+    config = checkpoint.config_digest(checkpoint.read_config(folder))
+    return pinned.model_copy(update={"files": files, "config": config, "separator": separator})
 
 
 async def publish(made: Created, folder: Path, hub: HubClient) -> None:

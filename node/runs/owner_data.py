@@ -15,13 +15,24 @@ from node.protocol.spec import BYTES, ModelSpec, Recipe
 
 def save_tokenizer(spec: ModelSpec, folder: Path) -> tuple[Any, Tokenizer]:
     """Write the tokenizer's files. Returns it as transformers has it, and as nodes use it."""
+    from node.results import description
     from node.training import fresh
 
-    stock = fresh.load_tokenizer(spec)
-    stock.save_pretrained(folder)
-    if not (folder / "tokenizer.json").exists():
+    named = fresh.load_tokenizer(spec)
+    named.init_kwargs["padding_side"] = named.padding_side  # It may be its class's own default.
+    named.save_pretrained(folder)
+    if not (folder / description.TOKENIZER).exists():
         raise ConfigError("the tokenizer has no tokenizer.json, the only form that muster reads")
+    stock = description.rewrite_tokenizer(folder)
     return stock, Tokenizer(None if spec.tokenizer_name == BYTES else folder, stock.eos_token_id)
+
+
+def require_end_token(data: Pinned, has_one: bool) -> None:
+    if not has_one and any(each.tally.chats for each in data.sources):
+        raise ConfigError(
+            "the data has chats, but the tokenizer has no eos_token, so the model would never stop "
+            "answering: start from a tokenizer whose tokenizer_config.json names one"
+        )
 
 
 def read_data(recipe: Recipe, tokenizer: Tokenizer, hub: HubClient | None) -> Pinned:

@@ -166,7 +166,8 @@ class _Fetcher:
         if self._weights:
             module = fresh.starting_model(base, tokenizer, 0).module
             generation = fresh.generation_config(module)
-            plain.save(plain.merged(module, folder), out, "float32", 2000)
+            module = plain.merged(plain.with_saved_adapters(module, folder))
+            plain.save(module, out, "float32", 2000)
             (out / fresh.GENERATION_CONFIG).write_text(json.dumps(generation))
         return str(out)
 

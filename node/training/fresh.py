@@ -1,6 +1,7 @@
 """The starting model and tokenizer of a new run."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from numpy.typing import NDArray
 from node.data.tokens import byte_tokenizer
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import BYTES, ModelSpec
+from node.training import config_keys, loading, portable
 from node.training.model import LanguageModel
 from node.training.needs import host_memory
 
 GENERATION_CONFIG = "generation_config.json"
+END_OF_TEXT = "<|endoftext|>"
+"""The byte tokenizer's only special token."""
 MAX_LAYERS = 1000
 
 
@@ -28,7 +32,9 @@ def names_adapters(repo: str, revision: str | None) -> bool:
 
 def load_tokenizer(spec: ModelSpec) -> Any:
     if (name := spec.tokenizer_name) == BYTES:
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer())
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=byte_tokenizer(), eos_token=END_OF_TEXT
+        )
     revision = spec.revision if name == spec.pretrained else None
     try:
         return transformers.AutoTokenizer.from_pretrained(
@@ -39,58 +45,53 @@ def load_tokenizer(spec: ModelSpec) -> Any:
 
 
 def starting_model(spec: ModelSpec, tokenizer: Any, seed: int) -> LanguageModel:
-    options = {"dtype": torch.float32, "trust_remote_code": False}
     require_memory(skeleton(described(spec)))
     torch.manual_seed(seed)
-    try:
-        if spec.pretrained:
-            module = transformers.AutoModelForCausalLM.from_pretrained(
-                spec.pretrained, revision=spec.revision, use_safetensors=True, **options
-            )
-        else:
-            module = transformers.AutoModelForCausalLM.from_config(
-                _config(spec, tokenizer), **options
-            )
-    except Exception as error:  # Each architecture has errors of its own for a bad config.
-        raise ConfigError(f"cannot build the model: {printable(error)}") from error
+    if spec.pretrained:
+        module = loading.pretrained(spec.pretrained, spec.revision)
+    else:
+        module = skeleton(_config(spec, tokenizer).to_dict(), "cpu")
     if (rows := module.get_input_embeddings().num_embeddings) < len(tokenizer):
         raise ConfigError(f"the tokenizer has {len(tokenizer)} tokens, but vocab_size is {rows}")
     return LanguageModel(module)
 
 
 def _config(spec: ModelSpec, tokenizer: Any) -> Any:
-    if not isinstance(spec.config, dict):
-        return transformers.AutoConfig.from_pretrained(
-            spec.config or spec.pretrained, revision=spec.revision, trust_remote_code=False
-        )
-    if "model_type" not in spec.config:
-        raise ValueError('model.config needs a model_type, such as "llama"')
-    tokens = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos")}
-    return transformers.AutoConfig.for_model(
-        **{"vocab_size": len(tokenizer), **tokens, **spec.config}
-    )
-
-
-def config_json(model: LanguageModel) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads(model.module.config.to_json_string())
-    config |= {"architectures": [type(model.module).__name__], "dtype": "float32"}
-    config.pop("auto_map", None)
-    # transformers 4 ignores the new names of these settings, and would silently use defaults.
-    config["torch_dtype"] = "float32"
-    if "rope_theta" in (rope := dict(config.get("rope_parameters") or {})):
-        config["rope_theta"] = rope.pop("rope_theta")
-        if rope.get("rope_type", "default") != "default":
-            config["rope_scaling"] = rope | {"rope_theta": config["rope_theta"]}
+    """Given a `tokenizer`, the config takes from it the ids that begin and end a text."""
+    roles = ("bos_token_id", "eos_token_id") if tokenizer else ()
+    tokens = {role: getattr(tokenizer, role) for role in roles}
+    if isinstance(spec.config, dict) and "model_type" not in spec.config:
+        raise ConfigError('model.config needs a model_type, such as "llama"')
+    try:
+        if not isinstance(spec.config, dict):
+            name = spec.config or spec.pretrained
+            return transformers.AutoConfig.from_pretrained(
+                name, revision=spec.revision, trust_remote_code=False, **tokens
+            )
+        _require_few_layers(spec.config)
+        size = {"vocab_size": len(tokenizer)} if tokenizer else {}
+        config = transformers.AutoConfig.for_model(**size | tokens | deepcopy(spec.config))
+    except Exception as error:  # Each architecture has errors of its own for a bad config.
+        raise ConfigError(f"cannot read the model's config: {printable(error)}") from error
+    config_keys.require_known(spec.config, config)
     return config
 
 
-def generation_config(module: Any, stop: int | None = None) -> dict[str, Any]:
-    """How the model is to be sampled from, with `stop` among the tokens that end its text."""
+def config_json(module: Any, dtype: str = "float32") -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(module.config.to_json_string())
+    config.pop("auto_map", None)
+    for part in filter(None, (config, *map(config.get, module.config.sub_configs))):
+        part["dtype"] = dtype
+    # The two versions of transformers have different defaults for this.
+    config["tie_word_embeddings"] = loading.is_tied(module)
+    return portable.with_old_keys(config | {"architectures": [type(module).__name__]})
+
+
+def generation_config(module: Any) -> dict[str, Any]:
+    """How the model is to be sampled from."""
     config: dict[str, Any] = json.loads(module.generation_config.to_json_string())
     config.pop("_from_model_config", None)  # With it, transformers may replace these settings.
-    known = config.get("eos_token_id")
-    stops = known if isinstance(known, list) else [] if known is None else [known]
-    return config if stop in (None, *stops) else config | {"eos_token_id": [*stops, stop]}
+    return config
 
 
 def adapter_config(module: Any, base: str | None, revision: str | None) -> dict[str, Any]:
@@ -106,8 +107,7 @@ def adapter_config(module: Any, base: str | None, revision: str | None) -> dict[
 def skeleton(config: dict[str, Any], device: str = "meta") -> Any:
     """A model without weights, to count parameters with. On a device, they are random."""
     try:
-        if any("layer" in k and isinstance(v, int) and v > MAX_LAYERS for k, v in config.items()):
-            raise ValueError(f"it has over {MAX_LAYERS} layers")
+        _require_few_layers(config)
         with torch.device(device):
             return transformers.AutoModelForCausalLM.from_config(
                 transformers.AutoConfig.for_model(**config),
@@ -116,6 +116,12 @@ def skeleton(config: dict[str, Any], device: str = "meta") -> Any:
             )
     except Exception as error:
         raise ConfigError(f"cannot build the model: {printable(error)}") from error
+
+
+def _require_few_layers(config: dict[str, Any]) -> None:
+    """Even a config alone can have a list with an entry for each layer."""
+    if any("layer" in k and isinstance(v, int) and v > MAX_LAYERS for k, v in config.items()):
+        raise ValueError(f"it has over {MAX_LAYERS} layers")
 
 
 def require_memory(module: Any) -> None:
@@ -137,18 +143,18 @@ def require_positions(module: Any, length: int) -> None:
 
 def described(spec: ModelSpec) -> dict[str, Any]:
     """The config of a run spec's model. Only a missing vocab_size needs the tokenizer."""
-    if isinstance(spec.config, dict) and "vocab_size" in spec.config:
-        return dict(spec.config)
-    try:
-        tokenizer = load_tokenizer(spec) if isinstance(spec.config, dict) else None
-        return dict(_config(spec, tokenizer).to_dict())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read the model's config: {printable(error)}") from None
+    if not isinstance(spec.config, dict):
+        return dict(_config(spec, None).to_dict())
+    if "vocab_size" not in spec.config:
+        return dict(_config(spec, load_tokenizer(spec)).to_dict())
+    _config(spec, None)  # This refuses keys that are misspelt.
+    return deepcopy(spec.config)
 
 
 def buffers(model: LanguageModel) -> dict[str, NDArray[Any]]:
-    """The tensors that a checkpoint needs besides the parameters."""
-    trained = dict(model.module.named_parameters(remove_duplicate=False))
+    """The tensors that a checkpoint needs besides those that are trained."""
+    named = model.module.named_parameters(remove_duplicate=False)
+    trained = {name for name, parameter in named if parameter.requires_grad}
     saved = model.module.state_dict()
     return {name: tensor.numpy() for name, tensor in saved.items() if name not in trained}
 

@@ -151,8 +151,12 @@ def test_genesis_takes_a_downloaded_checkpoint_and_clears_the_last_runs_files(
         capsys, "genesis", spec, "--repo", "o/shared", "--network", runs.address
     )
     assert status == 0 and "1 document" in said
-    last = json.loads((runs.folder / "checkpoint" / checkpoint.RECORD).read_text())["body"]
-    assert float(out.split("loss ")[1][:6]) == pytest.approx(last["loss"] / 1e6, abs=2e-4)
+    # The new run ends each document with a token, and so it holds other rows out than the first.
+    (folder := tmp_path / "again").mkdir()
+    rows = torch.from_numpy(create(load_recipe(spec), "a/b", folder, runs.hub).corpus.held_out)
+    predicted = first_result(runs.folder)(rows[:, :-1]).logits
+    loss = torch.nn.functional.cross_entropy(predicted.mT, rows[:, 1:]).item()
+    assert float(out.split("loss ")[1][:6]) == pytest.approx(loss, abs=2e-4)
     files = asyncio.run(runs.hub.files("o/shared"))
     assert not {checkpoint.ADAPTER_CONFIG, checkpoint.RECORD, checkpoint.MOMENTUM} & set(files)
     assert asyncio.run(leftovers(runs.hub, "o/none", [])) == []
