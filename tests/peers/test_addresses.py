@@ -9,6 +9,7 @@ import pytest
 from hivemind.p2p import P2P, PeerID
 from hivemind.utils.multiaddr import Multiaddr
 
+from node.peers.dial_guard import DialGuard
 from node.peers.identity import PEER_ID_PREFIX, new_identity, public_key
 from node.peers.transport import Libp2pTransport
 from node.protocol.commitment import Address
@@ -129,3 +130,17 @@ async def test_a_peer_is_reached_again_after_its_restart(node):
     await b.restart()
     await a.restart()
     assert await a.call(b.key, b.listen, b"") == b"hi"
+
+
+async def test_on_a_kernel_too_old_for_the_guard_a_node_says_so_and_works(
+    node, monkeypatch, caplog
+):
+    class OnLinux2(DialGuard):
+        def __init__(self, allows):
+            super().__init__(allows)
+            self.command[:0] = "setarch", "--uname-2.6"
+
+    monkeypatch.setattr("node.peers.transport.DialGuard", OnLinux2)
+    a, b = await node("a"), await node("b")
+    assert await a.call(b.key, b.listen, b"") == b"hi"
+    assert "p2pd cannot be confined here (it takes Linux 5.5" in caplog.text
