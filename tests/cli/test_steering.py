@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
+import transformers
 
 from node.chain.connection import Connection
 from node.chain.keys import Key, verify
@@ -21,6 +22,7 @@ from node.chain.registration import newest_subnet
 from node.chain.subtensor import SubtensorChain
 from node.cli.main import run
 from node.config.sources import load_config
+from node.data.tokens import byte_tokenizer
 from node.devnet import server
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
@@ -31,6 +33,7 @@ from node.publishing import notices, shared_data
 from node.rehearsal import reference
 from node.runs.invite import Invite
 from node.runs.opened_run import OpenedRun
+from tests.data.samples import json_lines, made_up_chats
 from tests.support import STDLIB, ZEROS, in_process, key, make_run
 
 OWNER = key("lab")
@@ -321,3 +324,19 @@ def test_only_the_owner_names_a_successor_and_only_for_this_run():
         named(key("stranger"), owned.id)
     with pytest.raises(Malformed, match="another run"):
         named(OWNER, ZEROS)
+
+
+def test_chats_cannot_be_added_to_a_run_whose_tokenizer_has_no_end_token(lab, monkeypatch):
+    stock = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer())
+    stock.save_pretrained(lab.folder / "tokenizer")
+    lab.spec["model"]["tokenizer"] = "tokenizer"
+    lab.write_spec()
+    config = tomllib.loads((file := lab.folder / "owner.toml").read_text())
+    monkeypatch.setenv("MUSTER_HUB__TOKEN", config["hub"]["token"])
+    flags = "--repo", "lab/endless", "--network", config["network"], "--json"
+    made = json.loads(in_process(lab.capsys, "genesis", lab.folder / "run.toml", *flags)[1])
+    file.write_text(tomli_w.dumps(config | {"run": {"repo": "lab/endless", "id": made["run"]}}))
+    (lab.folder / "data/chats.jsonl").write_bytes(json_lines(made_up_chats(300, 1)))
+    data = {"sources": [{"path": "data/code.txt"}, {"path": "data/chats.jsonl", "loss": "all"}]}
+    status, _, said = lab.amend("--yes", data=data)
+    assert status == 78 and "the tokenizer has no eos_token" in said
