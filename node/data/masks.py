@@ -1,7 +1,8 @@
-"""Which tokens of a batch are learned.
+"""Which tokens of a batch are learned, and where its documents begin.
 
-A masked token is read by the model but has no loss, as with a user's turn in a chat. It is stored
-as its bitwise complement, so that a batch stays one array. In a batch, that makes it negative.
+A batch stays one array, so both facts are kept in the tokens. A masked token is read by the model
+but has no loss, as with a user's turn in a chat. It is stored as its bitwise complement, which in a
+batch is negative. A document's first token is masked too, and has the bit `FIRST` as well.
 """
 
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 A = TypeVar("A", bound=NDArray[Any])
+FIRST = 1 << 30
 
 
 def masked(tokens: A) -> A:
@@ -18,8 +20,22 @@ def masked(tokens: A) -> A:
     return result
 
 
+def as_document(tokens: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """A copy from which the model sees nothing that stands before it."""
+    return np.concatenate([masked(tokens[:1]) & ~np.uint32(FIRST), tokens[1:]])
+
+
 def is_target(tokens: NDArray[Any]) -> NDArray[np.bool_]:
     return tokens.astype(np.int32) >= 0
+
+
+def is_first(batch: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return batch < -FIRST
+
+
+def ids_of(batch: NDArray[np.int64]) -> NDArray[np.int64]:
+    """As the tokenizer knows them."""
+    return np.maximum(batch, ~batch) % FIRST
 
 
 def count_targets(batch: NDArray[np.int64]) -> int:

@@ -1,6 +1,6 @@
 """A model's loss, without ever holding all the logits and without waiting for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,9 @@ from torch.nn import LinearCrossEntropyOptions
 from torch.nn.functional import cross_entropy, linear, linear_cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from node.training.attention import skip_masks
+from node.data.corpus import Batch
+from node.training.attention import Inputs, choose_attention, upload
+from node.training.routers import RouterLoss
 
 CHUNK_LOGITS = 1 << 25
 _CHUNKS_PER_SUM = 4
@@ -66,25 +68,38 @@ class Scorer(torch.nn.Module):
         self.model = model
         self._chunked = isinstance(model.get_output_embeddings(), torch.nn.Linear)
         self._compiled_total: Callable[..., torch.Tensor] | None = None
-        skip_masks(model)
+        self._routers = RouterLoss.of(model)
+        choose_attention(model)
 
     def compile_loss(self) -> None:
         """The compiler's kernels pass over the logits less often, but keep a micro-batch's."""
         self._compiled_total = torch.compile(_total)
 
-    def forward(self, tokens: torch.Tensor, summed: bool = False) -> torch.Tensor:
-        """Each token's loss, or their sum, which is cheaper to train on.
-
-        A masked token is given as its bitwise complement. It is read, and its loss is 0.
-        """
-        inputs = torch.maximum(tokens, ~tokens)[:, :-1]
-        targets = tokens[:, 1:].flatten().clamp(min=_MASKED)
+    def forward(self, batch: Batch, summed: bool = False) -> torch.Tensor:
+        """Each token's loss, which is 0 if it is masked. Their sum is cheaper to train on, and
+        includes the routers' loss."""
+        config, device = self.model.config, self.model.get_input_embeddings().weight.device
+        inputs = Inputs.of(batch, config)
+        arguments = inputs.arguments(config, device) | {"use_cache": False}
+        targets = upload(batch[:, 1:].ravel().clip(_MASKED), device)
         head = self.model.get_output_embeddings()
-        large = self._chunked and len(targets) * head.out_features > CHUNK_LOGITS
-        if not large or (hidden := self._hidden(inputs, head)) is None:
-            logits = self.model(input_ids=inputs, use_cache=False).logits
-            losses = _losses(logits.flatten(0, 1), targets)
-            return losses.sum() if summed else losses.view(len(tokens), -1)
+        large = self._chunked and inputs.ids.size * head.out_features > CHUNK_LOGITS
+        if large and (found := self._hidden(arguments, head)):
+            output, hidden = found
+            losses = self._in_chunks(inputs.gathered(hidden), head, targets, summed)
+        else:
+            output = self.model(**arguments)
+            losses = _losses(inputs.gathered(output.logits.flatten(0, 1)), targets)
+        if not summed:
+            return losses.view(len(batch), -1)
+        if not self._routers:
+            return losses.sum()
+        logits = [inputs.gathered(each.to(losses.device)) for each in output.router_logits]
+        return losses.sum() + self._routers.total(logits, batch)
+
+    def _in_chunks(
+        self, hidden: torch.Tensor, head: Any, targets: torch.Tensor, summed: bool
+    ) -> torch.Tensor:
         if summed and (total := self._best_total(hidden.device)):
             return total(hidden, head.weight, head.bias, targets)
         rows = max(1, CHUNK_LOGITS // head.out_features)
@@ -92,7 +107,7 @@ class Scorer(torch.nn.Module):
             checkpoint(lambda h, t: _losses(head(h), t), *pair, use_reentrant=False)
             for pair in zip(hidden.split(rows), targets.split(rows), strict=True)
         ]
-        return torch.cat(parts).sum() if summed else torch.cat(parts).view(len(tokens), -1)
+        return torch.cat(parts)
 
     def _best_total(self, device: torch.device) -> Callable[..., torch.Tensor] | None:
         """None for a CPU in bf16, where torch's fused loss would multiply in fp32."""
@@ -100,9 +115,13 @@ class Scorer(torch.nn.Module):
             return self._compiled_total
         return None if device.type == "cpu" and torch.is_autocast_enabled("cpu") else _fused_total
 
-    def _hidden(self, inputs: torch.Tensor, head: torch.nn.Module) -> torch.Tensor | None:
-        """The output layer's input, a row for each token. None if the model changes that layer's
-        output, as some cap or scale their logits."""
+    def _hidden(
+        self, arguments: Mapping[str, Any], head: torch.nn.Module
+    ) -> tuple[Any, torch.Tensor] | None:
+        """The model's output without logits, and its last layer's input, a row for each token.
+
+        None if the model changes that layer's output, as some cap or scale their logits.
+        """
         seen: list[torch.Tensor] = []
         outputs: list[tuple[torch.Tensor, int]] = []
 
@@ -114,8 +133,8 @@ class Scorer(torch.nn.Module):
             outputs.append((output, output._version))  # A change in place raises the version.
 
         with head.register_forward_pre_hook(shorten), head.register_forward_hook(note):
-            logits = self.model(input_ids=inputs, use_cache=False).logits
+            logits = (output := self.model(**arguments)).logits
         self._chunked = [(id(t), version) for t, version in outputs] == [
             (id(logits), logits._version)
         ]
-        return seen[0].flatten(0, 1) if self._chunked else None
+        return (output, seen[0].flatten(0, 1)) if self._chunked else None

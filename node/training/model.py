@@ -107,18 +107,12 @@ class LanguageModel:
             shards.store(self.parameters[name], weights if self.leads else None, where)
         return weights
 
-    def _upload(self, batch: Batch) -> torch.Tensor:
-        tokens = torch.from_numpy(batch)
-        if self.device.type == "cuda":  # Pinned, the copy waits for no kernel that is queued.
-            tokens = tokens.pin_memory().to(self.device, non_blocking=True)
-        return tokens
-
     def token_losses(self, batch: Batch) -> torch.Tensor:
-        losses: torch.Tensor = self.scorer(self._upload(batch))
+        losses: torch.Tensor = self.scorer(batch)
         return losses
 
     def total_loss(self, batch: Batch) -> torch.Tensor:
-        total: torch.Tensor = self.scorer(self._upload(batch), summed=True)
+        total: torch.Tensor = self.scorer(batch, summed=True)
         return total
 
     def measure(self, weights: Ranged, batch: Batch) -> Vector:

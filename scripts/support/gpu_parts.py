@@ -24,7 +24,7 @@ from node.protocol.spec import DataSpec, ExchangeSpec, TrainingSpec
 from node.protocol.units import FACTOR_UNIT
 from node.rehearsal.reference import MODEL
 from node.training import fresh
-from node.training.attention import skip_masks
+from node.training.attention import choose_attention
 from node.training.devices import has_bf16, pick_device
 from node.training.encoder import DeviceEncoder
 from node.training.flops import forward_flops
@@ -140,7 +140,7 @@ def _digests(codec: str, weights: Vector, change: Vector, encoder: Encoder | Non
 def plain(subject: Subject) -> None:
     """The whole model compiled with its loss, and torch's own AdamW and Muon."""
     module, device = subject.module.train(), subject.device
-    skip_masks(module)  # Compiled, transformers would pass a mask, and so lose flash attention.
+    choose_attention(module)  # Compiled, transformers would pass a mask, and lose flash attention.
     named, compiled = dict(module.named_parameters()), torch.compile(module)
     matrices = [name for name, p in named.items() if p.ndim == 2 and layer_of(name) is not None]
     optimizers = [

@@ -8,6 +8,7 @@ import peft
 import torch
 import transformers
 
+from node.data.masks import count_targets
 from node.data.opening import DataAccess
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
@@ -97,7 +98,7 @@ async def test_a_lora_run_on_hub_data(tmp_path):
             transformers.AutoModelForCausalLM.from_pretrained(base), last
         )
         corpus = DataAccess(None, lambda *at: DataSet(hub, *at)).for_run(run, last)
-        loss = Scorer(stock)(torch.from_numpy(corpus.held_out)).mean().item()
+        loss = Scorer(stock)(corpus.held_out).sum().item() / count_targets(corpus.held_out)
         assert abs(loss - records[-1].loss / 1e6) < 1e-4
         assert set(METADATA_KEYS) <= json.loads((last / "config.json").read_text()).keys()
 

@@ -42,7 +42,7 @@ def saved_for_backward(model, rows, length, bf16):
         torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
         torch.autocast("cpu", torch.bfloat16, enabled=bf16),
     ):
-        model.scorer(torch.zeros(rows, length + 1, dtype=torch.long), summed=True)
+        model.total_loss(np.zeros((rows, length + 1), np.int64))
     return sum(storage.nbytes() for storage in storages.values())
 
 
