@@ -8,7 +8,8 @@ from node.config.schema import NodeConfig
 from node.config.sources import load_config
 from node.protocol.errors import ConfigError
 from node.protocol.reasons import Reason
-from node.protocol.spec import Recipe
+from node.protocol.spec import PROTOCOL, Recipe
+from tests.support import key
 
 ROOT = Path(__file__).parents[1]
 BASE = f'network = "http://127.0.0.1:1"\ndata = "text"\n[run]\nrepo = "a/b"\nid = "{"0" * 64}"\n'
@@ -94,7 +95,9 @@ def test_thin_updates_get_more_samples_unless_the_spec_says_otherwise(changes, s
     assert Recipe.model_validate(fields | changes).scoring.samples == samples
 
 
-def test_a_spec_that_asks_for_an_earlier_protocol_is_told_to_drop_the_key():
-    fields = {"name": "a", "netuid": 1, "rounds": 1, "model": {"config": {}}, "protocol": 1}
+def test_a_spec_of_an_earlier_protocol_makes_a_run_of_this_one_and_a_later_one_is_refused():
+    fields = {"name": "a", "netuid": 1, "rounds": 1, "model": {"config": {}}}
+    fields["validators"] = {"first": [key("v").hotkey]}
+    assert {Recipe(**fields, protocol=number).protocol for number in (1, 2)} == {PROTOCOL}
     with pytest.raises(ValueError, match="remove the key"):
-        Recipe.model_validate(fields | {"validators": {"first": ["5" * 48]}})
+        Recipe(**fields, protocol=PROTOCOL + 1)

@@ -31,6 +31,9 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--repo", help="where to publish (default: the run's repo for its owner, or else hub.repo)"
     )
+    parser.add_argument(
+        "--public", action="store_true", help="let anyone read a run that has local data"
+    )
     add_config(parser)
     add_overrides(parser)
     add_json(parser)
@@ -65,7 +68,7 @@ def _migrate(options: Options, config: "NodeConfig", scratch: Path) -> "tuple[Ru
         return earlier, False
     key = opened.owners_key() if opened.run.spec.owner else None
     repo = options.repo or (None if key else config.hub.repo) or config.run.repo
-    made = run_async(migration.prepare(opened, repo, key))
+    made = run_async(migration.prepare(opened, repo, key, options.public))
     for line in made.lines():
         progress(line, 1000)
     confirm(options, "Publish the new run?")

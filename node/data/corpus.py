@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from node.data.token_file import StoredTokens
 from node.data.tokens import Tokens
 from node.protocol.draws import draw
 from node.protocol.wire import digest_of
@@ -73,20 +72,9 @@ def spread(claimed: Claimed, size: int, seed: str) -> Iterator[tuple[Stream, int
             counter -= count
 
 
-def count_sequences(tokens: Tokens | StoredTokens, length: int) -> int:
-    return max(0, len(tokens) - 1) // length
-
-
 def as_batch(tokens: Tokens) -> Batch:
     """By way of 32 signed bits, so that a masked token comes out negative."""
     return tokens.astype(np.int32).astype(np.int64)
-
-
-def cut(
-    tokens: Tokens | StoredTokens, length: int, sequences: Sequence[int] | NDArray[np.int64]
-) -> Batch:
-    rows = [tokens[number * length : (number + 1) * length + 1] for number in map(int, sequences)]
-    return as_batch(np.array(rows).reshape(len(rows), length + 1))
 
 
 def digest_tokens(tokens: Tokens | Batch) -> str:

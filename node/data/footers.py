@@ -37,7 +37,7 @@ class Footers:
         with self._lock:
             footer = self._parsed.get(key)
         if footer is None and (footer := self._read(key)) is None:
-            footer = parquet.open_file(stream).metadata
+            footer = parquet.Table(stream).footer
             self._write(key, footer)
         with self._lock:
             self._parsed[key] = footer

@@ -7,8 +7,8 @@ from itertools import accumulate
 import numpy as np
 
 from node.data.chats import Chat
-from node.data.masks import is_target, masked
-from node.data.passages import Passage, passages_of
+from node.data.masks import as_document, is_target, masked
+from node.data.passages import Passage
 from node.data.tokens import Tokenizer, Tokens
 
 _SPARE_TOKENS = 2
@@ -40,8 +40,8 @@ class GroupText:
             if isinstance(document, str):
                 text = document[offset : offset + characters - covered]
                 ends = offset + len(text) == size
-                found = (Passage(each.text, each.last and ends) for each in passages_of([text]))
-                parts += self._tokenizer.tokens(found)
+                found = self._tokenizer.tokens([Passage(text, not offset, ends)])
+                parts += (tokens for _, tokens in found)
                 covered += len(text)
             else:
                 tokens = self._chat(document)
@@ -73,4 +73,5 @@ class GroupText:
             if enough or characters >= min(self.characters, _MAX_STRETCHES * usual):
                 break
             characters += characters // 2
-        return np.concatenate([tokens, masked(np.zeros(length + 1, np.uint32))])[: length + 1]
+        gap = as_document(masked(np.zeros(length + 1, np.uint32)))
+        return np.concatenate([as_document(tokens), gap])[: length + 1]

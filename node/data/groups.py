@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Protocol
 
 from fsspec.spec import AbstractBufferedFile
 
@@ -81,7 +81,7 @@ class Groups:
             return max(1, file.size // JSON_GROUP_BYTES)
         if file not in self._counts:
             try:
-                self._counts[file] = int(self.table(file).num_row_groups)
+                self._counts[file] = int(self.table(file).footer.num_row_groups)
             except ValueError as error:
                 self.fault, self._counts[file] = f" ({printable(f'{file.name}: {error}')})", 0
         return self._counts[file]
@@ -95,10 +95,10 @@ class Groups:
         """About how many times the whole data set is as large as these groups."""
         return self._ends[-1] / sum(file.size / self.count(file) for file, _ in places)
 
-    def table(self, file: File) -> Any:
-        """A Parquet file, as pyarrow opens it. If it is broken, that is a ValueError."""
+    def table(self, file: File) -> parquet.Table:
+        """If the file is broken, that is a ValueError."""
         stream, key = _Ranges(self._source, file), digest_of(canonical(astuple(file)))
-        return parquet.open_file(stream, self._footers.get(key, stream))
+        return parquet.Table(stream, self._footers.get(key, stream))
 
     def lines(self, file: File, group: int) -> Iterator[str]:
         """The lines that begin within the group's bytes."""

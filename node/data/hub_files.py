@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from node.data import listing
 from node.data.groups import File, Source
+from node.data.splits import RESERVED, reserved_files
 from node.data.tally import Tally
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import Origin
@@ -34,7 +35,9 @@ def choose(source: Source, origin: Origin, tally: Tally) -> HubFiles:
     if grouped and (origin.group_sequences or _size(grouped) >= STREAMED_FROM_BYTES):
         for file in sorted(set(usable) - set(grouped)):
             tally.skipped_files[file.name] = "not readable by group: make it a source of its own"
-        return HubFiles(grouped, True)
+        reserved = reserved_files([file.name for file in grouped], origin)
+        tally.skipped_files |= dict.fromkeys(sorted(reserved), RESERVED)
+        return HubFiles([file for file in grouped if file.name not in reserved], True)
     if not usable:
         raise ConfigError(f"{origin.repo} has no data file that fits data.include")
     if _size(usable) > MAX_WHOLE_BYTES:

@@ -1,26 +1,17 @@
 """A data set on the node's own disk, as one file of tokens."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
-from node.data.corpus import (
-    Batch,
-    Claimed,
-    Sample,
-    Stream,
-    count_sequences,
-    cut,
-    digest_tokens,
-    spread,
-)
+from node.data.corpus import Batch, Claimed, Sample, Stream, as_batch, digest_tokens, spread
 from node.data.token_file import StoredTokens
 from node.data.tokens import Tokens
-from node.protocol.draws import draw, sample
-from node.protocol.errors import ConfigError
-from node.protocol.spec import DataSpec
+from node.protocol.draws import draw
 
 MIN_TRAINING_SEQUENCES = 64
+_TOKENS_AT_ONCE = 1 << 20
 
 
 class LocalCorpus:
@@ -28,36 +19,37 @@ class LocalCorpus:
 
     remote = False
 
-    def __init__(
-        self,
-        tokens: Tokens | StoredTokens,
-        spec: DataSpec,
-        source: str = "the data set",
-        digest: str | None = None,
-        least: int = MIN_TRAINING_SEQUENCES,
-    ) -> None:
-        """With the tokens' `digest` given, a file of them is not read whole to find it."""
-        count = count_sequences(tokens, spec.sequence_length)
-        if count < (needed := spec.held_out + least):
-            raise ConfigError(
-                f"{source} is too small: it has {count} sequences of {spec.sequence_length} "
-                f"tokens, and the run needs {needed} ({spec.held_out} of them held out)"
-            )
-        self._tokens, self._length = tokens, spec.sequence_length
-        self.digest = digest or digest_tokens(tokens[:])
-        held_out = sample(spec.held_out, count, "held out", self.digest)
-        self.held_out = cut(tokens, self._length, held_out)
-        self._size = count - spec.held_out
-        # For each held-out sequence, how many training sequences come before it.
-        self._gaps = np.sort(held_out) - np.arange(spec.held_out)
+    def __init__(self, tokens: Tokens | StoredTokens, length: int, digest: str) -> None:
+        """`tokens` are the number of held-out rows, those rows, and the ones to train on."""
+        self._tokens, self._width, self.digest = tokens, length + 1, digest
+        count = (len(tokens) - 1) // self._width
+        self._held_out = min(count, int(tokens[:1].sum()))
+        self._size = count - self._held_out
+        self.held_out = self._rows(range(self._held_out))
+
+    @classmethod
+    def of_rows(cls, rows: Tokens | Batch, held_out: int) -> "LocalCorpus":
+        """The first so many are held out."""
+        tokens = np.append(held_out, rows).astype("<u4")
+        return cls(tokens, rows.shape[1] - 1, digest_tokens(tokens))
+
+    def save(self, path: Path) -> None:
+        """Write the file of tokens, which holds all that a node needs of the source."""
+        with path.open("wb") as file:
+            for start in range(0, len(self._tokens), _TOKENS_AT_ONCE):
+                file.write(self._tokens[start : start + _TOKENS_AT_ONCE].data)
 
     def __len__(self) -> int:
         """The number of training sequences."""
         return self._size
 
+    def _rows(self, numbers: Sequence[int]) -> Batch:
+        starts = [1 + number * self._width for number in numbers]
+        rows = [self._tokens[start : start + self._width] for start in starts]
+        return as_batch(np.array(rows).reshape(len(rows), self._width))
+
     def batch(self, indices: Sequence[int]) -> Batch:
-        sequences = np.array(indices) + np.searchsorted(self._gaps, indices, "right")
-        return cut(self._tokens, self._length, sequences)
+        return self._rows([self._held_out + int(index) for index in indices])
 
     def _index(self, stream: Stream, counter: int) -> int:
         return draw(self._size, "assign", *stream.labels, counter)

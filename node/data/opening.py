@@ -52,14 +52,16 @@ class DataAccess:
         return self.for_spec(run.spec_in(round_number), Tokenizer.of_run(run, genesis))
 
     def for_spec(self, spec: RunSpec, tokenizer: Tokenizer) -> Corpus:
-        return combined(spec.data, [self._open(spec.data, s, tokenizer) for s in spec.data.mix])
+        return combined(
+            spec.data, [self.for_source(spec.data, s, tokenizer) for s in spec.data.mix]
+        )
 
-    def _open(self, spec: DataSpec, source: SourceSpec, tokenizer: Tokenizer) -> Corpus:
+    def for_source(self, spec: DataSpec, source: SourceSpec, tokenizer: Tokenizer) -> Corpus:
         def reader() -> SourceReader:
             return SourceReader(spec, source, tokenizer, self.token_cache)
 
         corpus: Corpus | None
-        if (corpus := reader().kept()) is not None:
+        if (corpus := reader().kept(self.token_cache)) is not None:
             return corpus
         if source.repo:
             hub = self.hub(source.repo, source.revision or "main")
@@ -82,7 +84,9 @@ class DataAccess:
             raise ConfigError("data is not set: name your copy of the run's data")
         # The owner's name for it comes from the run spec, and must not lead out of the folder.
         original = Path(source.path or "").name.removeprefix("..")
-        names = dict.fromkeys(filter(None, (own_place(source), original, source.name)))
+        # `muster migrate` gives the same files another digest, so any version may be the right one.
+        versions = sorted(each.name for each in self.path.glob(f"{source.name}-{'[0-9a-f]' * 12}"))
+        names = dict.fromkeys(filter(None, (own_place(source), original, source.name, *versions)))
         found = [self.path / name for name in names if (self.path / name).exists()]
         if sum(not each.repo for each in spec.mix) == 1 or self.path.name in names:
             found.append(self.path)

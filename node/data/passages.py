@@ -1,46 +1,41 @@
-"""Documents as clean text: no byte order marks, no blank lines, and one kind of line ending."""
+"""Texts in parts that are short enough to tokenize, which takes 100 bytes a character."""
 
-import io
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 PASSAGE_CHARACTERS = 1 << 18
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
 
 
 class Passage(NamedTuple):
-    """A part of one document. A long document comes in several, to bound the memory."""
+    """A document, or a part of a long one."""
 
     text: str
-    last: bool
+    first: bool = True
+    last: bool = True
+    reserved: bool = False
+    """Whether the data's publisher has held the document out."""
 
 
-def passages(lines: Iterable[str]) -> Iterator[Passage]:
-    """One document's lines, in passages of whole lines."""
+def passages(pieces: Iterable[str], reserved: bool = False) -> Iterator[Passage]:
+    """One document, given in any pieces. A blank one has no passages.
+
+    It is cut before a space between two words if possible, since no token spans such a place.
+    """
     held: list[str] = []
-    size = 0
-    for line in lines:
-        if (line := line.lstrip("\ufeff").removesuffix("\n")).strip():
-            if size >= PASSAGE_CHARACTERS:
-                yield Passage("\n".join(held) + "\n", False)
-                held, size = [], 0
-            held.append(line)
-            size += len(line)
-    if held:
-        yield Passage("\n".join(held) + "\n", True)
-
-
-def passages_of(texts: Iterable[str]) -> Iterator[Passage]:
-    for text in texts:
-        yield from passages(io.StringIO(text, newline=None))
-
-
-def shortened(found: Iterable[Passage]) -> Iterator[Passage]:
-    """Cuts very long lines, before a space if possible. A tokenizer takes 100 bytes a character."""
-    for text, last in found:
-        start = 0
-        while len(text) - start > 2 * PASSAGE_CHARACTERS:
-            limit = start + PASSAGE_CHARACTERS
-            end = space if (space := text.rfind(" ", start + 1, limit)) > 0 else limit
-            yield Passage(text[start:end], False)
-            start = end
-        yield Passage(text[start:], last)
+    size, first = 0, True
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + len(piece)) > 2 * PASSAGE_CHARACTERS:
+            text, start = "".join(held), 0
+            while len(text) - start > 2 * PASSAGE_CHARACTERS:
+                least = start + PASSAGE_CHARACTERS
+                gap = _BETWEEN_WORDS.search(text, least, least + PASSAGE_CHARACTERS)
+                yield Passage(
+                    text[start : (start := gap.start() if gap else least)], first, False, reserved
+                )
+                first = False
+            held, size = [text[start:]], len(text) - start
+    if (text := "".join(held)).strip() or not first:
+        yield Passage(text, first, True, reserved)

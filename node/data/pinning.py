@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from node.data.corpus import Corpus, Stream
-from node.data.opening import DataAccess, combined, own_place
+from node.data.holding_out import Division
+from node.data.opening import DataAccess, combined
 from node.data.slots import SlottedCorpus
 from node.data.sources import SourceReader
 from node.data.tally import Tally
 from node.data.tokens import Tokenizer
 from node.protocol.errors import ConfigError
-from node.protocol.spec import DataSpec, SourceSpec
+from node.protocol.spec import DataSpec, Origin, SourceSpec
 
 NO_DATA = "the run spec needs data.path, for local files, or data.repo, or [[data.sources]]"
 
@@ -22,16 +23,6 @@ class PinnedSource(NamedTuple):
     tally: Tally
     path: Path | None
     """Where its files are on this machine, if it is local."""
-
-    @property
-    def files(self) -> dict[str, Path]:
-        """The local files that were read, by a place in a node's `data` where they are found."""
-        if not (path := self.path):
-            return {}
-        place = own_place(self.spec)
-        return {
-            f"{place}/{name}": path / name if path.is_dir() else path for name in self.tally.files
-        }
 
 
 @dataclass(frozen=True)
@@ -50,29 +41,48 @@ def pin(
     A repo that names no revision stays at the commit that the `previous` spec pinned.
     """
     commits = {source.repo: source.revision for source in previous.mix} if previous else {}
-    sources, corpora = [], []
+    read = []
     for source in spec.mix:
-        reader = SourceReader(spec, source, tokenizer)
         pins: dict[str, Any] = {"path": source.path and Path(source.path).name}
-        corpus: Corpus
+        reader = SourceReader(spec, source, tokenizer)
         if source.repo:
             revision = source.revision or commits.get(source.repo) or "main"
             pins["revision"] = commit = access.hub(source.repo, revision).commit()
-            corpus = reader.from_hub(access.hub(source.repo, commit), access.cache_bytes(spec))
+            hub = access.hub(source.repo, commit)
+            read.append((reader, reader.divided_or_streamed(hub, access.cache_bytes(spec)), pins))
         elif source.path:
-            corpus = reader.from_disk(Path(source.path))
+            read.append((reader, reader.divided(Path(source.path)), pins))
         else:
             raise ConfigError(NO_DATA)
-        if isinstance(corpus, SlottedCorpus):
-            corpus.assigned(Stream("", "", ""), range(1))  # It fails here if no group is usable.
-            corpus.estimate(reader.tally)
-            pins["group_sequences"] = corpus.group_sequences
-        pinned = source.model_copy(update=pins | {"digest": corpus.digest})
-        path = Path(source.path) if source.path else None
-        sources.append(PinnedSource(pinned, corpus, reader.tally, path))
-        corpora.append(corpus)
+    held_out = [_not_for_training(found) if len(read) > 1 else set() for _, found, _ in read]
+    sources = [
+        _pinned(reader, found, pins, set().union(*held_out[:index], *held_out[index + 1 :]))
+        for index, (reader, found, pins) in enumerate(read)
+    ]
     if spec.sources:
         published = spec.model_copy(update={"sources": tuple(each.spec for each in sources)})
     else:
-        published = spec.model_copy(update=pins | {"path": None, "digest": corpus.digest})
-    return Pinned(published, combined(published, corpora), sources)
+        own = {key: getattr(sources[0].spec, key) for key in Origin.model_fields}
+        published = spec.model_copy(update=own | {"path": None})
+    return Pinned(published, combined(published, [each.corpus for each in sources]), sources)
+
+
+def _not_for_training(found: Division | SlottedCorpus) -> set[int]:
+    return found.held_out_keys | (found.reserved_keys if isinstance(found, Division) else set())
+
+
+def _pinned(
+    reader: SourceReader, found: Division | SlottedCorpus, pins: dict[str, Any], others: set[int]
+) -> PinnedSource:
+    """`others` are the keys of what the mix's other sources hold out."""
+    source = reader.source
+    corpus: Corpus
+    if isinstance(found, Division):
+        pins["withheld"] = tuple(found.among(others))
+        corpus = reader.packed(found, pins["withheld"])
+    else:
+        found.assigned(Stream("", "", ""), range(1))  # It fails here if no group is usable.
+        found.estimate(reader.tally)
+        corpus, pins["group_sequences"] = found, found.group_sequences
+    pinned = source.model_copy(update=pins | {"digest": corpus.digest})
+    return PinnedSource(pinned, corpus, reader.tally, Path(source.path) if source.path else None)

@@ -7,17 +7,18 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 from node.data import listing
 from node.data.chats import Chat
-from node.data.documents import content_columns, documents_in, note_unused, wanted_columns
+from node.data.documents import documents_in, wanted_columns
 from node.data.formats import json_rows, parquet, tables
 from node.data.formats.columns import Row, bounded_lines
 from node.data.lfs import LFS_REMEDY, is_lfs_pointer
-from node.data.passages import Passage, passages, passages_of, shortened
+from node.data.passages import Passage, passages
+from node.data.shapes import content_columns
+from node.data.splits import RESERVED, reserved_files
 from node.data.tally import Tally
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import Origin
@@ -25,28 +26,42 @@ from node.text import as_text
 
 _GZIP = b"\x1f\x8b"
 _START_BYTES = 8192
+_MAX_CLOSING_LINES = 1000
+_UNREADABLE = OSError, ValueError, EOFError, zlib.error
 
 
 class PlacedChat(NamedTuple):
     where: str
     """The file and the line, for the message if the template refuses the chat."""
     chat: Chat
+    reserved: bool
 
 
 def read(path: Path, origin: Origin, tally: Tally) -> Iterator[Passage | PlacedChat]:
-    """A text file is one document, and so is a row. The tally is filled in along the way."""
+    """A text file is one document, and so is a row. The tally is filled in along the way.
+
+    What the publisher has held out comes too, as `reserved`, so that copies of it can be found.
+    """
     if not path.exists():
         raise ConfigError(f"the data path {path} does not exist")
     alone = not path.is_dir()
-    for name in [path.name] if alone else listing.names_in(path):
+    judge = listing.unreadable if alone else listing.passed_over
+    reasons = {
+        name: judge(name, origin) for name in ([path.name] if alone else listing.names_in(path))
+    }
+    reserved = reserved_files([name for name in reasons if not reasons[name]], origin)
+    for name, reason in reasons.items():
         file, before = path if alone else path / name, tally.documents
-        reason = (listing.unreadable if alone else listing.passed_over)(name, origin)
         if not reason:
             try:
-                yield from _read_file(file, origin, tally)
+                if name in reserved:
+                    reason = RESERVED
+                    yield from _read_reserved(file, origin)
+                else:
+                    yield from _read_file(file, origin, tally)
             except _Binary as binary:
                 reason = str(binary)
-            except (OSError, ValueError, EOFError, zlib.error) as error:
+            except _UNREADABLE as error:
                 cause = getattr(error, "strerror", None) or printable(error, 500)
                 raise ConfigError(f"cannot read the data file {file}: {cause}") from None
         if reason and alone:
@@ -75,6 +90,18 @@ class _Binary(Exception):
     """The file is no text at all. In a folder it is passed over."""
 
 
+def _read_reserved(file: Path, origin: Origin) -> Iterator[Passage | PlacedChat]:
+    """A test split may lack the answers' column, and then holds no copy of anything."""
+    found = False
+    try:
+        for part in _read_file(file, origin, Tally()):
+            found = True
+            yield part._replace(reserved=True)
+    except ValueError:
+        if found:
+            raise
+
+
 def _read_file(file: Path, origin: Origin, tally: Tally) -> Iterator[Passage | PlacedChat]:
     kind, columns = listing.format_of(file.name, origin), content_columns(origin)
     with _unpacked(file) as raw:
@@ -89,24 +116,37 @@ def _read_file(file: Path, origin: Origin, tally: Tally) -> Iterator[Passage | P
                 rows = tables.rows(bounded_lines(text), columns, origin.quoted, tally.skipped_rows)
                 yield from _from_rows(file, rows, origin, tally)
             else:
-                lines = bounded_lines(text)
-                first = next((line for line in lines if line.strip()), "")
-                if not origin.format:
-                    _require_prose(first, columns)
-                for passage in shortened(passages(chain([first], lines))):
+                for passage in passages(_lines(text)):
+                    if passage.first and not origin.format:
+                        _require_prose(passage.text.lstrip().partition("\n")[0], columns)
                     tally.documents += passage.last
                     yield passage
+
+
+def _lines(text: IO[str]) -> Iterator[str]:
+    """Each with its ending, up to the last that is not blank: editors differ in what follows it."""
+    blank: list[str] = []
+    for line in bounded_lines(text):
+        # Files that were joined have a byte order mark where each began.
+        blank.append(line := line.lstrip("\ufeff").removesuffix("\n") + "\n")
+        if line.strip() or len(blank) > _MAX_CLOSING_LINES or len(line) > _START_BYTES:
+            yield from blank
+            blank = []
 
 
 def _from_rows(
     file: Path, rows: Iterable[Row], origin: Origin, tally: Tally
 ) -> Iterator[Passage | PlacedChat]:
-    for where, content in documents_in(rows, origin, tally):
-        tally.documents += 1
-        if isinstance(content, str):
-            yield from shortened(passages_of([content]))
+    for where, content, reserved in documents_in(rows, origin, tally):
+        if reserved:
+            tally.skipped_rows[RESERVED] += 1
         else:
-            yield PlacedChat(f"{file}: {where}", content)
+            tally.documents += 1
+            tally.chats += isinstance(content, Chat)
+        if isinstance(content, str):
+            yield from passages([content], reserved)
+        else:
+            yield PlacedChat(f"{file}: {where}", content, reserved)
 
 
 @contextmanager
@@ -155,8 +195,7 @@ def _parquet_rows(raw: IO[bytes], origin: Origin, tally: Tally) -> Iterator[Row]
     with ExitStack() as stack:
         if isinstance(raw, gzip.GzipFile):  # Parquet is read from its end, which gzip cannot do.
             shutil.copyfileobj(raw, raw := stack.enter_context(tempfile.TemporaryFile()))
-        file = parquet.open_file(raw, buffer_size=1 << 20, pre_buffer=False)
-        columns = wanted_columns(origin)
-        note_unused(file.schema_arrow.names, columns, tally)
-        for group in range(file.num_row_groups):
-            yield from parquet.rows(file, group, columns)
+        file = parquet.Table(raw, buffer_size=1 << 20, pre_buffer=False)
+        columns = wanted_columns(file.names, origin, tally)
+        for group in range(file.footer.num_row_groups):
+            yield from file.rows(group, columns)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from node.data.masks import ids_of
 from node.data.pinning import Pinned, PinnedSource
 from node.data.tokens import Tokenizer
 from node.protocol.errors import printable
@@ -87,13 +88,13 @@ def add_samples(found: Report, data: Pinned, tokenizer: Tokenizer, count: int) -
 
 
 def spans(row: NDArray[np.int64], tokenizer: Tokenizer) -> Iterator[Span]:
-    """A sequence as stretches of learned and of masked text. Its last token is only a target."""
-    tokens = row.tolist()
-    while len(tokens) > 1 and tokens[-1] < 0:  # Padding, which nothing learned follows.
-        tokens.pop()
-    for learned, stretch in groupby(tokens, lambda token: token >= 0):
-        ids = [max(token, ~token) for token in stretch]
-        yield Span(tokenizer.decode(ids), len(ids), learned)
+    """A sequence as stretches of learned and of masked text, without the gap at its end."""
+    learned = row >= 0
+    end = max(np.flatnonzero(learned), default=0) + 1
+    tokens = zip(ids_of(row[:end]).tolist(), learned.tolist(), strict=False)
+    for is_learned, stretch in groupby(tokens, lambda pair: pair[1]):
+        ids = [token for token, _ in stretch]
+        yield Span(tokenizer.decode(ids), len(ids), is_learned)
 
 
 def summary_lines(data: Pinned, recipe: Recipe) -> list[str]:

@@ -16,14 +16,16 @@ from cachetools import LRUCache
 
 from node.data.chats import Chat
 from node.data.corpus import Batch, Claimed, Sample, Stream, as_batch, digest_tokens, spread
-from node.data.documents import documents_in, note_unused, wanted_columns
-from node.data.formats import json_rows, parquet
+from node.data.documents import documents_in, wanted_columns
+from node.data.formats import json_rows
 from node.data.formats.columns import Row
 from node.data.group_text import GroupText
 from node.data.groups import DOWNLOADS, DRAWS, MAX_GROUP_BYTES, MAX_GROUP_SEQUENCES, Groups, Place
+from node.data.holding_out import MOST_HELD_OUT_SHARE
 from node.data.masks import target_share
 from node.data.tally import Tally
 from node.data.tokens import Tokenizer
+from node.data.units import key_of
 from node.protocol.draws import draw, permutation, sample
 from node.protocol.errors import ConfigError, Unavailable, printable
 from node.protocol.spec import Origin
@@ -65,7 +67,15 @@ class SlottedCorpus:
         self._slot = 0
         self._reserved: dict[Place, int] = {}
         """The groups that are held out, with the number of slots in each."""
+        self.held_out_keys: set[int] = set()
+        self._openings: set[str] = set()
         self.held_out = self._hold_out(held_out)
+        documents = [each for place in self._reserved for each in self._text(place).documents]
+        self.held_out_keys, self._openings = (
+            set(map(key_of, documents)),
+            set(map(_opening, documents)),
+        )
+        self._texts.clear()  # Other groups are read again, without their copies of those documents.
         # The held-out tokens show that the Hub's bytes, and the tokenizer, are as at genesis.
         self.digest = digest_of(canonical([groups.listing, digest_tokens(self.held_out)]))
         usual = max(1, median_low(self._reserved.values()) // 3)
@@ -79,24 +89,29 @@ class SlottedCorpus:
         file, group = place
         if not file.is_parquet:
             return json_rows.rows(io.StringIO("\n".join(self._groups.lines(file, group))))
-        table, columns = self._groups.table(file), wanted_columns(self._origin)
-        note_unused(table.schema_arrow.names, columns, tally)
-        return parquet.rows(table, group, columns)
+        table = self._groups.table(file)
+        columns = wanted_columns(table.names, self._origin, tally)
+        return table.rows(group, columns)
 
     def _download(self, place: Place, tally: Tally) -> GroupText:
         """A broken group counts as empty, or a miner could claim it and so stop the judging."""
         documents: list[str | Chat] = []
         try:
             rows, size = self._rows(place, tally) if self._groups.count(place[0]) else (), 0
-            for _, content in documents_in(rows, self._origin, tally):
+            for _, content, reserved in documents_in(rows, self._origin, tally):
                 size += len(content) if isinstance(content, str) else content.characters
                 if size > MAX_GROUP_BYTES:
                     raise ValueError("it holds too much text")
-                documents.append(content)
+                if not (reserved or (place not in self._reserved and self._is_held_out(content))):
+                    documents.append(content)
         except ValueError as error:
             self._groups.fault = f" ({printable(f'{place[0].name}, group {place[1]}: {error}')})"
             documents = []
         return GroupText(documents, self._tokenizer, self._origin.loss == "all")
+
+    def _is_held_out(self, content: str | Chat) -> bool:
+        """Its opening is tried first, which is quicker than its key."""
+        return _opening(content) in self._openings and key_of(content) in self.held_out_keys
 
     def _text(self, place: Place) -> GroupText:
         with self._lock:
@@ -119,11 +134,13 @@ class SlottedCorpus:
     def _hold_out(self, wanted: int) -> Batch:
         """Hold out whole groups, so that no held-out document is partly trained on.
 
-        At most a third of the groups are taken.
+        At most a tenth of the groups are taken, or else one.
         """
         files, listing = self._groups.files, self._groups.listing
-        few = len(files) < 3 * HELD_OUT_GROUPS
-        most = (sum(map(self._groups.count, files)) if few else len(files)) // 3
+        count, enough = len(files), MOST_HELD_OUT_SHARE * HELD_OUT_GROUPS
+        for file in files:  # Each count costs a download, and only a small total matters.
+            count += self._groups.count(file) - 1 if count < enough else 0
+        most = max(count // MOST_HELD_OUT_SHARE, int(count > 2))
         share, parts = -(-wanted // max(1, min(HELD_OUT_GROUPS, most))), []
         for attempt in range(DRAWS):
             place = self._groups.place("held out", listing, attempt)
@@ -137,11 +154,13 @@ class SlottedCorpus:
                 chosen = sample(share, slots, listing, attempt)
                 parts.append(self._sequences((text, chosen), range(len(chosen))))
                 if sum(map(len, parts)) >= wanted:
-                    return np.concatenate(parts)[:wanted]
-        raise ConfigError(
-            f"{self._origin.repo} has too few usable groups to hold out {wanted} sequences"
-            f"{self._groups.fault}: lower data.held_out, or download it and use data.path"
-        )
+                    break
+        if not parts:
+            raise ConfigError(
+                f"{self._origin.repo} has too few usable groups to hold one out"
+                f"{self._groups.fault}: download it, and use data.path"
+            )
+        return np.concatenate(parts)[:wanted]
 
     def estimate(self, tally: Tally) -> None:
         """Scale what the held-out groups hold to the whole data set, by the files' sizes."""
@@ -228,3 +247,8 @@ class SlottedCorpus:
 
         parts = list(self._pool.map(rows, wanted))
         return Sample(np.concatenate(parts), np.repeat(range(len(parts)), list(map(len, parts))))
+
+
+def _opening(content: str | Chat) -> str:
+    text = content if isinstance(content, str) else content.messages[-1]["content"]
+    return " ".join(text.split(maxsplit=3)[:3]).casefold()

@@ -3,6 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
+from node.data.masks import is_target
+
 
 @dataclass
 class Tally:
@@ -27,3 +32,7 @@ class Tally:
     estimated: bool = False
     fault: str = ""
     """In brackets, what was wrong with a part that did not stop the reading."""
+
+    def count(self, tokens: NDArray[np.uint32]) -> None:
+        self.tokens += len(tokens)
+        self.targets += int(np.count_nonzero(is_target(tokens)))

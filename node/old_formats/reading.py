@@ -9,7 +9,7 @@ from node.protocol.record import Entry, Record
 from node.protocol.run import Run, require_id
 from node.protocol.wire import Signed, Verify, Versioned, digest_of, format_of, parse, unseal
 
-RELEASES = {1: "release 1 (commit 38b8d89)"}
+RELEASES = {1: "release 1 (commit 38b8d89)", 2: "release 2 (commit ae60ab5)"}
 """By protocol, the release that can check an earlier run's verdicts and judging."""
 
 

@@ -49,12 +49,14 @@ def time_judging(model: LanguageModel, recipe: Recipe, bf16: bool, samples: int)
     scale = recipe.scoring.samples / samples
     held_out = max(1, round(recipe.data.held_out / scale))
     data = DataSpec(sequence_length=recipe.data.sequence_length, held_out=held_out)
-    count = (held_out + MIN_TRAINING_SEQUENCES + 4 * samples) * data.sequence_length
+    shape = held_out + MIN_TRAINING_SEQUENCES + 4 * samples, data.sequence_length + 1
     vocabulary = model.module.get_input_embeddings().num_embeddings
-    tokens = np.random.default_rng(0).integers(vocabulary, size=count, dtype=np.uint32)
+    tokens = np.random.default_rng(0).integers(vocabulary, size=shape, dtype=np.uint32)
     run = _run(recipe, data, samples, model.layout.size)
     inputs = _inputs(run, State.at_rest(model.layout, model.weights()))
-    judge = Judge(LocalCorpus(tokens, data), GradientMeter(model, bf16), lambda *_: False)
+    judge = Judge(
+        LocalCorpus.of_rows(tokens, held_out), GradientMeter(model, bf16), lambda *_: False
+    )
 
     times = [perf_counter(), *(perf_counter() for _ in judge.probe_in_turns(inputs))]
     judge.draft(inputs, _HOTKEYS[0])

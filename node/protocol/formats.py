@@ -29,7 +29,6 @@ class Format:
 COMMITMENT = Format(1)
 CALL = Format(1)
 RUN_SPEC = Format(3)
-"""Version 3 adds `genesis.carried` and `public`. A spec with neither is written as version 2."""
 RECORD = Format(2)
 DOCUMENT = Format(1)
 """Every signed document but the record."""

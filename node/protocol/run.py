@@ -43,9 +43,7 @@ class Run:
 
     @classmethod
     def seal(cls, spec: RunSpec) -> "Run":
-        has_newer_keys = spec.genesis.carried or spec.public is not None
-        version = formats.RUN_SPEC.newest if has_newer_keys else 2
-        return cls.read(canonical(spec.model_copy(update={"format": version})))
+        return cls.read(canonical(spec.model_copy(update={"format": formats.RUN_SPEC.newest})))
 
     @classmethod
     def read(cls, raw: bytes) -> "Run":

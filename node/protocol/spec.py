@@ -9,6 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from node.protocol.carried import Carried
 from node.protocol.commitment import REPO_PATTERN
+from node.protocol.formats import RUN_SPEC
 from node.protocol.schedule import Schedule
 from node.protocol.wire import (
     Count,
@@ -22,7 +23,7 @@ FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")]
 BYTES = "bytes"
 """The name of the tokenizer whose tokens are the bytes of the text."""
 RAO_PER_TAO = 10**9
-PROTOCOL = 2
+PROTOCOL = 3
 """The number of the rules that this code plays by. Earlier runs reach them by `muster migrate`."""
 
 
@@ -64,7 +65,8 @@ class Origin(Model):
     """Of every file. By default, each file's name tells."""
     quoted: bool = absent_unless_set(True)
     """Whether quotes in a table enclose cells, or are part of the text."""
-    column: str = "text"
+    column: str | None = None
+    """By default, a row's chat is taken, or else its `text`."""
     prompt: str | None = absent_unless_set()
     """A column of questions, which makes each row a chat with `column` as the answer."""
     loss: Literal["assistant", "all"] = absent_unless_set("assistant")
@@ -93,6 +95,8 @@ class SourceSpec(Origin):
     weight: float = Field(1.0, ge=0, le=1e12)
     """Its share of the sequences is in proportion to this. At 0, it is only measured."""
     held_out: int | None = Field(None, ge=1)
+    withheld: tuple[Count, ...] = absent_unless_set(())
+    """`muster genesis` pins the keys of its documents that another source holds out."""
 
 
 class DataSpec(Origin):
@@ -122,7 +126,8 @@ class DataSpec(Origin):
             return self
         if len(self.sources) > MAX_SOURCES:
             raise ValueError(f"a mix can have at most {MAX_SOURCES} sources")
-        if stray := self.keys_set(Origin.model_fields):
+        keys = [key for key in Origin.model_fields if (key, self.column) != ("column", "text")]
+        if stray := self.keys_set(keys):
             raise ValueError(f"with sources, set {stray[0]} in each source that needs it")
         names = [source.name.casefold() for source in self.sources]
         for source in self.sources:
@@ -291,10 +296,11 @@ class Recipe(Model):
 
     @field_validator("protocol")
     @classmethod
-    def _is_this_protocol(cls, protocol: int) -> int:
-        if protocol != PROTOCOL:
+    def _is_known(cls, protocol: int) -> int:
+        """An owner's file may still name an earlier one, but makes a run of the present one."""
+        if not 1 <= protocol <= PROTOCOL:
             raise ValueError(f"this muster makes only runs of protocol {PROTOCOL}: remove the key")
-        return protocol
+        return protocol if issubclass(cls, RunSpec) else PROTOCOL
 
     @field_validator("schedule")
     @classmethod
@@ -376,7 +382,7 @@ class Genesis(Model):
 class RunSpec(Recipe):
     """A run spec as it is published: the owner's recipe, and what `muster genesis` pinned."""
 
-    format: int = 2
+    format: int = RUN_SPEC.newest
     genesis: Genesis
 
     @property

@@ -1,4 +1,4 @@
-"""A run's local data, which a private devnet hands to the partners that hold one of its tokens.
+"""The tokens of a run's local data, which a devnet hands to the partners that it has invited.
 
 None of it is trusted: whoever opens it checks the tokens against the run's digests.
 """
@@ -37,6 +37,11 @@ async def is_shared(hub: Hub, config: NodeConfig, run: Run) -> bool:
 async def push(hub: Hub, run: Run, files: Mapping[str, Path]) -> None:
     if files:
         await hub.push(repo_of(run), files, "Share the run's data")
+
+
+async def withdraw(hub: Hub, config: NodeConfig, run: Run) -> None:
+    """Stop serving a run's data. Earlier releases served the owner's files whole."""
+    await hub.forget(repo_of(run), [], await listing(hub, config, run))
 
 
 async def fetch(hub: Hub, config: NodeConfig, run: Run, specs: Iterable[RunSpec]) -> bool:

@@ -23,7 +23,6 @@ from node.protocol.outlook import changes_of
 from node.protocol.reasons import Status
 from node.protocol.record import Record
 from node.protocol.run import tag
-from node.protocol.spec import DataSpec
 from node.protocol.units import MICRO
 from node.publishing import archive
 from node.rehearsal.summary import round_summary
@@ -67,15 +66,12 @@ class Plan:
 async def run_demo(plan: Plan, say: Say) -> dict[str, Any]:
     """Play the whole run, tell `say` of its progress, and return what summary.json holds."""
     swarm = Swarm(plan.folder, plan.seats(), plan.seed, fork=True)
-    characters = characters_in(plan.data) if plan.data else None
+    if plan.data:
+        characters_in(plan.data)  # Data that cannot be read is refused before anything is removed.
     _prepare(swarm.folder)
     data = plan.data or write_standard_library(swarm.folder / "stdlib.txt")
     say(f"Starting a devnet in {swarm.folder}, and making the run")
-    # A short text cannot spare the usual number of held-out sequences, and gives an eighth.
-    usual = DataSpec()
-    sequences = (characters or characters_in(data)) // usual.sequence_length
-    held_out = max(1, min(usual.held_out, sequences // 8))
-    recipe = swarm.recipe(data, plan.rounds, owner=swarm.owner.hotkey, data={"held_out": held_out})
+    recipe = swarm.recipe(data, plan.rounds, owner=swarm.owner.hotkey)
     async with swarm.running(recipe):
         spec = swarm.run.spec
         say(f"Run {swarm.run.id[:12]} at {swarm.address}: {spec.genesis.parameters:,} parameters")

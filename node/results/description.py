@@ -11,11 +11,11 @@ from typing import Any
 import transformers
 
 from node.data.chat_template import PLAIN_TEMPLATE, TEMPLATE_FILE
-from node.data.tokens import byte_tokenizer
+from node.data.tokens import END_OF_TEXT, byte_tokenizer
 from node.protocol.errors import ConfigError
 from node.store import checkpoint
 from node.store.files import write_bytes
-from node.training.fresh import END_OF_TEXT, GENERATION_CONFIG
+from node.training.fresh import GENERATION_CONFIG
 from node.training.portable import with_old_keys
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"

@@ -11,7 +11,7 @@ from node.data.pinning import pin
 from node.data.tokens import Tokenizer
 from node.exchange.state import flatten
 from node.hub.client import HubClient
-from node.old_formats.data import OTHER_TOKENS, repinned
+from node.old_formats.data import OTHER_HELD_OUT, to_measure_on
 from node.proof.losses import held_out_loss
 from node.protocol.amendments import data_of
 from node.protocol.errors import ConfigError, Malformed
@@ -95,10 +95,10 @@ class Evaluator:
     def _open(self, run: Run, spec: RunSpec, tokenizer: Tokenizer) -> Corpus:
         if run.is_current:
             return self._data.for_spec(spec, tokenizer)
-        pinned, same = repinned(spec, tokenizer, self._data)
+        corpus, same = to_measure_on(spec, tokenizer, self._data)
         if not same:
-            self._say(OTHER_TOKENS)
-        return pinned.corpus
+            self._say(OTHER_HELD_OUT)
+        return corpus
 
     async def _of_model(self, repo: str, tag: str, files: list[str], folder: Path) -> float:
         if not self._data.path:

@@ -28,7 +28,7 @@ from node.protocol.timeline import amended_spec
 from node.protocol.wire import Signed, seal
 from node.publishing import notices, shared_data
 from node.runs import blocking, privacy
-from node.runs.data_sharing import described
+from node.runs.data_sharing import ONLY_TOKENS, saved
 from node.runs.live import Live
 from node.runs.opened_run import OpenedRun
 from node.runs.owner_data import require_end_token
@@ -97,8 +97,8 @@ async def draft(
     shares = fresh and await shared_data.is_shared(opened.hub, opened.config, opened.run)
     for source in fresh:
         if shares:
-            files |= source.files
-            notes.append(f"The devnet will serve {source.spec.name}: {described(source)}")
+            files |= await asyncio.to_thread(saved, source.spec, source.corpus, opened.scratch)
+            notes.append(f"The devnet will serve {source.spec.name}: {ONLY_TOKENS}")
         else:
             notes.append(
                 f"Each node needs a copy of {source.path} in its data folder by then, or it sits "

@@ -11,6 +11,7 @@ from node.data.corpus import Corpus
 from node.data.pinning import Pinned
 from node.exchange.state import State, digest_tensors
 from node.hub.client import HubClient
+from node.old_formats.data import drop_plain_template
 from node.proof.losses import held_out_losses
 from node.protocol.errors import ConfigError
 from node.protocol.head import Head
@@ -28,6 +29,7 @@ from node.store.weights import ADAPTER, plan_shards, stored_as, write_weights
 from node.training import fresh, plain, portable
 from node.training.devices import any_device
 from node.training.model import LanguageModel, with_adapters
+from node.training.stock_loss import require_stock_loss
 
 MAX_PIECES = 16_384
 """The most pieces that a model may have, since their digests must fit into a record."""
@@ -90,6 +92,7 @@ def create(
         raise ConfigError("transformers does not load this architecture's weights back unchanged")
     what = "transformers does not load this architecture's config back unchanged"
     plain.require_same(plain.losses(model.module, rows), as_named, what)
+    require_stock_loss(model)
     if recipe.lora:
         frozen, buffers = state.layout.size, {}
         model = LanguageModel(with_adapters(model.module, recipe.lora))
@@ -151,6 +154,7 @@ def _describe(source: LanguageModel, folder: Path, base: Path) -> dict[str, Any]
 
 def describe_anew(folder: Path, pinned: Genesis) -> Genesis:
     """Rewrite the description in a copy of an earlier release's starting checkpoint, and pin it."""
+    drop_plain_template(folder)
     separator = description.rewrite(folder).eos_token_id
     files = _digests(folder, (checkpoint.CONFIG, checkpoint.CARD, *pinned.weights))
     config = checkpoint.config_digest(checkpoint.read_config(folder))

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from node.chain.keys import Key, verify
 from node.chain.subtensor import SubtensorChain
-from node.daemon.equipment import data_access
-from node.old_formats.data import OTHER_TOKENS, repinned
+from node.old_formats.data import OTHER_HELD_OUT
 from node.protocol.adoption import adopt, next_amendment
 from node.protocol.amendments import changes_between
 from node.protocol.carried import Carried, Earnings
@@ -32,6 +31,7 @@ from node.protocol.wire import seal
 from node.publishing import archive, notices, shared_data
 from node.publishing.leftovers import leftovers
 from node.runs import data_sharing
+from node.runs.carried_data import CarriedData
 from node.runs.last_decided import LastDecided, last_decided
 from node.runs.live import Live
 from node.runs.opened_run import OpenedRun
@@ -46,7 +46,8 @@ class Migration:
     earlier: LastDecided
     run: Run
     """With the amendments that still lie ahead, signed anew."""
-    same_tokens: bool
+    genesis: Path
+    """A folder with the files that the new run pins."""
 
     def lines(self) -> Iterator[str]:
         """What the operator is asked to agree to."""
@@ -65,8 +66,8 @@ class Migration:
         accounts = (standing.account for standing in old.standings.values())
         if unproven := sum(account.claimed - account.paid for account in accounts):
             yield f"Claims of {unproven:,} tokens that were not proven yet stay unpaid."
-        if not self.same_tokens:
-            yield OTHER_TOKENS
+        yield OTHER_HELD_OUT
+        yield f"The new run is {'private' if self.run.is_private else 'public'}."
         yield "A round that the earlier run's validators decide after this is left behind."
 
 
@@ -84,7 +85,7 @@ async def already_made(opened: OpenedRun) -> Run | None:
     return run
 
 
-async def prepare(opened: OpenedRun, repo: str, key: Key | None) -> Migration:
+async def prepare(opened: OpenedRun, repo: str, key: Key | None, public: bool) -> Migration:
     """`key` is the owner's, if the run has one."""
     async with opened.connect() as connection:
         chain = SubtensorChain(connection, opened.run.spec.netuid, opened.run.id)
@@ -94,49 +95,52 @@ async def prepare(opened: OpenedRun, repo: str, key: Key | None) -> Migration:
             f"the run ended in round {old.round}, so nothing is left to carry on: "
             "`muster export` writes its model, and `muster genesis` starts a new run from it"
         )
+    is_private = old.run.is_private and not public
+    if is_private and await opened.hub.is_private(repo) is False:
+        raise ConfigError(
+            f"the run has local data, and so is private, but {repo} is public: make its repos "
+            "private, or give --public"
+        )
+    run, genesis = await asyncio.to_thread(_new_run, opened, earlier, live, repo, key, is_private)
+    return Migration(earlier, run, genesis)
+
+
+def _new_run(
+    opened: OpenedRun,
+    earlier: LastDecided,
+    live: Live,
+    repo: str,
+    key: Key | None,
+    is_private: bool,
+) -> tuple[Run, Path]:
+    old, data = earlier.head, CarriedData(opened, earlier.genesis, opened.scratch / "described")
     # The owner may have posted amendments that no record has adopted yet.
     amendments = (*old.run.amendments, *live.run.amendments[len(old.run.amendments) :])
-    spec = amended_spec(old.run.spec, amendments, old.round + 1) if amendments else old.run.spec
-    carried, same_tokens = await asyncio.to_thread(_carried_spec, opened, earlier, live, spec, repo)
-    run = Run.seal(carried)
-    for first in sorted(
-        {each.holds_from for each in amendments if each.holds_from > old.round + 1}
-    ):
+
+    def spec_in(number: int) -> RunSpec:
+        return amended_spec(old.run.spec, amendments, number) if amendments else old.run.spec
+
+    spec = data.repin(last := spec_in(old.round + 1))
+    loss, source_losses = data.losses(last, earlier.state.weights)
+    start = {"repo": repo, "state": old.state, "loss": loss, "source_losses": source_losses}
+    genesis = spec.genesis.model_copy(update=start | {"carried": _carried(earlier, spec)})
+    # The validators that the spec names first may be long gone.
+    voters = tuple(neuron.hotkey for neuron in active(old.run, live.subnet, old.round + 1))
+    changes = {
+        "protocol": PROTOCOL,
+        "public": None if is_private == spec.data.is_local else not is_private,
+        "schedule": _schedule(spec.schedule, live.subnet, live.settings),
+        "validators": spec.validators.model_copy(update={"first": voters or spec.validators.first}),
+        "genesis": genesis,
+    }
+    run = Run.seal(spec.model_copy(update=changes))
+    for first in sorted({a.holds_from for a in amendments if a.holds_from > old.round + 1}):
         assert key
-        before, spec = spec, amended_spec(old.run.spec, amendments, first)
+        before, spec = spec, data.repin(spec_in(first))
         if changes := changes_between(before, spec):
             signed = seal(next_amendment(run, changes, first - old.round), key)
             run = adopt(run, 1, [signed.raw.decode()], verify)
-    return Migration(earlier, run, same_tokens)
-
-
-def _carried_spec(
-    opened: OpenedRun, earlier: LastDecided, live: Live, spec: RunSpec, repo: str
-) -> tuple[RunSpec, bool]:
-    """Also returns whether the data gives the tokens that it gave before."""
-    old, data, digest, same_tokens = earlier.head, spec.data, spec.genesis.data, True
-    if not opened.run.is_current:
-        pinned, same_tokens = repinned(spec, opened.tokenizer(), data_access(opened.config, None))
-        data, digest = pinned.spec, pinned.corpus.digest
-    start = {
-        "repo": repo,
-        "state": old.state,
-        "loss": old.loss,
-        "source_losses": old.source_losses,
-        "data": digest,
-        "carried": _carried(earlier, spec),
-    }
-    # The validators that the spec names first may be long gone.
-    first = tuple(neuron.hotkey for neuron in active(old.run, live.subnet, old.round + 1))
-    changes = {
-        "protocol": PROTOCOL,
-        "public": False if old.run.is_private and not spec.is_private else spec.public,
-        "data": data,
-        "schedule": _schedule(spec.schedule, live.subnet, live.settings),
-        "validators": spec.validators.model_copy(update={"first": first or spec.validators.first}),
-        "genesis": spec.genesis.model_copy(update=start),
-    }
-    return spec.model_copy(update=changes), same_tokens
+    return run, data.folder
 
 
 def _schedule(old: Schedule, subnet: Subnet, settings: SubnetSettings) -> Schedule:
@@ -194,7 +198,7 @@ async def publish(
     hub, run, earlier = opened.hub, migration.run, migration.earlier
     repo, folder = run.spec.genesis.repo, opened.scratch / "migrated"
     await asyncio.to_thread(
-        checkpoint.write_state, folder, earlier.genesis, Head(run), earlier.state
+        checkpoint.write_state, folder, migration.genesis, Head(run), earlier.state
     )
     files: dict[str, Path] = checkpoint.files_in(folder)
     for name in (f"{checkpoint.BASE}/{name}" for name in run.spec.genesis.base):
@@ -202,8 +206,9 @@ async def publish(
     old_files = await leftovers(hub, repo, files)
     await hub.push(repo, files, f"Start run {run.id}", tag(run.id, 0), old_files, run.is_private)
     if await shared_data.is_shared(hub, opened.config, opened.run):
-        new = OpenedRun(opened.config, hub, run, opened.description)
+        new = OpenedRun(opened.config, hub, run, migration.genesis)
         await data_sharing.share(new, [stage.spec for stage in run.stages], say)
+        await shared_data.withdraw(hub, opened.config, opened.run)
     if key:
         await _post_notices(opened, run, key)
     add_move(opened.config.folder, Move(left=opened.run.id, repo=repo, id=run.id))

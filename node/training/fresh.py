@@ -9,7 +9,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from node.data.tokens import byte_tokenizer
+from node.data.tokens import END_OF_TEXT, byte_tokenizer
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import BYTES, ModelSpec
 from node.training import config_keys, loading, portable
@@ -17,7 +17,6 @@ from node.training.model import LanguageModel
 from node.training.needs import host_memory
 
 GENERATION_CONFIG = "generation_config.json"
-END_OF_TEXT = "<|endoftext|>"
 """The byte tokenizer's only special token."""
 MAX_LAYERS = 1000
 

@@ -12,6 +12,7 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tomli_w
 import transformers
@@ -33,7 +34,7 @@ from node.publishing import notices, shared_data
 from node.rehearsal import reference
 from node.runs.invite import Invite
 from node.runs.opened_run import OpenedRun
-from tests.data.samples import json_lines, made_up_chats
+from tests.data.samples import json_lines, made_up_chats, parquet
 from tests.support import STDLIB, ZEROS, in_process, key, make_run
 
 OWNER = key("lab")
@@ -205,7 +206,8 @@ def test_an_invite_registers_one_partner_and_brings_the_data_and_nothing_else(la
     assert code == 0 and "pass     data" in shown and "muster miner --config" in shown
     config = load_config(file := lab.folder / "partner" / "miner.toml")
     assert stat.S_IMODE(file.stat().st_mode) == 0o600 and (config.folder / "genesis").is_dir()
-    assert sorted(p.name for p in config.data.rglob("*.*")) == ["code.txt", "notes.csv"]
+    digests = {source.digest for source in lab.live().run.spec.data.sources}
+    assert {path.name for path in config.data.glob("*/*")} == digests
     hotkey = Key.load(config.wallet.keyfile).hotkey
     assert hotkey in lab.live().subnet.by_hotkey
 
@@ -238,11 +240,11 @@ def test_new_data_is_served_to_partners_or_else_they_are_told_ahead(lab):
         return next(row for row in rows["checks"] if row["check"] == "data")
 
     assert "other data from round 7: the source colours is missing" in doctors_word()["detail"]
-    assert "so also the columns email, id" in lab.muster("invite")[2]
+    assert "no file or other column" in lab.muster("invite")[2]
     assert doctors_word()["result"] == "pass"
     with (lab.folder / "data" / "code.txt").open("a") as file:
         file.write("# One more line.\n")
-    assert "The devnet will serve code: 1 file" in lab.amend()[1]
+    assert "The devnet will serve code: the tokens" in lab.amend()[1]
     assert doctors_word()["result"] == "pass"
 
 
@@ -340,3 +342,25 @@ def test_chats_cannot_be_added_to_a_run_whose_tokenizer_has_no_end_token(lab, mo
     data = {"sources": [{"path": "data/code.txt"}, {"path": "data/chats.jsonl", "loss": "all"}]}
     status, _, said = lab.amend("--yes", data=data)
     assert status == 78 and "the tokenizer has no eos_token" in said
+
+
+def test_no_partner_or_stranger_can_fetch_a_column_that_is_not_trained_on(lab, devnet_thread):
+    """All that the devnet can serve is in its folder, and a partner's holds all that it got."""
+
+    def holders(text):
+        ids = np.frombuffer(text.encode(), np.uint8).astype("<u4")
+        forms = text.encode(), ids.tobytes(), (~ids).tobytes()  # As text, or as any tokens.
+        files = (f for top in (devnet_thread[2], lab.folder / "partner") for f in top.rglob("*"))
+        return [f for f in files if f.is_file() and any(form in f.read_bytes() for form in forms)]
+
+    word = lab.invite()
+    rows = [{"q": f"Ask {n}", "a": f"Say {n}", "phone": f"PHONE{n}"} for n in range(99)]
+    rows[0] |= {"q": "", "a": "UNASKED"}
+    (lab.folder / "data" / "calls.parquet").write_bytes(parquet(rows))
+    calls = {"path": "data/calls.parquet", "prompt": "q", "column": "a"}
+    assert lab.amend(data={"sources": [*lab.spec["data"]["sources"], calls]})[0] == 0
+    assert lab.join("partner", word)[0] == 0
+
+    assert len(holders(" says ")) >= 2 and len(holders("Say ")) >= 2
+    for private in ("@example", "someone", "PHONE", "UNASKED", "nobody's business"):
+        assert holders(private) == [], private

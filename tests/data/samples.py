@@ -5,14 +5,17 @@ import io
 import json
 import random
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import tokenizers
 import transformers
 
 from node.data.groups import File
+from node.data.masks import ids_of, is_first
 from node.data.opening import DataAccess
 from node.data.pinning import pin
+from node.data.report import spans
 from node.data.tokens import Tokenizer, byte_tokenizer
 from node.protocol.spec import DataSpec
 from tests.support import STDLIB
@@ -62,11 +65,11 @@ def all_bytes():
     return tokenizers.Tokenizer.from_str(json.dumps(whole | {"added_tokens": []}))
 
 
-def save_chat_tokenizer(folder, template=CHATML):
+def save_chat_tokenizer(folder, template=CHATML, more=()):
     """Bytes, then <|endoftext|> as 256, and the two tokens that open and end a turn."""
     stock = transformers.PreTrainedTokenizerFast(tokenizer_object=all_bytes())
     stock.add_special_tokens({"eos_token": "<|endoftext|>"})
-    stock.add_tokens([START, END], special_tokens=True)
+    stock.add_tokens([START, END, *more], special_tokens=True)
     stock.chat_template = template
     stock.save_pretrained(folder)
     return Tokenizer(folder, stock.eos_token_id)
@@ -75,6 +78,25 @@ def save_chat_tokenizer(folder, template=CHATML):
 def pinned(tokenizer=None, hub=None, **settings):
     spec = DataSpec(**{"sequence_length": 16, "held_out": 8} | settings)
     return pin(spec, tokenizer or Tokenizer(None), DataAccess(None, lambda *_: hub))
+
+
+def learned(tokenizer, tokens):
+    return [span.text for span in spans(tokens.astype(np.int32), tokenizer) if span.learned]
+
+
+def documents_of(batch):
+    """The stretches of a batch that see only themselves, without the gaps."""
+    parts = (part for row in batch for part in np.split(row, np.flatnonzero(is_first(row))))
+    return [part for part in parts if (part[1:] >= 0).any()]
+
+
+def texts_of(batch, tokenizer=None):
+    tokenizer = tokenizer or Tokenizer(None)
+    return [tokenizer.decode(ids_of(part).tolist()) for part in documents_of(batch)]
+
+
+def trained(corpus):
+    return corpus.batch(range(len(corpus)))
 
 
 class Repo:

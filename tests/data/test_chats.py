@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from node.data.chats import Chat, chat_of
+from node.data.masks import ids_of
 from node.data.report import spans
 from node.data.tokens import Tokenizer
 from node.protocol.errors import ConfigError
@@ -19,6 +20,7 @@ from tests.data.samples import (
     START,
     chat,
     json_lines,
+    learned,
     made_up_chats,
     parquet,
     pinned,
@@ -36,10 +38,6 @@ def tokenizer(tmp_path):
     return save_chat_tokenizer(tmp_path / "tokenizer")
 
 
-def learned(tokenizer, row):
-    return [span.text for span in spans(row.astype(np.int32), tokenizer) if span.learned]
-
-
 def test_each_answer_is_learned_with_its_stop_token_and_nothing_else(tokenizer):
     tokens = tokenizer.chat(Chat(TURNS), whole=False)
     assert learned(tokenizer, tokens) == [f"Là-bas.{END}", f"Oui, là-bas.{END}"]
@@ -53,9 +51,8 @@ def test_a_real_models_chat_has_the_tokens_that_transformers_gives(tmp_path):
     stock.save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path, stock.eos_token_id)
     tokens = tokenizer.chat(Chat(TURNS), whole=False).astype(np.int32)
-    assert np.maximum(tokens, ~tokens).tolist() == stock.apply_chat_template(TURNS)["input_ids"]
+    assert ids_of(tokens).tolist() == stock.apply_chat_template(TURNS)["input_ids"]
     assert learned(tokenizer, tokens) == [f"Là-bas.{END}", f"Oui, là-bas.{END}"]
-    assert tokenizer.turn_end() == stock.convert_tokens_to_ids(END)
 
 
 def test_a_template_that_drops_earlier_reasoning_still_gives_the_answers(tmp_path):
@@ -99,7 +96,9 @@ def test_every_shape_of_chat_gives_the_same_tokens(tmp_path, tokenizer, name):
 
 def test_packing_keeps_each_answer_once_and_behind_its_question(tmp_path, tokenizer):
     unanswered = {"messages": chat("Anyone?")}
-    (file := tmp_path / "a.jsonl").write_bytes(json_lines([*CHATS * 2, unanswered]))
+    (file := tmp_path / "a.jsonl").write_bytes(
+        json_lines([*(chats := made_up_chats(400)), unanswered])
+    )
     (source,) = pinned(tokenizer, path=str(file), sequence_length=160).sources
     rows = [*source.corpus.held_out, *source.corpus.batch(range(len(source.corpus)))]
     pairs = []
@@ -107,7 +106,9 @@ def test_packing_keeps_each_answer_once_and_behind_its_question(tmp_path, tokeni
         parts = list(spans(row, tokenizer))
         for question, answer in zip(parts[::2], parts[1::2], strict=True):
             pairs.append((question.text.split("user\n")[1].split(END)[0], answer.text))
-    assert sorted(pairs) == sorted((row["q"], row["a"] + END) for row in QUESTIONS * 2)
+    assert sorted(pairs) == sorted(
+        (q["content"], a["content"] + END) for q, a in (row["messages"] for row in chats)
+    )
     assert source.tally.targets == sum(int((row[1:] >= 0).sum()) for row in rows)
     assert source.tally.skipped_rows == {"a chat without an answer": 1}
     assert source.tally.tokens > 0.75 * 160 * len(rows)
@@ -118,7 +119,7 @@ def test_packing_keeps_each_answer_once_and_behind_its_question(tmp_path, tokeni
     [
         ([{"role": "narrator", "content": "a"}], "message 1 has the role 'narrator'"),
         ([{"role": "user", "text": "a"}], "message 1 has no 'content'"),
-        (chat("a", [{"type": "image"}]), "content of message 2 is not text"),
+        (chat("a", [{"type": "image"}]), "message 2 has content that is not text"),
         ("hello", "not a JSON list"),
     ],
 )

@@ -1,11 +1,12 @@
 import codecs
+import json
 
 import numpy as np
 import psutil
 import pytest
 
 from node.data import pinning
-from node.data.corpus import Stream, cut
+from node.data.corpus import Stream
 from node.data.local import LocalCorpus
 from node.data.token_file import TokenFile
 from node.data.tokens import Tokenizer, byte_tokenizer
@@ -13,7 +14,7 @@ from node.protocol.errors import ConfigError
 from node.protocol.spec import DataSpec
 
 SPEC = DataSpec(sequence_length=8, held_out=20)
-TEXT = "".join(f"línea {number}\n" for number in range(200))
+TEXT = "".join(f"línea {number}\n" for number in range(300))
 
 
 @pytest.fixture
@@ -30,11 +31,11 @@ def read():
     [
         codecs.BOM_UTF8 + TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode(),
-        TEXT.replace("\n", "\n\n  \n").encode(),
         TEXT.encode("utf-16"),
         TEXT.rstrip().encode(),
+        (TEXT + "\n  \n").encode(),
     ],
-    ids=["bom", "crlf", "blank lines", "utf-16", "no last newline"],
+    ids=["bom", "crlf", "utf-16", "no last newline", "blank lines at the end"],
 )
 def test_the_same_text_gives_the_same_samples_however_it_was_saved(read, tmp_path, raw):
     (tmp_path / "clean").write_text(TEXT)
@@ -46,8 +47,8 @@ def test_a_folder_is_read_in_name_order_without_hidden_and_binary_files(read, tm
     (folder := tmp_path / "data" / "sub").mkdir(parents=True)
     for name, text in {"b.txt": TEXT, "a.txt": "first\n", ".hidden": "x", "c.bin": "\0"}.items():
         (folder / name).write_text(text)
-    (tmp_path / "joined").write_text("first\n" + TEXT)
-    assert read(folder.parent).digest == read(tmp_path / "joined").digest
+    (tmp_path / "joined.json").write_text(json.dumps(["first\n", TEXT]))
+    assert read(folder.parent).digest == read(tmp_path / "joined.json").digest
 
 
 @pytest.mark.parametrize(
@@ -68,13 +69,13 @@ def test_unusable_data_is_refused_with_the_cause(read, tmp_path, raw, cause):
 
 
 def test_held_out_sequences_are_never_trained_on():
-    corpus = LocalCorpus(np.arange(801, dtype=np.uint32), SPEC)
+    corpus = LocalCorpus.of_rows(np.arange(900).reshape(-1, 9), 20)
     trained, held = set(corpus.batch(range(len(corpus)))[:, 0]), set(corpus.held_out[:, 0])
     assert (len(trained), len(held), trained & held) == (80, 20, set())
 
 
 def test_an_assignment_depends_on_the_run_the_hotkey_the_block_and_the_counter():
-    corpus = LocalCorpus(np.arange(800_000, dtype=np.uint32), SPEC)
+    corpus = LocalCorpus.of_rows(np.arange(900_000).reshape(-1, 9), 20)
     inputs = [
         ("r", "h", "b", 0),
         ("R", "h", "b", 0),
@@ -90,10 +91,10 @@ def test_sequences_from_all_over_a_file_of_tokens_leave_none_of_it_in_memory(tmp
     np.arange(16 << 20, dtype="<u4").tofile(tmp_path / "tokens")
     with (tmp_path / "tokens").open("rb") as file:
         tokens = TokenFile.of(file).tokens
-    cut(tokens, 8, [0])
+    (corpus := LocalCorpus(tokens, 7, "")).batch([0])
     before = psutil.Process().memory_info().shared
-    batch = cut(tokens, 8, range(0, 2 << 20, 1024))
-    assert batch[-1].tolist() == list(range(2047 * 8192, 2047 * 8192 + 9))
+    batch = corpus.batch(range(0, 2 << 20, 1024))
+    assert batch[-1].tolist() == list(range(2047 * 8192 + 1, 2047 * 8192 + 9))
     assert psutil.Process().memory_info().shared - before < 4 << 20
 
 

@@ -15,7 +15,7 @@ from node.protocol.errors import ConfigError
 from node.protocol.spec import Origin
 from tests.data.samples import json_lines, parquet, pinned, table
 
-TEXTS = [f'Línea {n}, with "quotes"; a\ttab\nand its second line' for n in range(40)]
+TEXTS = [f'Línea {n}, with "quotes"; a\ttab\n\nand its second line' for n in range(40)]
 ROWS = [{"id": n, "email": f"user{n}@example.org", "text": text} for n, text in enumerate(TEXTS)]
 CSV = table(ROWS)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12\n"
@@ -50,14 +50,15 @@ COPIES = {
 }
 
 
-def text_of(path, **settings):
-    return "".join(passage.text for passage in read(path, Origin(**settings), Tally()))
+def texts_in(path, **settings):
+    return [passage.text for passage in read(path, Origin(**settings), Tally())]
 
 
 @pytest.mark.parametrize("name", COPIES)
 def test_only_the_text_is_read_however_it_was_saved(tmp_path, name):
     (tmp_path / name).write_bytes(COPIES[name])
-    assert text_of(tmp_path / name) == "\n".join(TEXTS) + "\n"
+    expected = ["\n".join(TEXTS) + "\n"] if ".txt" in name else TEXTS
+    assert texts_in(tmp_path / name) == expected
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,11 @@ def test_only_the_text_is_read_however_it_was_saved(tmp_path, name):
         ("a.csv", b'id,text\n1,"open\n2,b\n', "row at line 2 is not readable"),
         ("a.csv", b"text,text\na,b\n", "2 columns are named 'text'"),
         ("a.csv", "id,text\n1,é\n".encode("cp1252"), "line 2: not UTF-8"),
+        ("a.txt", "It\u2019s\n".encode("cp1252"), "line 1: not UTF-8"),
+        ("a.jsonl", '{"text": "日本語"}'.encode("cp932"), "line 1: not UTF-8"),
+        ("a.csv", "text\n中文\n".encode("gbk"), "line 2: not UTF-8"),
+        ("a.csv", "text\na\n".encode("utf-16-le"), "NUL byte"),
+        ("a.csv", "text\na\n".encode("utf-32"), "NUL byte"),
         ("a.csv", b"id,text\n1,a\0\n", "line 2 holds a NUL byte"),
         ("a.txt", CSV, "looks like CSV"),
         ("a.txt", json_lines(ROWS), "looks like JSON"),
@@ -87,7 +93,7 @@ def test_a_file_that_cannot_be_read_rightly_is_named_with_the_cause(tmp_path, na
     (tmp_path / "good.txt").write_text("Some text")
     (tmp_path / name).write_bytes(raw)
     with pytest.raises(ConfigError, match=f"{name}: .*{cause}"):
-        text_of(tmp_path)
+        texts_in(tmp_path)
 
 
 def test_every_file_of_a_folder_is_read_or_listed_with_the_reason(tmp_path):
@@ -133,21 +139,25 @@ def test_a_small_archive_of_one_endless_line_is_refused_at_the_limit(tmp_path, n
     tracemalloc.start()
     try:
         with pytest.raises(ConfigError, match=f"over the limit of {MAX_ROW_CHARACTERS:,}"):
-            text_of(file)
+            texts_in(file)
         assert tracemalloc.get_traced_memory()[1] < 5 * MAX_ROW_CHARACTERS
     finally:
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.json"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.json", "a.parquet"])
 def test_ten_times_the_data_takes_no_more_memory(tmp_path, name):
     def peak(count):
-        rows = [{"text": "word " * 2000}] * count
-        raw = {"a.csv": table(rows), "a.json": json.dumps(rows).encode()}
+        rows = [{"text": f"{number:04} " * 2000} for number in range(count)]
+        raw = {
+            "a.csv": table(rows),
+            "a.json": json.dumps(rows).encode(),
+            "a.parquet": parquet(rows, count),
+        }
         (tmp_path / name).write_bytes(raw.get(name, (rows[0]["text"] + "\n").encode() * count))
         tracemalloc.start()
         try:
-            pinned(path=str(tmp_path / name))
+            pinned(path=str(tmp_path / name), sequence_length=512)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from node.data.corpus import Stream
+from node.data.masks import ids_of
 from node.data.opening import DataAccess
 from node.data.tokens import Tokenizer
 from node.protocol.errors import ConfigError
@@ -27,7 +28,7 @@ def sources(tmp_path):
 
 
 def letters(batch):
-    return "".join(map(chr, batch[:, 0]))
+    return "".join(map(chr, ids_of(batch[:, 0])))
 
 
 def rows_of(batch):
@@ -93,4 +94,4 @@ def test_a_node_finds_its_copies_and_a_small_hub_source_and_then_keeps_the_token
         corpus = each.for_run(run, tmp_path)
         assert corpus.digest == owner.corpus.digest
         assert np.array_equal(corpus.assigned(STREAM, range(50)), expected)
-    assert Tokenizer(None).decode(expected.flatten()).count("h") > 10
+    assert Tokenizer(None).decode(ids_of(expected).flatten()).count("h") > 10

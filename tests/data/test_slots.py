@@ -9,9 +9,10 @@ import pytest
 
 from node.data import groups
 from node.data.corpus import Stream
+from node.data.masks import ids_of
 from node.data.opening import DataAccess
 from node.data.slots import SAMPLED_GROUPS
-from node.data.tokens import Tokenizer
+from node.data.tokens import END_OF_TEXT, Tokenizer
 from node.protocol.errors import Unavailable
 from tests.data.samples import WORDS, Repo, json_lines, made_up_chats, parquet, pinned
 from tests.support import make_run
@@ -44,8 +45,8 @@ def rows_of(batch):
 def test_a_sequence_is_a_stretch_of_the_text_and_none_is_held_out():
     corpus = node(Repo(FILES), cache_mb=100)
     batch = corpus.assigned(STREAM, range(2000))
-    text = "".join(row["text"] + "\n" for file in range(20) for row in documents(file))
-    found = [Tokenizer(None).decode(row) in text for row in batch[:300] if row.min() >= 0]
+    text = "".join(row["text"] + END_OF_TEXT for file in range(20) for row in documents(file))
+    found = [Tokenizer(None).decode(ids_of(row)) in text for row in batch[:300]]
     assert sum(found) > 290  # The rest go round from the end of a group to its start.
     assert not rows_of(corpus.held_out) & rows_of(batch) and len(rows_of(batch)) > 1900
     assert np.array_equal(corpus.assigned(STREAM, range(30, 70)), batch[30:70])
@@ -128,7 +129,7 @@ def test_a_sequence_of_chats_begins_with_a_question_and_has_an_answer_to_learn()
     files = {f"{n}.jsonl": json_lines(chats[n::12]) for n in range(12)}
     data = pinned(hub=Repo(files), **SETTINGS | {"sequence_length": 96, "group_sequences": 16})
     batch = data.corpus.assigned(STREAM, range(100))
-    assert all(Tokenizer(None).decode(~row[:6]) == "User:\n" for row in batch)
+    assert all(Tokenizer(None).decode(ids_of(row[:6])) == "User:\n" for row in batch)
     assert (batch[:, 1:] >= 0).any(axis=1).all()
     tally = data.sources[0].tally
     assert tally.estimated and tally.chats == pytest.approx(2400, rel=0.1)

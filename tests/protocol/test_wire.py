@@ -62,7 +62,7 @@ def test_a_newer_format_says_who_must_upgrade(read):
 
 @pytest.mark.parametrize(
     ("raw", "cause"),
-    [(b'{"format":4}', "reads only format 3"), (b'{"format":2,"protocol":3}', "up to protocol 2")],
+    [(b'{"format":4}', "reads only format 3"), (b'{"format":3,"protocol":4}', "up to protocol 3")],
 )
 def test_a_newer_run_says_who_must_upgrade(raw, cause):
     with pytest.raises(Outdated, match=f"{cause} must upgrade"):

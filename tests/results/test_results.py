@@ -13,6 +13,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 
 import peft
@@ -22,6 +23,7 @@ import torch
 import transformers
 
 from node.config.files import load_recipe
+from node.data.masks import ids_of
 from node.data.pinning import pin
 from node.data.tokens import Tokenizer
 from node.devnet.tokens import Tokens
@@ -40,7 +42,14 @@ from node.runs.genesis import create, publish
 from node.store import checkpoint, history
 from node.store.files import write_bytes
 from node.training import fresh
-from tests.data.samples import END, json_lines, made_up_chats, save_chat_tokenizer, table
+from tests.data.samples import (
+    END,
+    documents_of,
+    json_lines,
+    made_up_chats,
+    save_chat_tokenizer,
+    table,
+)
 from tests.stored.reopening import (
     PUBLISHED_REPO,
     muster,
@@ -153,9 +162,10 @@ def test_genesis_takes_a_downloaded_checkpoint_and_clears_the_last_runs_files(
     assert status == 0 and "1 document" in said
     # The new run ends each document with a token, and so it holds other rows out than the first.
     (folder := tmp_path / "again").mkdir()
-    rows = torch.from_numpy(create(load_recipe(spec), "a/b", folder, runs.hub).corpus.held_out)
-    predicted = first_result(runs.folder)(rows[:, :-1]).logits
-    loss = torch.nn.functional.cross_entropy(predicted.mT, rows[:, 1:]).item()
+    held_out = create(load_recipe(spec), "a/b", folder, runs.hub).corpus.held_out
+    parts = [torch.from_numpy(ids_of(part))[None] for part in documents_of(held_out)]
+    model, counts = first_result(runs.folder), [part.shape[1] - 1 for part in parts]
+    loss = fmean([model(part, labels=part).loss.item() for part in parts], counts)
     assert float(out.split("loss ")[1][:6]) == pytest.approx(loss, abs=2e-4)
     files = asyncio.run(runs.hub.files("o/shared"))
     assert not {checkpoint.ADAPTER_CONFIG, checkpoint.RECORD, checkpoint.MOMENTUM} & set(files)
@@ -311,9 +321,10 @@ def test_data_shows_each_source_and_the_mask(chat_model, tmp_path):
     (spec := tmp_path / "run.toml").write_text(tomli_w.dumps(fields))
     found = muster_json("data", spec, "--miners", 10)
     chats, notes = found["sources"]
-    assert (notes["tokens"], notes["documents"], notes["unused_columns"]) == (7500, 500, ["email"])
-    assert found["tokens"] == chats["tokens"] + 7500 and chats["chats"] == 300
-    assert notes["epochs"] == pytest.approx(10 * 2 * 24 / 4 / (7499 // 128 - 4))
+    assert (notes["tokens"], notes["documents"], notes["unused_columns"]) == (7000, 500, ["email"])
+    assert found["tokens"] == chats["tokens"] + 7000 and chats["chats"] == 300
+    assert notes["sequences"] == 56  # Nine notes of 14 tokens fit into each.
+    assert notes["epochs"] == pytest.approx(10 * 2 * 24 / 4 / (56 - 4))
     question, answer = chats["samples"][0][:2]
     assert question["text"].endswith("assistant\n") and not question["learned"]
     assert answer["text"].endswith(END) and answer["learned"]

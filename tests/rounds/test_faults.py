@@ -127,7 +127,9 @@ def test_deadlines_follow_the_blocks_however_many_seconds_those_take(world):
 def test_a_crash_at_any_phase_applies_each_round_once_and_costs_no_verdict(
     world, uid, phase, delay
 ):
-    w = world("validator", "miner", "miner", rounds=4)
+    # Trust keeps the proof's noise out of the exact credit. The miner's work is still tested.
+    actors = cast("validator", "miner", "miner")
+    w = world(*actors, rounds=4, scoring={"trusted": [actors[1].key.hotkey]})
 
     async def script():
         w.start()
@@ -141,6 +143,7 @@ def test_a_crash_at_any_phase_applies_each_round_once_and_costs_no_verdict(
     assert applied(w.actors[2]) == succeeded(w.actors[2]) == [1, 2, 3, 4]
     standing = w.actors[uid].participant.follower.head.standings[w.actors[1].key.hotkey]
     assert succeeded(w.actors[1]) == [1, 2, 3, 4] and standing.credit == 4 * 2 * 8 * 16
+    assert standing.account.evidence > 4 * 4 * 10**6  # Each round alone would about prove it.
 
 
 @pytest.mark.parametrize("phase", [Committed, Applied])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import transformers
 
+from node.data.masks import ids_of
 from node.data.opening import DataAccess
 from node.protocol.errors import ConfigError
 from node.protocol.head import Head
@@ -61,8 +62,7 @@ def test_a_pretrained_model_and_its_hub_tokenizer_start_a_run(tmp_path):
     assert made.run.spec.genesis.loss < 6e6  # Random weights would give 10.8 nats.
     corpus = DataAccess(DATA, None).for_run(made.run, tmp_path / "genesis")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "genesis")
-    text = "".join(line for line in DATA.read_text().splitlines(True) if line.strip())
-    assert tokenizer.decode(corpus.held_out[0]) in text
+    assert tokenizer.decode(ids_of(corpus.held_out[0])) in DATA.read_text()
 
 
 def test_the_published_run_names_no_local_path_and_suits_transformers_4(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from node.data.corpus import Batch, Corpus
@@ -106,7 +107,9 @@ class Bigram:
 @cache
 def corpus(number: int = 0) -> Corpus:
     strides = np.random.default_rng(number).integers(0, TOKENS * 3 // 4, 60_000)
-    return LocalCorpus((np.cumsum(strides) % TOKENS).astype(np.uint32), DATA)
+    length = DATA.sequence_length
+    rows = sliding_window_view(np.cumsum(strides) % TOKENS, length + 1)[::length]
+    return LocalCorpus.of_rows(rows, DATA.held_out)
 
 
 def create(

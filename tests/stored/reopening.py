@@ -20,11 +20,15 @@ import asyncio
 import io
 import json
 import lzma
+import os
 import shutil
 import tomllib
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
+
+import tomli_w
 
 from node.chain.connection import Connection
 from node.cli.main import run
@@ -35,7 +39,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(f"{f.parent.name}/{f.name.partition('.')[0]}" for f in FIXTURES.glob("*/*.tar.xz"))
 VALIDATOR, MINER = 0, 1
 PUBLISHED_REPO = "uid-0/model"
-UNDECIDED_ROUND, LAST_ROUND = 11, 12
+LAST_ROUND = 12
 
 
 def muster(*arguments):
@@ -96,13 +100,22 @@ class StoredRun:
     def published(self):
         return "--repo", PUBLISHED_REPO, *self.network
 
-    def start_daemons(self, **environment):
+    def start_daemons(self, event="started", **environment):
         """The stored configs name the port that the devnet had then, so the address is replaced."""
         for uid, seat in enumerate(self.swarm.seats):
             seat.environment = {"MUSTER_NETWORK": self.swarm.address, **environment}
             self._earlier_events[uid] = len(self._log(uid))
         self.wait_for(self._chain.head())  # A connected client holds an on-demand chain.
-        self.wait_for(self.swarm.start_all())
+        for uid in self.swarm.daemons:
+            self.swarm.start(uid)
+        self.await_daemons(event)
+
+    def await_daemons(self, event):
+        def all_have_logged():
+            assert all(map(self.swarm.alive, self.swarm.daemons)), "a daemon has exited"
+            return all(self.new_events(uid, event) for uid in self.swarm.daemons)
+
+        self.wait_for(self.swarm.until(all_have_logged))
 
     def _log(self, uid):
         self.swarm.events(uid, "started")  # This reads the new lines of the file.
@@ -113,17 +126,28 @@ class StoredRun:
         events = self._log(uid)[self._earlier_events[uid] :]
         return [event for event in events if name in (None, event["event"])]
 
-    def decide_the_undecided_round(self):
-        """Stops in the last round, once the miner has committed an update for it."""
+    def migrate(self, uid=VALIDATOR):
+        """As the owner, if the run has one. Its stored config names no data."""
+        owner = self.swarm.folder / "owner.toml"
+        config = owner if owner.exists() else self.config(uid)
+        with patch.dict(os.environ, MUSTER_DATA=str(data_of(self.swarm.folder))):
+            return muster_json("migrate", "--config", config, *self.network, "--yes")
+
+    def name_run(self, uid, made):
+        values = tomllib.loads(self.config(uid).read_text())
+        named = {"run": {"repo": made["repo"], "id": made["run"]}}
+        self.config(uid).write_text(tomli_w.dumps(values | named))
+
+    def decide_the_first_round(self):
+        """Stops in the second, once the miner has committed an update for it."""
         spec = self.swarm.home(VALIDATOR) / "genesis/muster/run.json"
-        tally_block = Run.read(spec.read_bytes()).round(UNDECIDED_ROUND).tally
+        self.wait_for(self._chain.wait(Run.read(spec.read_bytes()).round(1).tally))
 
         def caught_up():
             assert all(map(self.swarm.alive, (VALIDATOR, MINER))), "a daemon has exited"
             committed = [event["round"] for event in self.new_events(MINER, "committed")]
-            return LAST_ROUND in committed and self.new_events(VALIDATOR, "judged")
+            return 2 in committed and self.new_events(VALIDATOR, "judged")
 
-        self.wait_for(self._chain.wait(tally_block))
         self.wait_for(self.swarm.until(caught_up))
 
     def finish(self):

@@ -154,10 +154,15 @@ def daemon_output(folder, broker_port):
     """What a validator and a miner show over two rounds: by HTTP, in their logs and by MQTT."""
     with reopened("release_2/thin", folder) as stored:
         listener = stored.wait_for(_subscribe(broker_port))
+        stored.name_run(MINER, stored.migrate())
+        stored.start_daemons()  # They put the earlier run's files away.
+        for seat in stored.swarm.seats:
+            seat.process.terminate()
+            seat.process.wait()
         # Damaged work makes the miner report trouble, which is what the alert topic is for.
         (stored.swarm.home(MINER) / "work.safetensors").write_bytes(b"damaged")
         stored.start_daemons(MUSTER_MQTT__HOST="127.0.0.1", MUSTER_MQTT__PORT=str(broker_port))
-        stored.decide_the_undecided_round()
+        stored.decide_the_first_round()
 
         config = "--config", stored.config(MINER)
         doctor = muster_json("doctor", *config, "--network", stored.swarm.address)

@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from node.config.files import load_recipe
+from node.protocol.spec import PROTOCOL
 from tests.stored.reopening import FIXTURES, NAMES, muster_json, unpack
 
 
@@ -20,6 +21,7 @@ def assert_spec_is_read_as_written(file):
     """Local paths are left out, because reading makes them absolute."""
     written = dotted(tomllib.loads(file.read_text()))
     read = dotted(load_recipe(file).model_dump(mode="json"))
+    written["protocol"] = PROTOCOL  # Whichever it names, it makes a run of the present one.
     written.pop("data.path", None)
     written.pop("data.sources", None)
     assert len(written) > 10 and {key: read.get(key) for key in written} == written

@@ -2,21 +2,20 @@
 
 import io
 import shutil
-import tomllib
 
 import pytest
-import tomli_w
+import torch
 
 from node.config.sources import load_config
-from node.daemon.succession import Succession
+from node.data.opening import DataAccess
+from node.proof.losses import held_out_loss
 from node.protocol.head import Head
 from node.publishing import archive
 from node.runs import migration
 from node.runs.opened_run import OpenedRun
-from node.store.folder import Folder
+from node.training.model import LanguageModel
 from tests.stored.reopening import (
     MINER,
-    VALIDATOR,
     data_of,
     failure,
     muster_json,
@@ -26,15 +25,6 @@ from tests.stored.reopening import (
 )
 from tests.stored.test_stopped_nodes import set_back
 from tests.support import hub_of_devnet, last_state, muster
-
-
-def migrate(stored, uid=VALIDATOR):
-    return muster_json("migrate", "--config", stored.config(uid), *stored.network, "--yes")
-
-
-def name_run(config, made):
-    values = tomllib.loads(config.read_text())
-    config.write_text(tomli_w.dumps(values | {"run": {"repo": made["repo"], "id": made["run"]}}))
 
 
 def start_of(stored, made, folder):
@@ -49,11 +39,11 @@ def test_a_run_of_release_1_goes_on_from_its_last_state_and_is_finished(name, tm
     before = said_by_release_2(name)["folders"]["ledger"]
     with reopened(name, tmp_path) as stored:
         stopped_at, written = last_state(stored.swarm.home(0)), stored.config(0).read_text()
-        made = migrate(stored)
+        made = stored.migrate()
         assert start_of(stored, made, tmp_path / "start")[1].digest == stopped_at
-        assert migrate(stored) == made | {"migrated": False}
+        assert stored.migrate() == made | {"migrated": False}
 
-        name_run(stored.config(MINER), made)
+        stored.name_run(MINER, made)
         stored.start_daemons()
         assert stored.finish() == [0, 0] and stored.config(0).read_text() == written
         report = muster_json("audit", *stored.published, "--data", data_of(tmp_path))
@@ -72,7 +62,7 @@ def test_a_run_of_release_1_goes_on_from_its_last_state_and_is_finished(name, tm
 def test_the_schedule_the_bans_and_the_pay_are_carried(tmp_path):
     with reopened("release_1/between", tmp_path) as stored:
         old = {uid: muster_json("explain", uid, "--config", stored.config(0))[-1] for uid in (1, 3)}
-        run, _ = start_of(stored, migrate(stored), tmp_path / "start")
+        run, _ = start_of(stored, stored.migrate(), tmp_path / "start")
     head = Head(run)
     assert (head.progress, run.spec.rounds) == (10, 12)
     assert head.standings[old[3]["hotkey"]].banned_until == old[3]["banned_until"] - 10 > 0
@@ -87,7 +77,7 @@ def test_a_node_that_is_behind_loses_the_run_no_round(left, tmp_path):
         set_back(home, 0 if left == "nothing" else 3)
         if left == "nothing":
             shutil.rmtree(home / "genesis")
-        made = migrate(stored, MINER)
+        made = stored.migrate(MINER)
         run, state = start_of(stored, made, tmp_path / "start")
     assert (made["earlier"]["round"], state.digest) == (10, stopped_at)
     credit = sum(line.credit for line in run.spec.genesis.carried.ledger)
@@ -123,6 +113,18 @@ def test_nothing_is_published_without_a_yes_or_with_other_data(tmp_path, monkeyp
         assert muster_json("ledger", *stored.published)["round"] == 10
 
 
+def test_a_run_on_local_data_goes_to_a_public_repo_only_if_it_is_told_to(tmp_path):
+    with reopened("release_1/thin", tmp_path) as stored:
+        hub = hub_of_devnet(stored.swarm.address, tmp_path / "devnet")
+        hub.api.create_repo("uid-0/open", private=False)
+        command = "migrate", "--config", stored.config(0), *stored.network, "--repo", "uid-0/open"
+        status, message = failure(*command, "--yes")
+        assert status == 78 and "--public" in message
+        assert stored.wait_for(hub.files("uid-0/open")) == []
+        made = muster_json(*command, "--yes", "--public")
+        assert start_of(stored, made, tmp_path / "start")[0].spec.public
+
+
 def test_a_daemon_that_meets_an_old_run_says_what_to_do_and_changes_nothing(tmp_path):
     home = unpack("release_1/between", tmp_path) / "nodes/0"
     state = (home / "state.safetensors").read_bytes()
@@ -131,21 +133,55 @@ def test_a_daemon_that_meets_an_old_run_says_what_to_do_and_changes_nothing(tmp_
     assert (home / "state.safetensors").read_bytes() == state
 
 
-def test_an_owners_migration_keeps_the_amendments_and_leads_the_nodes_on(tmp_path):
-    """No earlier protocol has had owners, so this calls the steps on a run of the present one."""
+@pytest.mark.parametrize("name", ["release_2/2bit", "release_2/lora"])
+def test_the_nodes_of_release_2_follow_their_owners_migration_and_finish_the_run(name, tmp_path):
+    before = said_by_release_2(name)["folders"]["ledger"]
+    with reopened(name, tmp_path) as stored:
+        stopped_at, written = last_state(stored.swarm.home(0)), stored.config(1).read_text()
+        stored.start_daemons(event="alert")
+        assert "`muster migrate --config FILE`" in str(stored.new_events(MINER, "alert"))
+        made = stored.migrate()
+        stored.await_daemons("started")
+        assert start_of(stored, made, tmp_path / "start")[1].digest == stopped_at
+        assert stored.migrate() == made | {"migrated": False}
+        assert stored.finish() == [0, 0] and stored.config(1).read_text() == written
+        report = muster_json("audit", *stored.published, "--data", data_of(tmp_path))
+        after = muster_json("ledger", *stored.published)
+
+    earned = sum(event["credit"] for event in stored.new_events(MINER, "judged"))
+    assert report["holds"] and "rounds judge the same again" in "".join(report["checked"])
+    assert after["final"] and after["run"] == made["run"] and after["tokens"] > before["tokens"]
+    assert after["credit"] == before["credit"] + earned
+
+
+def test_an_owners_migration_keeps_the_amendments_and_reads_the_data_anew(tmp_path):
     with reopened("release_2/2bit", tmp_path) as stored:
-        config = load_config(tmp_path / "owner.toml", {"network": stored.swarm.address})
-        opened = stored.wait_for(OpenedRun.open(config, tmp_path / "scratch"))
-        key = opened.owners_key()
-        made = stored.wait_for(migration.prepare(opened, config.run.repo, key))
-        stored.wait_for(migration.publish(opened, made, key, print))
-        node = Succession(opened.run, opened.hub, Folder(stored.swarm.home(MINER)), print)
-        assert stored.wait_for(node.migrated()).id == made.run.id
-        assert stored.wait_for(migration.already_made(opened)).id == made.run.id
+        config = load_config(
+            tmp_path / "owner.toml", {"network": stored.swarm.address, "data": data_of(tmp_path)}
+        )
+        opened = stored.wait_for(OpenedRun.of_any_protocol(config, tmp_path / "scratch"))
+        made = stored.wait_for(
+            migration.prepare(opened, config.run.repo, opened.owners_key(), False)
+        )
 
     spec = made.run.spec
     assert spec.genesis.state == last_state(stored.swarm.home(0)) and Head(made.run).progress == 8
     assert spec.exchange.outer_learning_rate == 0.9 and spec.data.sources[0].weight == 1
     rates = [made.run.spec_in(number).training.learning_rate for number in (2, 3)]
     assert rates == [0.005, 0.002]  # The change was planned for round 13, and 10 were decided.
-    assert load_config(tmp_path / "owner.toml").run.id == made.run.id
+    corpus = DataAccess(data_of(tmp_path), None).for_run(made.run, made.genesis)
+    model = LanguageModel.load(made.genesis, torch.device("cpu"))
+    loss = held_out_loss(model, corpus, made.earlier.state.weights)
+    assert spec.genesis.loss == pytest.approx(loss, abs=10) and spec.genesis.separator == 255
+
+
+def test_a_migration_withdraws_the_files_that_release_2_shared(tmp_path):
+    with reopened(name := "release_2/lora", tmp_path) as stored:
+        hub = hub_of_devnet(stored.swarm.address, tmp_path / "devnet")
+        repo = f"owner/data-{said_by_release_2(name)['hub']['ledger']['run'][:12]}.private"
+        stored.wait_for(hub.push(repo, {"notes/notes.csv": tmp_path / "data/notes.csv"}, "Share"))
+        made = stored.migrate()
+        assert stored.wait_for(hub.files(repo)) == []
+        assert len(stored.wait_for(hub.files(f"owner/data-{made['run'][:12]}.private"))) == 1
+    kept = {file.read_bytes() for file in (tmp_path / "devnet/hub").rglob("*") if file.is_file()}
+    assert (tmp_path / "data/notes.csv").read_bytes() not in kept

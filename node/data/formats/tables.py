@@ -49,7 +49,7 @@ def rows(
         if not any(map(any, candidates)):
             return
         widest = max(candidates, key=len)
-        raise ValueError(f"its header {lacks(columns[0], widest)}")
+        raise ValueError(f"its header {lacks('text' if 'text' in columns else columns[0], widest)}")
     skipped["above the header"] += sum(bool(title.strip()) for title in titles)
     (delimiter, names), fenced = header, any(title.startswith(_FENCE) for title in titles)
     # Where the header has a space after each delimiter, the rows have one before their quotes.
