@@ -51,8 +51,10 @@ class Service:
 
     async def _piece(self, request: Request, payload: bytes) -> Answer:
         digest, state = request.digest or "", self._state()
-        find = self._database.find_piece
-        return _found(await asyncio.to_thread(lambda: find(digest) or state.part(digest)))
+        piece = await asyncio.to_thread(self._database.find_piece, digest)
+        if piece is None:  # One that is empty is held all the same, and is judged as malformed.
+            piece = await asyncio.to_thread(state.part, digest)
+        return _found(piece)
 
 
 def _found(data: bytes | None) -> Answer:
