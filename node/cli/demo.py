@@ -13,7 +13,7 @@ from node.protocol.errors import printable
 UPDATE_CHEATS = (
     *("malformed", "nan", "noise", "scaled", "flipped", "copier", "replay", "wrong-data", "lazy"),
     *("truncated", "overfit", "head-only", "cropped", "strided", "thinned", "rider", "shaper"),
-    "coaster",
+    *("coaster", "overclaimer", "empty-piece"),
 )
 KINDS = (
     *UPDATE_CHEATS,

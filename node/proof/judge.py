@@ -184,6 +184,7 @@ class Judge:
             entries=verdicts.entries,
             standings=verdicts.standings,
             norm=verdicts.norm,
+            norm_is_limited=verdicts.norm_is_limited,
             outcome=outcome,
             aggregate=tuple(map(digest_of, pieces)),
             trial_loss=trial.held_out_loss,

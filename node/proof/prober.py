@@ -30,7 +30,8 @@ from node.proof.work_test import test_work
 from node.protocol.figures import Probe, Trial, WorkTest
 from node.protocol.record import Finding
 from node.protocol.units import MICRO
-from node.protocol.verdicts.rulings import is_established, tokens_of
+from node.protocol.verdicts import backing
+from node.protocol.verdicts.rulings import is_established, weights_before_probing
 from node.protocol.weighted import weighted_quantile
 
 DECOYS_PER_SAMPLE = 2
@@ -162,8 +163,10 @@ def _reader(inputs: RoundInputs, finding: Finding) -> Callable[[int], bytes]:
 
 def _reference(inputs: RoundInputs, members: Sequence[Finding]) -> _Reference:
     spec = inputs.rules.spec
-    tokens = {finding.hotkey: tokens_of(spec, finding) for finding in members}
-    typical = weighted_quantile([(f.norm, tokens[f.hotkey]) for f in members], 1, 2) or 1
+    tokens = weights_before_probing(spec, inputs.parent, inputs.round, members)
+    says = backing.voices(tokens)
+    typical = weighted_quantile([(f.norm, says[f.hotkey]) for f in members], 1, 2) or 1
+    typical = min(typical, backing.norm_limit(inputs.parent) or typical)
     ceiling, total = typical * spec.scoring.clip_ratio, sum(tokens.values())
     factors = {f.hotkey: tokens[f.hotkey] / total * min(1.0, ceiling / f.norm) for f in members}
     terms = [(factors[finding.hotkey], _reader(inputs, finding)) for finding in members]

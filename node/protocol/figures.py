@@ -55,7 +55,7 @@ class Account(Model):
     """Sums over a hotkey's recent rounds. Once its work is proven, older rounds fade."""
 
     evidence: Integer = 0
-    """The sum of its tests' deviations, in millionths."""
+    """The sum of its tests' deviations, in millionths, each times its claim's share of `size`."""
     chance: Count = 0
     """The standard deviation of that sum, for a miner that does no work."""
     claimed: Count = 0
@@ -67,6 +67,8 @@ class Account(Model):
     """Those claims, each times its effect's share of the effect of full work."""
     noise: Count = 0
     """The standard error of `shown`."""
+    size: Count = absent_unless_set(0)
+    """The largest claim that has counted. It does not fade."""
 
 
 class Standing(Model):

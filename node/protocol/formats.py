@@ -29,7 +29,7 @@ class Format:
 COMMITMENT = Format(1)
 CALL = Format(1)
 RUN_SPEC = Format(3)
-RECORD = Format(2)
+RECORD = Format(3)
 DOCUMENT = Format(1)
 """Every signed document but the record."""
 BUNDLE = Format(1)

@@ -129,7 +129,9 @@ class Record(Document):
     entries: Annotated[tuple[Entry, ...], Field(fail_fast=True)]
     standings: dict[Hotkey, Standing]
     norm: Count
-    """The size of a typical update: the credit-weighted median of the last accepted ones."""
+    """The size of a typical update: the weighted median of the last accepted ones."""
+    norm_is_limited: bool = absent_unless_set(False)
+    """Whether `norm` is held below that median, as a recent aggregate was rolled back."""
     outcome: Outcome
     aggregate: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
     trial_loss: Count

@@ -73,6 +73,14 @@ class Malformed(Noise):
         return [piece[:-1] for piece in pieces], residual
 
 
+class EmptyPiece(Noise):
+    """Sends a first piece of no bytes."""
+
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        pieces, residual = super().forge(exchange, change)
+        return [b"", *pieces[1:]], residual
+
+
 class NotANumber(Noise):
     """Sends a first piece that is full of NaN."""
 
@@ -248,8 +256,37 @@ class HeadOnly(Cheat):
         return super().forge(exchange, change)
 
 
+class Overclaimer(Cheat):
+    """Is honest for two rounds. Then it claims the largest batch, and sends faint noise."""
+
+    effort = 0.0
+    honest_rounds = 2
+    _updates = 0
+
+    @property
+    def _lies(self) -> bool:
+        return self._updates >= self.honest_rounds
+
+    def step(self, round_number: int, block: int, block_hash: str, size: int = 0) -> float:
+        largest = self.run.spec_in(round_number).training.batch_sizes[-1]
+        return super().step(round_number, block, block_hash, largest if self._lies else size)
+
+    def batch(self, block_hash: str, counters: range) -> Batch:
+        return super().batch(block_hash, counters[:1] if self._lies else counters)
+
+    def learn(self, batch: Batch, rate: float) -> float:
+        return 0.0 if self._lies else super().learn(batch, rate)
+
+    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
+        if self._lies:
+            self.residual, change = np.zeros_like(change), self.noise(1e-4)
+        self._updates += 1
+        return super().forge(exchange, change)
+
+
 CHEATS: dict[str, type[Cheat]] = {
     "malformed": Malformed,
+    "empty-piece": EmptyPiece,
     "nan": NotANumber,
     "noise": Noise,
     "scaled": Scaled,
@@ -267,4 +304,5 @@ CHEATS: dict[str, type[Cheat]] = {
     "rider": Rider,
     "shaper": Shaper,
     "coaster": Coaster,
+    "overclaimer": Overclaimer,
 }

@@ -187,7 +187,8 @@ def _check_verdicts(parent: Head, record: Record) -> None:
             raise Malformed(
                 f"the verdict on UID {ours.finding.uid} does not follow from its findings"
             )
-    if (record.standings, record.norm) != (judged.standings, judged.norm):
+    running = "standings", "norm", "norm_is_limited"
+    if any(getattr(record, name) != getattr(judged, name) for name in running):
         raise Malformed("the running totals do not follow from the verdicts")
     if record.outcome is not Outcome.APPLIED and record.source_losses != parent.source_losses:
         raise Malformed("the sources' losses changed, although the model did not")

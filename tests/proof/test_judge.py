@@ -182,3 +182,15 @@ def test_training_on_the_held_out_set_and_then_stopping_rolls_nothing_back(tmp_p
     records = [game.play() for _ in range(3)]
     assert records[-1].loss > lowest + game.run.spec.scoring.max_loss_rise * 10**6
     assert {record.outcome for record in records} == {Outcome.APPLIED}
+
+
+def test_an_overclaimer_earns_nothing_and_the_run_learns_as_before(tmp_path):
+    game = rehearsal(tmp_path, "a", "b", training={"max_batch_size": 120}, data=LARGER["data"])
+    game.join("sly", CHEATS["overclaimer"])
+    before = [game.play() for _ in range(2)][-1]
+    assert credits(game, 3) == {
+        "a": pytest.approx(1, abs=0.1),
+        "b": pytest.approx(1, abs=0.1),
+        "sly": 0,
+    }
+    assert game.head.loss < before.loss - 100_000 and game.head.norm > before.norm / 2

@@ -7,9 +7,10 @@ from node.protocol.errors import Malformed
 from node.protocol.explanation import explain
 from node.protocol.head import Head
 from node.protocol.messages import Manifest, Stretch
+from node.protocol.record import Outcome
 from node.protocol.rewards import weights
 from node.protocol.rules import Rules
-from node.protocol.units import FACTOR_UNIT
+from node.protocol.units import FACTOR_UNIT, NORM_UNIT
 from node.protocol.verdicts.tolerances import check_findings
 from tests.support import (
     ERROR,
@@ -224,3 +225,41 @@ def test_figures_may_differ_a_little_but_not_by_a_slant():
             check([probed(0, **{"effect": 1.0} | slant), *ours[1:]], ours)
     with pytest.raises(Malformed, match="lean one way"):
         check([probed(uid, 1.06) for uid in range(8)], ours)
+
+
+@pytest.mark.parametrize("good_rounds", [0, 2, 30])
+@pytest.mark.parametrize("batch", [16, 80, 4096])
+@pytest.mark.parametrize("peers", [1, 3])
+def test_a_huge_claim_without_work_sets_no_norm_and_takes_no_pay(good_rounds, batch, peers):
+    honest, random = PEERS[:peers], Random(batch)
+    head = rounds(START, good_rounds, probed(0), *honest)
+    for _ in range(10):
+        idle = probed(0, random.gauss(0, ERROR), batch=batch, gain=0, norm=1e-4)
+        head = decide(head, [idle, *honest])
+        assert (verdict(head, 1).reason, verdict(head, 1).credit) == ("accepted", ROUND_TOKENS)
+        assert verdict(head, 1).factor > 0.85 * FACTOR_UNIT / peers
+    assert total(head, 0) <= good_rounds * ROUND_TOKENS
+
+
+def test_small_proven_claims_do_not_vouch_for_a_huge_one_before_them():
+    head = decide(START, [probed(0, 0.0, batch=4096), *PEERS])
+    assert total(rounds(head, 20, probed(0), *PEERS), 0) <= 20 * ROUND_TOKENS
+
+
+@pytest.mark.parametrize("effect", [3.0, 1.0])
+def test_a_miner_that_really_speeds_up_is_soon_weighed_and_paid_for_it(effect):
+    peers = [probed(uid, effect) for uid in (1, 2, 3)]
+    head = rounds(START, 10, probed(0, effect), *peers)
+    head = rounds(head, 10, probed(0, effect / 4, batch=64), *peers)
+    assert verdict(head, 0).factor / verdict(head, 1).factor == pytest.approx(16)
+    assert total(head, 0) >= (10 + 8 * 16) * ROUND_TOKENS
+
+
+def test_a_step_that_was_rolled_back_is_retried_shorter_until_the_updates_are_short_again():
+    swollen = [probed(1), probed(2, norm=4), probed(3, norm=4)]
+    head, norms = decide(START, swollen, outcome=Outcome.ROLLED_BACK), []
+    for rise in (1, -1, -1):
+        norms.append((head := decide(head, swollen, loss_rise=rise)).norm / NORM_UNIT)
+    assert norms == pytest.approx([2, 1.4, 1.54], abs=1e-3)
+    assert verdict(head, 2).reason == "clipped"
+    assert decide(decide(head, PEERS), swollen).norm == 4 * NORM_UNIT

@@ -8,6 +8,7 @@ import pytest
 
 from node.daemon.assembly import Conduct
 from node.miner.all_reduce.all_reduce import AllReduce
+from node.miner.delivery import Delivery
 from node.miner.local_model import LocalModel
 from node.observe.events import Applied, Void
 from node.protocol.calls import Method, Reply, Request
@@ -16,9 +17,10 @@ from node.protocol.errors import Refused
 from node.protocol.messages import Attestation, Heartbeat, Presence
 from node.protocol.wire import seal
 from node.rehearsal.adversaries import ADVERSARIES
+from node.rehearsal.cheats import EmptyPiece
 from node.validator.ballot import Ballot
 from tests.sim.world import cast
-from tests.support import applied, play_through, succeeded, troubles, when
+from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
 
 def with_dishonest_third_validator(stake):
@@ -220,3 +222,14 @@ def test_an_accusation_that_is_stale_by_the_time_of_judging_voids_nothing(world)
 
     w.play(script())
     assert applied(validator) == [1, 2, 3, 4]
+
+
+def test_an_empty_piece_that_reaches_half_of_the_stake_is_malformed(world, monkeypatch):
+    class ToOne(Delivery):
+        async def deliver(self, now, subnet, manifest):
+            await self.upload(manifest, w.actors[0].key.hotkey)
+
+    monkeypatch.setitem(ADVERSARIES, "odd", Conduct(model=EmptyPiece, delivery=ToOne))
+    w = world("validator", "validator", "miner", "odd", rounds=3)
+    play_through(w)
+    assert succeeded(w.actors[2]) == [1, 2, 3] and reasons(w.actors[3])[1] == "malformed"

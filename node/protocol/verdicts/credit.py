@@ -81,34 +81,42 @@ class FullWork:
         return max(left, sqrt(sqrt(claim.steps / self.steps)), WEAKEST_SHORT_CLAIM)
 
 
-def full_work(proven: Sequence[Claim]) -> FullWork | None:
-    """None if no proven update shows any work in this round.
+def full_work(proven: Sequence[tuple[Claim, int]]) -> FullWork | None:
+    """From the proven claims, each with its say. None if they show no work in this round.
 
     It is the median of the claims that are not clearly weaker than the upper quarter. So weak
     imitations do not lower it even when they are many, and a few outliers do not raise it.
     """
-    upper = weighted_quantile([(claim.strength(-1), claim.tokens) for claim in proven], 3, 4) or 0
-    leaders = [claim for claim in proven if claim.strength(CLEARLY) >= upper]
-    strength = weighted_median([(claim.strength(), claim.tokens) for claim in leaders])
-    tokens = weighted_quantile([(claim.tokens, claim.tokens) for claim in leaders], 1, 2)
-    steps = weighted_quantile([(claim.steps, claim.tokens) for claim in leaders], 1, 2)
+    upper = weighted_quantile([(claim.strength(-1), say) for claim, say in proven], 3, 4) or 0
+    leaders = [(claim, say) for claim, say in proven if claim.strength(CLEARLY) >= upper]
+    strength = weighted_median([(claim.strength(), say) for claim, say in leaders])
+    tokens = weighted_quantile([(claim.tokens, say) for claim, say in leaders], 1, 2)
+    steps = weighted_quantile([(claim.steps, say) for claim, say in leaders], 1, 2)
     if not (tokens and steps and min(upper, strength) > 0):
         return None
     return FullWork(tokens, steps, strength)
 
 
-def with_evidence(account: Account, claim: Claim) -> Account:
-    """The account after a new claim, before that is compared with other miners'."""
+def with_evidence(account: Account, claim: Claim, most: int) -> tuple[Account, int]:
+    """The account after a new claim, before that is compared with others'; and what it counts for.
+
+    Evidence weighs as much as its claim, so small proven claims cannot vouch for a far larger one.
+    A claim that rests on such earlier proof counts for at most `most` tokens, and raises the
+    account's size only if it shows signs of work itself.
+    """
     kept = MEMORY if confidence(account) >= PROVEN else 1
+    evidence, chance = (kept * account.size * each for each in (account.evidence, account.chance))
+    evidence += claim.tokens * claim.test.deviations
+    chance = sqrt(chance * chance + float(claim.tokens * MICRO) * (claim.tokens * MICRO))
+    vouched_for = evidence >= PROVEN * chance and claim.test.deviations < PROVEN * MICRO
+    counted = min(claim.tokens, most) if vouched_for else claim.tokens
+    grows = not vouched_for or claim.test.deviations >= IDLE * MICRO
+    size = max(account.size, counted * grows, 1)
     faded = {name: round(total * kept) for name, total in account}
+    totals = {"evidence": round(evidence / size), "chance": max(1, round(chance / size))}
     return Account(
-        **faded
-        | {
-            "evidence": faded["evidence"] + claim.test.deviations,
-            "chance": _joint_error(faded["chance"], MICRO),
-            "claimed": faded["claimed"] + claim.tokens,
-        }
-    )
+        **faded | totals | {"claimed": faded["claimed"] + counted, "size": size}
+    ), counted
 
 
 def with_comparison(account: Account, claim: Claim, full: FullWork | None) -> Account:

@@ -15,7 +15,7 @@ from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
 from node.protocol.record import Entry, Finding, Verdict
 from node.protocol.spec import RunSpec, ScoringSpec
 from node.protocol.units import FACTOR_UNIT, MICRO
-from node.protocol.verdicts import credit, harm, pay
+from node.protocol.verdicts import backing, credit, harm, pay
 from node.protocol.verdicts.credit import PROVEN, Claim, FullWork
 from node.protocol.verdicts.swaps import former_hotkeys
 from node.protocol.weighted import weighted_quantile
@@ -33,6 +33,7 @@ class Verdicts:
     entries: tuple[Entry, ...]
     standings: dict[str, Standing]
     norm: int
+    norm_is_limited: bool
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class _Case:
 
     probe: Probe
     tokens: int
+    counted: int
+    """The tokens that it can be paid for."""
     claim: Claim | None
     """None if its work was not tested."""
     standing: Standing
@@ -74,6 +77,29 @@ def tokens_of(spec: RunSpec, finding: Finding) -> int:
     return sequences_in(finding.claim, spec.training.batch_size) * spec.data.sequence_length
 
 
+def _most_tokens(spec: RunSpec, parent: Head, round_number: int, account: Account) -> int:
+    """For a claim that rests on earlier proof. Steps from void rounds come on top."""
+    rounds = min(round_number - parent.round, spec.training.carry_rounds)
+    return backing.GROWTH * account.size * rounds
+
+
+def weights_before_probing(
+    spec: RunSpec, parent: Head, round_number: int, findings: Sequence[Finding]
+) -> dict[str, int]:
+    """By hotkey, the tokens that count while this round's evidence is not yet known."""
+    claims, proven = {f.hotkey: tokens_of(spec, f) for f in findings}, {}
+    for finding in (each for each in findings if is_established(spec, parent, each)):
+        hotkey, account = (
+            finding.hotkey,
+            parent.standing(finding.hotkey, finding.registered).account,
+        )
+        most = _most_tokens(spec, parent, round_number, account)
+        proven[hotkey] = (
+            claims[hotkey] if hotkey in spec.scoring.trusted else min(claims[hotkey], most)
+        )
+    return backing.backed(claims, proven)
+
+
 def give_verdicts(
     spec: RunSpec, parent: Head, round_number: int, findings: Sequence[Finding], convicts: set[str]
 ) -> Verdicts:
@@ -81,15 +107,22 @@ def give_verdicts(
     for hotkey in before.keys() & parent.swaps.values():
         names = former_hotkeys(spec, parent, hotkey)
         before[hotkey] = before[hotkey].model_copy(update={"formerly": names})
-    cases = {f.hotkey: _open_case(spec, f, f.probe, before[f.hotkey]) for f in findings if f.probe}
-    proven = {key: case for key, case in cases.items() if case.proven and not case.harmful}
-    full = credit.full_work([case.claim for case in proven.values() if case.claim])
-    usual = harm.usual_step(spec.scoring, [(c.probe, c.tokens) for c in (proven or cases).values()])
+    cases = {
+        f.hotkey: _open_case(spec, parent, round_number, f, f.probe, before[f.hotkey])
+        for f in findings
+        if f.probe
+    }
+    proven = {key: case.counted for key, case in cases.items() if case.proven and not case.harmful}
+    backed = backing.backed({key: case.tokens for key, case in cases.items()}, proven)
+    voices = [(cases[key], say) for key, say in backing.voices(proven or backed).items()]
+    full = credit.full_work([(case.claim, say) for case, say in voices if proven and case.claim])
+    usual = harm.usual_step(spec.scoring, [(case.probe, say) for case, say in voices])
     rulings = {
-        key: replace(_rule(case, full, usual), claimed=case.tokens) for key, case in cases.items()
+        key: replace(_rule(case, backed[key], full, usual), claimed=case.tokens)
+        for key, case in cases.items()
     }
 
-    averaged = {key: cases[key].tokens for key, ruling in rulings.items() if ruling.weight}
+    averaged = {key: backed[key] for key, ruling in rulings.items() if ruling.weight}
     accepted = [key for key in averaged if rulings[key].reason is Reason.ACCEPTED]
     if sum(averaged[key] for key in accepted) >= LEAST_PROVEN_SHARE * sum(averaged.values()):
         # Proven miners share the places under the cap, and their judged rounds pay for the others.
@@ -99,8 +132,11 @@ def give_verdicts(
         rulings |= {key: _pay(cases[key], rulings[key], odds) for key in accepted}
 
     norms = {finding.hotkey: finding.norm for finding in findings}
-    sized = [(norms[key], rulings[key].weight) for key in accepted or averaged]
-    norm = weighted_quantile(sized, 1, 2) or parent.norm
+    says = backing.voices({key: rulings[key].weight for key in accepted or averaged})
+    median = weighted_quantile([(norms[key], say) for key, say in says.items()], 1, 2)
+    limit = backing.norm_limit(parent)
+    is_limited = bool(limit and (median is None or limit < median))
+    norm = limit if limit and is_limited else median or parent.norm
     total = sum(ruling.weight for ruling in rulings.values())
 
     # A ban outlives a deregistration, or registering again would end it.
@@ -118,27 +154,32 @@ def give_verdicts(
         after = _totals(spec.scoring, round_number, ruling, hotkey in convicts)
         if after != Standing(registered=finding.registered):
             standings[hotkey] = after
-    return Verdicts(tuple(entries), standings, norm)
+    return Verdicts(tuple(entries), standings, norm, is_limited)
 
 
-def _open_case(spec: RunSpec, finding: Finding, probe: Probe, before: Standing) -> _Case:
+def _open_case(
+    spec: RunSpec, parent: Head, round_number: int, finding: Finding, probe: Probe, before: Standing
+) -> _Case:
     tokens, account = tokens_of(spec, finding), before.account
     thin = spec.exchange.codec == "thin"
     claim = Claim(tokens, steps_in(finding.claim), probe.work, thin) if probe.work else None
+    trusted, counted = finding.hotkey in spec.scoring.trusted, tokens
     if claim:
-        account = credit.with_evidence(account, claim)
+        most = tokens if trusted else _most_tokens(spec, parent, round_number, account)
+        account, counted = credit.with_evidence(account, claim, most)
     recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
     changes = {"position": finding.claim[-1].block, "account": account, "harm": recent_harm}
-    trusted = finding.hotkey in spec.scoring.trusted
-    return _Case(probe, tokens, claim, before.model_copy(update=changes), trusted, harmful)
+    return _Case(probe, tokens, counted, claim, before.model_copy(update=changes), trusted, harmful)
 
 
-def _rule(case: _Case, full: FullWork | None, usual: harm.UsualStep) -> _Ruling:
+def _rule(case: _Case, backed: int, full: FullWork | None, usual: harm.UsualStep) -> _Ruling:
     """Whether an update is averaged, and with what weight."""
     account, refuted, estimate, doubted = case.standing.account, False, case.tokens, 1.0
     if (claim := case.claim) and not case.trusted:
         account = credit.with_comparison(account, claim, full)
-        alone = credit.with_comparison(credit.with_evidence(Account(), claim), claim, full)
+        alone = credit.with_comparison(
+            credit.with_evidence(Account(), claim, claim.tokens)[0], claim, full
+        )
         refuted = credit.is_refuted(account, alone)
         shown = min(max(credit.level(alone), 0.0), 1.0)
         estimate = round(case.tokens * shown * shown)
@@ -154,7 +195,7 @@ def _rule(case: _Case, full: FullWork | None, usual: harm.UsualStep) -> _Ruling:
     if left_out:
         return _Ruling(Reason.PROBATION, standing, estimate=estimate, confidence=confidence)
     helpfulness = 1.0 if case.trusted else harm.helpfulness(case.probe, usual)
-    weight = max(1, ceil(case.tokens * doubted * helpfulness * harm.restraint(case.probe, usual)))
+    weight = max(1, ceil(backed * doubted * helpfulness * harm.restraint(case.probe, usual)))
     reason = Reason.ACCEPTED if case.proven else Reason.GRACE
     return _Ruling(reason, standing, weight, estimate=estimate, confidence=confidence)
 
