@@ -51,15 +51,14 @@ def test_a_quiet_run_has_no_trouble_and_miners_reduce_among_themselves(world):
 
 
 def test_the_state_that_nodes_hold_is_a_plain_mean_of_the_updates(world):
+    # Trust keeps the proof's noise out of the updates' weights.
+    _, *miners = actors = cast("validator", "miner", "miner", "miner")
     w = world(
-        "validator",
-        "miner",
-        "miner",
-        "miner",
+        *actors,
         rounds=1,
         exchange={"codec": "fp32", "outer_momentum": 0},
+        scoring={"trusted": [miner.key.hotkey for miner in miners]},
     )
-    miners = w.actors[1:]
 
     async def script():
         w.start()
