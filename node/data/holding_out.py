@@ -23,7 +23,6 @@ from node.data.units import Unit, stored_units
 
 MOST_HELD_OUT_SHARE = 10
 """At most one in so many units, tokens and sequences, unless the source names its own number."""
-COPY = "a copy of what is held out"
 
 
 class TooAlike(Exception):
@@ -130,14 +129,17 @@ class Division:
         out.writelines(self._rows)
         packer, withheld = Packer(out.write, self._length), set(withheld)
         seen, is_copy = set[int](), False
-        for key, document, first, tokens, _ in stored_units(self._stored):
+        for key, document, first, tokens, is_chat, _ in stored_units(self._stored):
             if first:
                 is_copy = document in seen or document in withheld or self._is_reserved(document)
-                tally.skipped_rows.update([COPY] * is_copy)
+                if is_copy:
+                    tally.skip_copy(is_chat)
                 if document in self._held_out_documents:
                     seen.add(document)
-            if not (is_copy or key in self.held_out_keys or key in withheld):
-                packer.add(tokens)
+            if not (is_copy or key in withheld):
+                tally.count(tokens if first else tokens[1:])
+                if key not in self.held_out_keys:
+                    packer.add(tokens)
         packer.finish()
         return TokenFile.of(out)
 

@@ -36,3 +36,9 @@ class Tally:
     def count(self, tokens: NDArray[np.uint32]) -> None:
         self.tokens += len(tokens)
         self.targets += int(np.count_nonzero(is_target(tokens)))
+
+    def skip_copy(self, is_chat: bool) -> None:
+        """For a document that was counted as it was read."""
+        self.skipped_rows["a copy of what is held out"] += 1
+        self.documents -= 1
+        self.chats -= is_chat

@@ -24,7 +24,7 @@ WHOLE_TEXT_SEQUENCES = 4
 """A text of up to so many sequences is one unit."""
 _BOOK_START = 100_000
 """A text of several passages is known by so many of its first characters."""
-_HEADER = struct.Struct("<QQ?I")
+_HEADER = struct.Struct("<QQ??I")
 
 
 class Unit(NamedTuple):
@@ -33,11 +33,12 @@ class Unit(NamedTuple):
     """The key of all that it is a part of."""
     first: bool
     tokens: Tokens
+    is_chat: bool = False
     reserved: bool = False
     """Whether the data's publisher has held it out."""
 
     def write(self, out: IO[bytes]) -> None:
-        out.write(_HEADER.pack(self.key, self.document, self.first, len(self.tokens)))
+        out.write(_HEADER.pack(self.key, self.document, self.first, self.is_chat, len(self.tokens)))
         out.write(self.tokens.tobytes())
 
 
@@ -45,8 +46,8 @@ def stored_units(file: IO[bytes]) -> Iterator[Unit]:
     """From the start of a file that `Unit.write` has filled."""
     file.seek(0)
     while header := file.read(_HEADER.size):
-        key, document, first, count = _HEADER.unpack(header)
-        yield Unit(key, document, first, np.frombuffer(file.read(4 * count), "<u4"))
+        key, document, first, is_chat, count = _HEADER.unpack(header)
+        yield Unit(key, document, first, np.frombuffer(file.read(4 * count), "<u4"), is_chat)
 
 
 def key_of(content: str | Chat) -> int:
@@ -74,15 +75,13 @@ def units_of(
     for are_texts, run in groupby(parts, lambda part: isinstance(part, Passage)):
         if are_texts:
             texts = (part for part in run if isinstance(part, Passage))
-            yield from _text_units(tokenizer.tokens(texts), length, tally)
+            yield from _text_units(tokenizer.tokens(texts), length)
         else:
             chats = (part for part in run if isinstance(part, PlacedChat))
             yield from _chat_units(chats, tokenizer, length, whole, tally)
 
 
-def _text_units(
-    found: Iterable[tuple[Passage, Tokens]], length: int, tally: Tally
-) -> Iterator[Unit]:
+def _text_units(found: Iterable[tuple[Passage, Tokens]], length: int) -> Iterator[Unit]:
     """Each unit of a long text begins with the last token of the one before, to predict from it."""
     document, number, rest = 0, 0, np.zeros(0, "<u4")
     for passage, tokens in found:
@@ -90,9 +89,8 @@ def _text_units(
             known = passage.text if passage.last else " ".join(passage.text.split())[:_BOOK_START]
             document, number, rest = key_of(known), 0, rest[:0]
         if passage.reserved:
-            yield Unit(document, document, passage.first, tokens, True)
+            yield Unit(document, document, passage.first, tokens, reserved=True)
             continue
-        tally.count(tokens)
         if passage.first and passage.last and len(tokens) <= WHOLE_TEXT_SEQUENCES * length:
             yield Unit(document, document, True, tokens)
             continue
@@ -108,12 +106,11 @@ def _chat_units(
     for where, chat, reserved in chats:
         key = key_of(chat)
         if reserved:  # Only its key is needed.
-            yield Unit(key, key, True, np.zeros(0, "<u4"), True)
+            yield Unit(key, key, True, np.zeros(0, "<u4"), reserved=True)
             continue
         try:
             tokens = tokenizer.chat(chat, whole)
         except ValueError as error:
             raise ConfigError(printable(f"{where}: {error}", 600)) from None
-        tally.count(tokens)
         tally.split_chats += len(tokens) > length + 1
-        yield Unit(key, key, True, tokens)
+        yield Unit(key, key, True, tokens, is_chat=True)

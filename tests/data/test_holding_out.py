@@ -38,6 +38,15 @@ def test_no_copy_or_part_of_a_held_out_row_is_trained_on(tmp_path, rows, words):
     assert 30 <= len(held_out) <= 60 and rest == set(range(600)) - held_out
 
 
+def test_the_counts_leave_out_the_copies_that_are_dropped(tmp_path):
+    (file := tmp_path / "a.jsonl").write_bytes(json_lines(chat_rows(range(100, 700)) * 2))
+    (source,) = pinned(path=str(file), sequence_length=64).sources
+    kept = texts_of(source.corpus.held_out) + texts_of(trained(source.corpus))
+    assert source.tally.documents == source.tally.chats == len(kept) == 1192
+    assert source.tally.tokens == sum(len(text.replace("<|endoftext|>", "e")) for text in kept)
+    assert source.tally.skipped_rows == {"a copy of what is held out": 8}
+
+
 def test_a_second_copy_of_a_book_does_not_give_its_held_out_parts_away(tmp_path):
     (tmp_path / "book.txt").write_text("".join(f"{n:15}\n" for n in range(2000)))
     (tmp_path / "copy.txt").write_text(" " + (tmp_path / "book.txt").read_text())
