@@ -40,6 +40,16 @@ async def run_with_chore(chore: Awaitable[object], work: Coroutine[Any, Any, T])
     return task.result()
 
 
+async def run_beside(chore: Awaitable[object], work: Coroutine[Any, Any, T]) -> T:
+    """The result of `work`. The chore is cancelled if it outlasts that."""
+
+    async def chore_and_no_end() -> T:
+        await chore
+        return await asyncio.Future()
+
+    return await race(chore_and_no_end(), work)
+
+
 async def race(helper: Coroutine[Any, Any, T], work: Coroutine[Any, Any, T]) -> T:
     """The result of whichever ends first, and of `work` if both do. The other is cancelled."""
     tasks = [asyncio.ensure_future(work), asyncio.ensure_future(helper)]

@@ -144,7 +144,7 @@ def when(world, actor, kind, **fields):
 def play_through(world):
     async def script():
         world.start()
-        await world.finished(world.run.spec.rounds + 2)
+        await world.finished(world.run.spec.rounds + 3)
 
     world.play(script())
 

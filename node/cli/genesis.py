@@ -117,6 +117,7 @@ def genesis(options: Options) -> None:
     progress(privacy.readers(recipe, devnet_is_open), 1000)
     from node.data.report import summary_lines
     from node.runs.genesis import create, publish
+    from node.runs.provable import obstacle_to_proof
 
     with tempfile.TemporaryDirectory() as name:
         say("Reading the data, building the model and measuring its loss")
@@ -124,6 +125,9 @@ def genesis(options: Options) -> None:
         run, model = created.run, created.run.spec.model
         for line in summary_lines(created.data, recipe):
             say(line)
+        if recipe.scoring.test_work and not run.spec.scoring.test_work:
+            why = obstacle_to_proof(recipe, created.data)
+            progress(f"Work is not tested, as {why}. Each partner is paid what it claims.", 1000)
         if model.revision != recipe.model.revision:
             say(f"Starting from the checkpoint {model.revision} of {model.pretrained}")
         if options.network.startswith("http"):
@@ -137,6 +141,7 @@ def genesis(options: Options) -> None:
     if options.json:
         facts = {"parameters": made.parameters, "loss": made.loss / MICRO, "start_block": start}
         facts["private"] = run.is_private
+        facts["tests_work"] = run.spec.scoring.test_work
         print(json.dumps({"run": run.id, "repo": options.repo, "tag": first, **facts}))
     else:
         print(f"Published {first}: {made.parameters:,} parameters, loss {made.loss / MICRO:.4f}.")

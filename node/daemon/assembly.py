@@ -7,6 +7,7 @@ simulator its own.
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from node.concurrency import race, run_all
 from node.config.schema import NodeConfig
@@ -38,24 +39,21 @@ from node.ports import Chain, Hub, Transport
 from node.proof.judge import Judge
 from node.protocol.calls import Method
 from node.protocol.commitment import Commitment
+from node.protocol.reports import Report, TrialReport
 from node.protocol.run import Run
-from node.protocol.schedule import Round
 from node.protocol.spec import RunSpec
-from node.protocol.subnet import Subnet
 from node.protocol.wire import Signer, Verify
 from node.publishing.publisher import Publisher
 from node.store.database import Database
 from node.store.deny import DenyList
 from node.store.folder import Folder
 from node.validator.amendments import PostedAmendments
-from node.validator.fetching import UpdateFetching
-from node.validator.held_updates import HeldUpdates
+from node.validator.deciding import Deciding
 from node.validator.inbox import Inbox
-from node.validator.inventory_relay import InventoryRelay
-from node.validator.proposals import Proposals
+from node.validator.probing import Probing
+from node.validator.relay import Relay
 from node.validator.round import Validator
 from node.validator.sharing import UpdateSharing
-from node.validator.timed_probing import TimedProbing
 from node.validator.weights import WeightSetter
 
 
@@ -104,8 +102,7 @@ class Conduct:
     miner: type[Miner] = Miner
     service: type[Service] = Service
     sharing: type[UpdateSharing] = UpdateSharing
-    relay: type[InventoryRelay] = InventoryRelay
-    probing: type[TimedProbing] = TimedProbing
+    relay: type[Relay[Any]] = Relay
 
 
 class Participant:
@@ -309,29 +306,28 @@ class Participant:
             signer=io.signer,
             verify=io.verify,
         )
-        relay = conduct.relay(
-            run=run,
+        new_relay = partial(
+            conduct.relay,
             chain=io.chain,
             background_chain=io.background_chain,
             peers=self.peers,
             signer=io.signer,
             verify=io.verify,
         )
+        reports = new_relay(kind=Report, method=Method.REPORTS)
+        trials = new_relay(kind=TrialReport, method=Method.TRIALS)
         sharing = conduct.sharing(
             chain=io.chain,
             background_chain=io.background_chain,
             peers=self.peers,
             inbox=inbox,
-            relay=relay,
             new_fetcher=new_fetcher,
         )
-        update_fetching = UpdateFetching(run=run, chain=io.chain, new_fetcher=new_fetcher)
-        probing = conduct.probing(run=run, chain=io.chain, peers=self.peers, judge=judge)
         self.service.handlers |= inbox.handlers
         self.service.handlers |= {
             Method.HOLDINGS: sharing.serve,
-            Method.INVENTORIES: relay.serve,
-            Method.REACH: probing.serve,
+            Method.REPORTS: reports.serve,
+            Method.TRIALS: trials.serve,
         }
         weights = WeightSetter(
             run=run,
@@ -341,29 +337,33 @@ class Participant:
             outage_pause=self._config.chain.timeout / 10,
             emit=io.emit,
         )
-
-        def new_proposals(now: Round, subnet: Subnet, updates: HeldUpdates) -> Proposals:
-            return Proposals(
-                now=now,
-                subnet=subnet,
-                parent=follower.head,
-                state=follower.state,
-                judge=judge,
-                updates=updates,
-                update_fetching=update_fetching,
-                probing=probing,
-                new_fetcher=new_fetcher,
-                chain=io.chain,
-                database=io.database,
-                signer=io.signer,
-                emit=io.emit,
-            )
-
+        probing = Probing(
+            follower=follower,
+            judge=judge,
+            peers=self.peers,
+            database=io.database,
+            new_fetcher=new_fetcher,
+            new_sources=self._new_sources,
+            emit=io.emit,
+        )
+        deciding = Deciding(
+            chain=io.chain,
+            follower=follower,
+            judge=judge,
+            inbox=inbox,
+            trials=trials,
+            new_fetcher=new_fetcher,
+            database=io.database,
+            signer=io.signer,
+            verify=io.verify,
+            emit=io.emit,
+        )
         # A restart may have come before the newest round was pushed.
         self._publisher.publish_round(follower.head, follower.state)
         return Validator(
             run=run,
             chain=io.chain,
+            background_chain=io.background_chain,
             peers=self.peers,
             follower=follower,
             training=self.training,
@@ -374,7 +374,9 @@ class Participant:
             posted_amendments=PostedAmendments(
                 hub=io.hub, folder=io.folder, verify=io.verify, emit=io.emit
             ),
-            new_proposals=new_proposals,
+            probing=probing,
+            reports=reports,
+            deciding=deciding,
             announcer=self._announcer,
             publisher=self._publisher,
             weights=weights,

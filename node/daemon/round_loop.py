@@ -29,7 +29,7 @@ MAX_PAUSE = 30.0
 
 
 class Role(Applier, Protocol):
-    """`mining.round.Miner` or `validating.round.Validator`."""
+    """`miner.round.Miner` or `validator.round.Validator`."""
 
     async def play(self, now: Round, sources: Sources) -> None: ...
 
@@ -98,8 +98,8 @@ class RoundLoop:
         try:
             return await self.follower.read_tallies()
         except Unavailable:
-            if self.run.spec.owner:  # The tallies may depend on amendments that only peers hold.
-                await self.announcer.introduce(identity)
+            # The tallies may depend on amendments and sizings that only peers hold.
+            await self.announcer.introduce(identity)
             raise
 
     def _report_outlook(self, now: Round) -> None:

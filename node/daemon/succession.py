@@ -61,7 +61,9 @@ class Succession:
             with tolerating(self.emit, _TASK):
                 subnet = await newest_subnet(SubtensorChain(connection, netuid, self.run.id))
                 now = self.run.round_at(subnet.block)
-                deserted = not any(map(vote_of, active(self.run, subnet, now.number)))
+                lately = now.number - self.run.spec_in(now.number).validators.active_rounds
+                votes = map(vote_of, active(self.run, subnet, now.number))
+                deserted = not any(vote and vote.round >= lately for vote in votes)
                 if deserted and (move := await self._look(notices.SUCCESSOR)):
                     there = await newest_subnet(SubtensorChain(connection, netuid, move.id))
                     if any(neuron.permit and vote_of(neuron) for neuron in there.neurons):

@@ -207,6 +207,20 @@ class Exchange:
     def step(self, state: State, aggregate: Sequence[bytes]) -> State:
         return self.begin_step(state).finish(aggregate, lambda data: data)
 
+    def undone(self, state: State, read: Callable[[int], bytes]) -> tuple[Ranged, Ranged]:
+        """The weights before the step that led to this state, and their momentum's direction.
+
+        `read` gives the pieces of that step's aggregate. The results are right to within rounding.
+        """
+        aggregate, size = self.decoded(read), state.layout.size
+        rate, decay = self._spec.outer_learning_rate, self._spec.outer_momentum
+
+        def weights(where: slice) -> Vector:
+            step = (state.momentum[where] * np.float32(decay) + aggregate[where]) * np.float32(rate)
+            return np.add(state.weights[where], step, dtype=np.float32)
+
+        return Computed(size, weights), Computed(size, lambda w: state.momentum[w] - aggregate[w])
+
     def apply(self, state: State, record: Record, read: Callable[[str], bytes]) -> State:
         """The state after a record. The caller compares its digest with the record's."""
         if record.outcome is Outcome.APPLIED:

@@ -1,4 +1,4 @@
-"""Keeps a node's run up to date with the amendments that the decided records carry."""
+"""Keeps a node's run up to date with the course that the decided records carry."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,19 +11,20 @@ from node.following.sources import Sources
 from node.observe.events import Amended, Emit
 from node.ports import Chain
 from node.protocol.adoption import as_amended_in
-from node.protocol.amendments import NOTICE_ROUNDS, Amendments
+from node.protocol.amendments import NOTICE_ROUNDS
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.outlook import changes_of
 from node.protocol.record import Record
 from node.protocol.run import Run
+from node.protocol.sizing import Course
 from node.protocol.subnet import Subnet
-from node.protocol.vouching import begins_with, named_by, vouched_run
+from node.protocol.vouching import named_by, vouched_run
 from node.protocol.wire import Signed, Verify
 
 SEARCHES = 4
 _UNHEARD = (
-    "the owner may have amended the run since round {}, and too few of the records that the "
+    "the run's schedule may have changed since round {}, and too few of the records that the "
     "validators name could be fetched to tell"
 )
 
@@ -41,13 +42,13 @@ class Amending:
     def __post_init__(self) -> None:
         self._newest = Pointer(0, self.run.id)
         self._read_through = 0
-        """Every amendment that was adopted in this round or earlier is known."""
+        """Every amendment and sizing from this round or earlier is known."""
 
     def learn(self, record: Signed[Record], announce: bool = True) -> None:
-        """Take over the amendments of a decided record, unless a newer one has been read."""
+        """Take over the course of a decided record, unless a newer one has been read."""
         if record.body.round > self._newest.round:
             known, amended = self.run.amendments, as_amended_in(self.run, record.body, self.verify)
-            if not begins_with(amended.amendments, known):
+            if not amended.course.begins_with(self.run.course):
                 raise Malformed(f"the record of round {record.body.round} drops an amendment")
             self.run.take_over(amended)
             self._newest = Pointer(record.body.round, record.digest)
@@ -65,12 +66,12 @@ class Amending:
         if decided == self._newest:
             self._read_through = max(self._read_through, known_through)
         now = self.run.round_at(block).number
-        if not self.run.spec.owner or now <= self._read_through + NOTICE_ROUNDS:
+        if now <= self._read_through + NOTICE_ROUNDS:
             return await newest_decision(self.chain, self.run, now - 1, known_through)
         return await self._search(block)
 
     async def _search(self, block: int) -> Decision:
-        """Finds a record that the tally decides under the very amendments that it carries."""
+        """Finds a record that the tally decides under the very course that it carries."""
         subnet, sources = await newest_subnet(self.chain), self.new_sources()
         run = vouched_run(self.run, subnet, await self._read_named(subnet, sources))
         for _ in range(SEARCHES):
@@ -82,22 +83,22 @@ class Amending:
             if (found := decision.record) and found.round > self._newest.round:
                 record = await sources.record(found)
                 carried = as_amended_in(self.run, record.body, self.verify)
-            if carried.amendments == run.amendments:
+            if carried.course == run.course:
                 if record:
                     self.learn(record)
                 return decision
             run = carried if decision.certain else None
         raise Unavailable(_UNHEARD.format(self._read_through))
 
-    async def _read_named(self, subnet: Subnet, sources: Sources) -> dict[Pointer, Amendments]:
+    async def _read_named(self, subnet: Subnet, sources: Sources) -> dict[Pointer, Course]:
         named = sorted({pointer for neuron in subnet.neurons for pointer in named_by(neuron)})
         # A record that is no newer than ours has nothing to add.
-        carried: dict[Pointer, Amendments] = {p: () for p in named if p.round <= self._newest.round}
+        carried = {pointer: Course() for pointer in named if pointer.round <= self._newest.round}
 
         async def read(pointer: Pointer) -> None:
             with suppress(Unavailable, Malformed):
                 record = await sources.find_record(pointer)
-                carried[pointer] = as_amended_in(self.run, record.body, self.verify).amendments
+                carried[pointer] = as_amended_in(self.run, record.body, self.verify).course
 
         await for_each([pointer for pointer in named if pointer not in carried], read)
         return {pointer: carried[pointer] for pointer in named if pointer in carried}

@@ -16,7 +16,7 @@ from node.protocol.messages import Manifest, Receipt
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
-from node.protocol.tally import active
+from node.protocol.tally import stakes_of
 from node.protocol.wire import Signed, Verify, unseal
 from node.store.database import Database
 
@@ -65,7 +65,7 @@ class Delivery:
     emit: Emit
 
     async def deliver(self, now: Round, subnet: Subnet, manifest: Signed[Manifest]) -> None:
-        stakes = {neuron.hotkey: neuron.stake for neuron in active(self.run, subnet, now.number)}
+        stakes = stakes_of(self.run, subnet, now.number)
         streams = streams_for(len(subnet.submissions(now.number)), len(stakes))
         errand = _Errand(manifest, self.peers.other_validators(subnet), stakes, streams)
         upload = {"delivering": partial(self._to_one, errand)}

@@ -57,7 +57,7 @@ class Miner:
         await self.chain.wait(now.commit)
 
         # 2. Deliver the update to a validator. Training goes on meanwhile, if the run overlaps.
-        # 3. The validators judge the updates, and vote on a record that says what they add up to.
+        # 3. The validators check the updates, and vote on a record that says what they add up to.
         # In that time the miners fetch from each other the pieces that each will have to reduce.
         overlap = [self.training.await_overlap(now)] if self.training else []
         await run_all(self._deliver_and_prepare(now), *overlap)

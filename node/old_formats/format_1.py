@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from node.old_formats import format_2
 from node.protocol import explanation
 from node.protocol.explanation import Explanation
 from node.protocol.figures import Account, Standing
@@ -114,19 +115,19 @@ class _Record(Document):
 def read_record(raw: bytes, verify: Verify | None) -> Signed[Record]:
     """Every round used up one of the run's, and the tokens were not counted."""
     old = unseal(_Record, raw, verify)
-    entries = tuple(
+    entries = [
         Entry(finding=Finding(**each.finding.model_dump(exclude={"probe"})), verdict=each.verdict)
         for each in old.body.entries
-    )
+    ]
     standings = {hotkey: each.upgraded() for hotkey, each in old.body.standings.items()}
     changes = {"entries": entries, "standings": standings, "learned": old.body.round, "tokens": 0}
-    return Signed(Record(**dict(old.body) | changes), old.digest, raw)
+    return format_2.upgraded(old, changes)
 
 
 def explain(record: Signed[Record], entry: Entry) -> Explanation:
     """With the figures of protocol 1's probe, which today's `Entry` has no place for."""
     told, verdict = explanation.explain(record.body, entry), entry.verdict
-    if told.weight and told.hotkey == record.body.signer:  # Validators were given weight too.
+    if told.weight and told.hotkey == record.signer:  # Validators were given weight too.
         lost = "but the chain drops a validator's weight on itself, and so pays less or nothing"
         told = replace(told, pay=f"{told.pay[:-1]} by the weights, {lost}. {SECOND_HOTKEY}")
     entries = unseal(_Record, record.raw, None).body.entries

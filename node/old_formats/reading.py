@@ -1,7 +1,7 @@
 """Opens a run spec or a record, whichever release wrote it."""
 
 from node.exchange.exchange import Exchange, exchange_for, exchange_stepping
-from node.old_formats import format_1
+from node.old_formats import format_1, format_2
 from node.protocol import explanation
 from node.protocol.errors import Malformed
 from node.protocol.explanation import Explanation
@@ -23,11 +23,12 @@ def read_run(raw: bytes, expected: str | None = None) -> Run:
 
 def read_record(raw: bytes, verify: Verify | None) -> Signed[Record]:
     """It keeps its digest, its signed bytes and its `format`."""
-    return format_1.read_record(raw, verify) if format_of(raw) == 1 else unseal(Record, raw, verify)
+    earlier = {1: format_1.read_record, 2: format_2.read_record}.get(format_of(raw) or 0)
+    return earlier(raw, verify) if earlier else unseal(Record, raw, verify)
 
 
 def require_format_of(run: Run, record: Record) -> None:
-    if (record.format == 1) != (run.spec.protocol == 1):
+    if record.format != run.spec.protocol:
         raise Malformed("it is not in the format of the run's protocol")
 
 

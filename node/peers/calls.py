@@ -14,7 +14,7 @@ from node.protocol.errors import Malformed, Refused, Unavailable, printable
 from node.protocol.head import Head
 from node.protocol.run import Run
 from node.protocol.subnet import Neuron, Subnet
-from node.protocol.tally import ranked, record_keepers
+from node.protocol.tally import offering, record_keepers
 from node.protocol.verdicts.swaps import is_blocked
 from node.store.deny import DenyList
 
@@ -40,9 +40,9 @@ class Peers:
         return self._book
 
     def validators(self, subnet: Subnet | None = None) -> list[Neuron]:
-        """Best rank first. This node is among them if it is one."""
+        """Active ones first. This node is among them if it is one."""
         subnet = subnet or self._book
-        return ranked(self.run, subnet, self.run.round_at(subnet.block).number)
+        return offering(self.run, subnet, self.run.round_at(subnet.block).number)
 
     def record_keepers(self) -> list[Neuron]:
         return record_keepers(self.run, self._book)

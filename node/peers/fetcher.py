@@ -12,11 +12,11 @@ from node.protocol.calls import Method
 from node.protocol.errors import Malformed, Refused, Unavailable
 from node.protocol.messages import Manifest, max_manifest_bytes
 from node.protocol.run import Run
-from node.protocol.wire import Document, Signed, Verify, digest_of, is_document, unseal
+from node.protocol.wire import Signed, Statement, Verify, digest_of, is_document, unseal
 from node.store.database import Database
 
 T = TypeVar("T")
-D = TypeVar("D", bound=Document)
+D = TypeVar("D", bound=Statement)
 HEDGE_AFTER = 1 / 6
 """The share of a call's timeout after which further holders are asked, beside the slow one."""
 

@@ -1,6 +1,6 @@
 """Times a validator's judge on this machine, with made-up updates and random tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
@@ -8,15 +8,16 @@ import numpy as np
 from node.data.local import MIN_TRAINING_SEQUENCES, LocalCorpus
 from node.exchange.exchange import CODECS, exchange_for
 from node.exchange.state import State
-from node.proof.inputs import RoundInputs
+from node.proof.inputs import RoundInputs, Updates
 from node.proof.judge import Judge
+from node.protocol.deciding import Facts
 from node.protocol.head import Head
 from node.protocol.messages import Manifest, Presence, Stretch
-from node.protocol.record import Finding
+from node.protocol.record import Finding, Panel
 from node.protocol.run import Run
 from node.protocol.schedule import Schedule
 from node.protocol.spec import DataSpec, Genesis, ModelSpec, Recipe, RunSpec, ValidatorSpec
-from node.protocol.wire import canonical, digest_of
+from node.protocol.wire import Signed, canonical, digest_of
 from node.training.gradients import GradientMeter
 from node.training.model import LanguageModel
 
@@ -58,10 +59,16 @@ def time_judging(model: LanguageModel, recipe: Recipe, bf16: bool, samples: int)
         LocalCorpus.of_rows(tokens, held_out), GradientMeter(model, bf16), lambda *_: False
     )
 
-    times = [perf_counter(), *(perf_counter() for _ in judge.probe_in_turns(inputs))]
-    judge.draft(inputs, _HOTKEYS[0])
-    began, examined, first, second = times
-    update = (examined - began) / 2 + second - first
+    began, draft = perf_counter(), judge.draft(inputs)
+    drafted, trial = perf_counter(), judge.trial(draft)
+    record, state = draft.conclude(replace(trial, rise=0))
+    pieces = dict(zip(draft.digests, draft.pieces, strict=True))
+    updates = Updates(inputs.updates.manifests, lambda d: pieces.get(d) or inputs.updates.read(d))
+    prober = judge.prober(Head(run, Signed(record, _DIGEST, b"", "")), state, updates, 2)
+    prober.probe_next()
+    first = perf_counter()
+    prober.probe_all()
+    update = (drafted - began) / 2 + perf_counter() - first
     once = max(0.0, perf_counter() - began - 2 * update)
     return JudgingTimes(round(scale * update, 4), round(scale * once, 4))
 
@@ -80,7 +87,13 @@ def _run(recipe: Recipe, data: DataSpec, samples: int, parameters: int) -> Run:
         byte_tokens=False,
         data=_DIGEST,
     )
-    anyone = {"samples": samples, "trusted": (), "min_miners": 1, "max_updates": len(_HOTKEYS)}
+    anyone = {
+        "samples": samples,
+        "trusted": (),
+        "test_work": True,
+        "min_miners": 1,
+        "max_updates": len(_HOTKEYS),
+    }
     spec = RunSpec(
         name="bench",
         netuid=0,
@@ -121,6 +134,6 @@ def _inputs(run: Run, state: State) -> RoundInputs:
                 uid=uid, hotkey=hotkey, registered=0, presence=Presence.TRAINING, manifest=digest
             )
         )
-    return RoundInputs(
-        Head(run), state, 1, _DIGEST, arrivals, manifests, pieces.__getitem__, {block: _DIGEST}
-    )
+    panel = Panel(validators=_HOTKEYS, reporters=_HOTKEYS)
+    facts = Facts(1, _DIGEST, panel, arrivals, ((block, _DIGEST),))
+    return RoundInputs(Head(run), state, facts, Updates(manifests, pieces.__getitem__))

@@ -8,8 +8,7 @@ from typing import Any
 from node.planning.goodput import busy_seconds
 from node.planning.links import seconds_to_carry, transfers
 from node.planning.scenario import WRITE_BLOCKS, Scenario
-from node.protocol.inventories import LEAST_STEP_BLOCKS
-from node.protocol.schedule import KEPT_BLOCKS, LEAST_SHARE_BLOCKS, Schedule
+from node.protocol.schedule import KEPT_BLOCKS, LEAST_SHARE_BLOCKS, STEP_BLOCKS, Schedule
 
 MARGIN = 1.25
 """Each phase gets this much more than its estimate."""
@@ -60,7 +59,7 @@ def _schedule(scenario: Scenario, least_round_blocks: int) -> Schedule:
     spread = seconds_to_carry(scenario, "validator", swarm.miners * scenario.update_bytes)
     deliver = max(usual.deliver_blocks, ceil(3 / 2 * blocks(max(upload, spread))))
     # In the second half of sharing, validators agree in one step more than there can be liars.
-    agreeing = 2 * LEAST_STEP_BLOCKS * ((swarm.validators + 1) // 2)
+    agreeing = 2 * STEP_BLOCKS * ((swarm.validators + 1) // 2)
     share = min(max(LEAST_SHARE_BLOCKS, agreeing, 2 * deliver // 3), KEPT_BLOCKS // 4)
     deliver = min(deliver, KEPT_BLOCKS - 1 - share)
     judge = max(usual.slot_blocks, blocks(scenario.probing), carrying("judge_blocks"))

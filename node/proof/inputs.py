@@ -1,48 +1,50 @@
-"""What a judge is given."""
+"""What a judge is given: a round's updates to average, or the last record's to probe."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from node.exchange.exchange import Exchange, exchange_for
 from node.exchange.state import State
+from node.protocol.deciding import Facts
 from node.protocol.head import Head
 from node.protocol.messages import Manifest
 from node.protocol.record import Finding
 from node.protocol.rules import Rules
-from node.protocol.turns import EVERY_TURN
+
+
+@dataclass(frozen=True)
+class Updates:
+    """The updates of one round that a node holds in full."""
+
+    manifests: Mapping[str, Manifest]
+    """By their digests."""
+    read: Callable[[str], bytes]
+    """Gives a piece by its digest."""
+
+    def reader(self, finding: Finding) -> Callable[[int], bytes]:
+        """Gives the pieces of this UID's update by their index."""
+        digests = self.manifests[finding.manifest or ""].pieces
+        return lambda index: self.read(digests[index])
 
 
 @dataclass(frozen=True)
 class RoundInputs:
-    """All that a round's record is made from, before anything is measured."""
+    """All that a round's aggregate is made from."""
 
     parent: Head
     state: State
     """The parent record's state, which the updates were trained on."""
-    round: int
-    block_hash: str
-    """The commit block's hash. It seeds the round's draws, and no miner knew it in time."""
-    arrivals: Sequence[Finding]
-    """Per UID: who it is, its heartbeat, its commitment, and any reason its update is missing."""
-    manifests: Mapping[str, Manifest]
-    """The manifests of the updates that this node holds in full, by digest."""
-    read: Callable[[str], bytes]
-    """Gives a piece by its digest."""
-    block_hashes: Mapping[int, str]
-    """The hash of each block that the updates claim."""
-    accusations: tuple[str, ...] = ()
-    reach: int = EVERY_TURN
-    """Updates whose turn is this or later are not probed, for lack of time."""
-    amendments: tuple[str, ...] = ()
-    """The owner's signed amendments that the record is to adopt."""
+    facts: Facts
+    """Its findings are those of the reports, before any update is opened."""
+    updates: Updates
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "parent", self.parent.after_swaps(self.arrivals))
+        object.__setattr__(self, "parent", self.parent.after_swaps(self.facts.findings))
 
     @property
     def rules(self) -> Rules:
-        return Rules.of(self.parent.run, self.round)
+        return Rules.of(self.parent.run, self.facts.round)
 
     @property
     def exchange(self) -> Exchange:
-        return exchange_for(self.parent.run, self.round)
+        return exchange_for(self.parent.run, self.facts.round)

@@ -1,217 +1,116 @@
-"""Drafts a round's record from its updates, and checks another validator's."""
+"""A validator's work on updates: it averages and tries this round's, and probes the last's."""
 
-from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-
-from cachetools import LRUCache
 
 from node.data.corpus import Corpus
 from node.exchange.exchange import Part, exchange_stepping
 from node.exchange.state import State
-from node.proof.inputs import RoundInputs
+from node.proof.inputs import RoundInputs, Updates
+from node.proof.losses import held_out_losses, mean_loss
 from node.proof.meter import WorkMeter
 from node.proof.prober import Prober
 from node.protocol.accusations import convict
-from node.protocol.adoption import adopt, check_adoption, newly_adopted
-from node.protocol.figures import Probe, Trial
-from node.protocol.reasons import Reason, Status
+from node.protocol.amendments import data_of
+from node.protocol.deciding import Decision
+from node.protocol.errors import Unavailable
+from node.protocol.figures import Trial
+from node.protocol.head import Head
+from node.protocol.reasons import Reason
 from node.protocol.record import Finding, Outcome, Record
-from node.protocol.turns import EVERY_TURN, reach_of, turn_of
-from node.protocol.verdicts import admission, tolerances
+from node.protocol.units import MICRO
+from node.protocol.verdicts import admission
 from node.protocol.wire import Verify, digest_of
+
+TRIAL_ROWS = 48
 
 
 @dataclass(frozen=True)
 class Draft:
-    """An unsigned record, with the pieces of its aggregate and the state that it leads to."""
+    """A round's verdicts and aggregate, before that has been tried. None of it is measured."""
 
-    record: Record
+    decision: Decision
     pieces: list[bytes]
-    state: State
+    digests: list[str]
+    before: State
+    after: State
+
+    def conclude(self, trial: Trial | None) -> tuple[Record, State]:
+        """The record and its state, given the validators' combined trial of `after`."""
+        state = self.after
+        if self.decision.outcome(trial) is Outcome.ROLLED_BACK:
+            state = State.at_rest(state.layout, self.before.weights, state.allocator)
+        return self.decision.record(self.digests, trial, state.digest), state
 
 
 class Judge:
-    """Measures the updates, which gives findings, and derives the rest of a record from those.
-
-    Measurements differ a little between machines. All that follows from them is exact.
-    """
+    """Holds the model and the data. Only `trial` and `prober` use the device."""
 
     def __init__(self, corpus: Corpus, meter: WorkMeter, verify: Verify) -> None:
         self._meter, self._verify = meter, verify
-        self.use(corpus)
-        self._trials: LRUCache[tuple[str, str], Trial] = LRUCache(maxsize=16)
-        """By the round's seed and the new state's digest, as most proposals lead to one state."""
-        # What is known of one round's updates, so that checking a proposal repeats little.
-        self._round = "", ""
-        self._norms: dict[str, int | Reason] = {}
-        self._probes: LRUCache[tuple[str | None, ...], dict[str, Probe]] = LRUCache(maxsize=16)
-        """By the set of well-formed updates, on which probes depend. So a proposal with another
-        set does not cost a validator the probes of its own."""
+        self._corpus = self._earlier_corpus = corpus
 
     def use(self, corpus: Corpus) -> None:
         """Judge with this data from now on. It may change only between rounds."""
-        self._prober = Prober(corpus, self._meter)
+        self._earlier_corpus, self._corpus = self._corpus, corpus
 
-    def probe_in_turns(self, inputs: RoundInputs) -> Generator[int, None, None]:
-        """Probes one update at each step, and gives the reach so far. The caller may stop early.
+    def prober(self, head: Head, state: State, updates: Updates, round_number: int) -> Prober:
+        """For the head's updates, in this later round, whose data may be another."""
+        then, now = head.run.spec_in(head.round), head.run.spec_in(round_number)
+        corpus = self._corpus if data_of(then) == data_of(now) else self._earlier_corpus
+        if corpus is self._corpus and data_of(then) != data_of(now):
+            raise Unavailable(f"the data of round {head.round} is not open any more")
+        return Prober(head, state, updates, corpus, self._meter)
 
-        `draft` and `check` then find those probes done.
-        """
-        findings = self._examine(inputs)
-        turns = [
-            turn_of(inputs.parent, inputs.block_hash, f.hotkey) for f in _queue(inputs, findings)
-        ]
-        reaches = iter([*turns, EVERY_TURN])
-        yield next(reaches)
-        for _ in self._probe(inputs, findings):
-            yield next(reaches)
+    def draft(self, inputs: RoundInputs) -> Draft:
+        """Check each update's form, give the verdicts, and take the outer step."""
+        facts, exchange = replace(inputs.facts, findings=self._examine(inputs)), inputs.exchange
+        claimed = {stretch.block for finding in facts.findings for stretch in finding.claim}
+        hashes = tuple(pair for pair in facts.data_hashes if pair[0] in claimed)
+        decision = Decision(inputs.parent, replace(facts, data_hashes=hashes), self._verify)
+        accepted = [(e.verdict, inputs.updates.reader(e.finding)) for e in decision.accepted]
+        if not accepted:
+            return Draft(decision, [], [], inputs.state, inputs.state)
 
-    def draft(self, inputs: RoundInputs, signer: str) -> Draft:
-        return self._conclude(inputs, self._findings(inputs), signer, None)
+        def reduce(index: int) -> tuple[bytes, str]:
+            parts = (Part(verdict.factor, verdict.share, read(index)) for verdict, read in accepted)
+            return (piece := exchange.reduce(index, parts)), digest_of(piece)
 
-    def check(self, inputs: RoundInputs, proposal: Record) -> Draft:
-        """Raises Malformed unless the measurements match ours and all else follows from them."""
-        check_adoption(inputs.parent, proposal, self._verify)
-        inputs = replace(inputs, amendments=newly_adopted(inputs.parent, proposal))
-        theirs = [entry.finding for entry in proposal.entries]
-        inputs = replace(inputs, reach=reach_of(inputs.parent, proposal))
-        tolerances.check_findings(theirs, self._findings(inputs))
-        trial = Trial(proposal.trial_loss, proposal.loss_rise, proposal.source_losses)
-        draft = self._conclude(inputs, theirs, proposal.signer, trial)
-        tolerances.check_record(proposal, draft.record)
-        return draft
+        reduced = exchange.per_piece(reduce)
+        pieces, digests = [piece for piece, _ in reduced], [digest for _, digest in reduced]
+        stepping = exchange_stepping(inputs.parent.run, facts.round, decision.verdicts.entries)
+        return Draft(decision, pieces, digests, inputs.state, stepping.step(inputs.state, pieces))
 
-    def _convicts(self, inputs: RoundInputs) -> set[str]:
-        return {convict(inputs.parent, each, self._verify) for each in inputs.accusations}
-
-    def _findings(self, inputs: RoundInputs) -> list[Finding]:
-        findings = self._examine(inputs)
-        probes = {finding.hotkey: probe for finding, probe in self._probe(inputs, findings)}
-        return [f.model_copy(update={"probe": probes.get(f.hotkey)}) for f in findings]
+    def trial(self, draft: Draft) -> Trial:
+        """The held-out loss draws the curve. A sample that nobody could train on decides."""
+        batch = self._corpus.draw(TRIAL_ROWS, "trial", draft.decision.facts.block_hash).batch
+        old, new = (mean_loss(self._meter, s.weights, batch) for s in (draft.before, draft.after))
+        loss, source_losses = held_out_losses(self._meter, self._corpus, draft.after.weights)
+        return Trial(loss, round((new - old) * MICRO), source_losses)
 
     def _examine(self, inputs: RoundInputs) -> list[Finding]:
-        """The findings without their probes. One with a norm and no obstacle is to be probed."""
-        parent, rules, seed = inputs.parent, inputs.rules, inputs.block_hash
-        if self._round != (seed, parent.digest):
-            self._round = seed, parent.digest
-            self._norms.clear()
-            self._probes.clear()
-        submitters = [f.hotkey for f in inputs.arrivals if f.manifest]
-        left_out = rules.exclusions(parent, submitters, self._convicts(inputs))
-        findings = [self._check_form(inputs, f, left_out.get(f.hotkey)) for f in inputs.arrivals]
+        """The findings with each update's claim and norm, or with why it cannot be averaged."""
+        parent, facts, rules = inputs.parent, inputs.facts, inputs.rules
+        left_out = rules.exclusions(parent, (f.hotkey for f in facts.findings if f.manifest))
+        convicts = (convict(parent, each, self._verify) for each in facts.accusations)
+        left_out |= dict.fromkeys(convicts, Reason.BANNED)
+        findings = [_checked(inputs, f, left_out.get(f.hotkey)) for f in facts.findings]
         sound = [finding for finding in findings if finding.norm]
-        late = (f.hotkey for f in sound if turn_of(parent, seed, f.hotkey) >= inputs.reach)
-        unprobed = dict.fromkeys(late, Reason.OUT_OF_TIME) | admission.passed_over(
-            rules.spec, parent, seed, sound
-        )
-        return [_stopped(f, unprobed[f.hotkey]) if f.hotkey in unprobed else f for f in findings]
+        unused = admission.passed_over(rules.spec, parent, facts.block_hash, sound)
+        return [_stopped(f, unused[f.hotkey]) if f.hotkey in unused else f for f in findings]
 
-    def _check_form(
-        self, inputs: RoundInputs, arrival: Finding, exclusion: Reason | None
-    ) -> Finding:
-        """The finding with the update's claim and norm, or with why it cannot be probed."""
-        if not (digest := arrival.manifest):
-            return arrival
-        if exclusion:
-            return _stopped(arrival, exclusion)
-        if arrival.obstacle or not (manifest := inputs.manifests.get(digest)):
-            return _stopped(arrival, arrival.obstacle or Reason.UNDELIVERED)
-        if fault := inputs.rules.manifest_fault(inputs.parent, arrival, manifest):
-            return _stopped(arrival, fault)
-        if digest not in self._norms:
-            self._norms[digest] = inputs.exchange.inspect(manifest.pieces, inputs.read)
-        if isinstance(norm := self._norms[digest], Reason):
-            return _stopped(arrival, norm)
-        return arrival.model_copy(update={"claim": manifest.claim, "norm": norm})
 
-    def _probe(
-        self, inputs: RoundInputs, findings: Sequence[Finding]
-    ) -> Iterator[tuple[Finding, Probe]]:
-        sound, queue = [finding for finding in findings if finding.norm], _queue(inputs, findings)
-        known = self._probes.setdefault(tuple(finding.manifest for finding in sound), {})
-        wanted = [finding for finding in queue if finding.hotkey not in known]
-        fresh: Iterator[Probe] = self._prober.probe_all(inputs, sound, wanted)
-        for finding in queue:
-            if finding.hotkey not in known:
-                known[finding.hotkey] = next(fresh)
-            yield finding, known[finding.hotkey]
-
-    def _conclude(
-        self,
-        inputs: RoundInputs,
-        findings: Sequence[Finding],
-        signer: str,
-        their_trial: Trial | None,
-    ) -> Draft:
-        """Give the verdicts, average the accepted updates, and try the outer step along that."""
-        parent, rules, exchange = inputs.parent, inputs.rules, inputs.exchange
-        verdicts = rules.verdicts(parent, findings, self._convicts(inputs))
-        accepted = [
-            (entry.verdict, inputs.manifests[entry.finding.manifest].pieces)
-            for entry in verdicts.entries
-            if entry.verdict.status is Status.SUCCESS and entry.finding.manifest
-        ]
-
-        def reduce(index: int) -> bytes:
-            parts = (
-                Part(v.factor, v.share, inputs.read(digests[index])) for v, digests in accepted
-            )
-            return exchange.reduce(index, parts)
-
-        outcome, state, trial, pieces = Outcome.EMPTY, inputs.state, Trial(parent.loss), []
-        if accepted:
-            pieces = exchange.per_piece(reduce)
-            stepping = exchange_stepping(parent.run, inputs.round, verdicts.entries)
-            outcome, state = Outcome.APPLIED, stepping.step(inputs.state, pieces)
-            trial = self._trial(inputs, state)
-            if their_trial:
-                tolerances.check_trial(their_trial, trial, rules.rolls_back(their_trial.rise))
-                trial = their_trial
-            if rules.rolls_back(trial.rise):
-                outcome = Outcome.ROLLED_BACK
-                state = State.at_rest(state.layout, inputs.state.weights, state.allocator)
-        claimed = {stretch.block for finding in findings for stretch in finding.claim}
-        totals = rules.run_totals(parent, verdicts.entries, outcome)
-        record = Record(
-            run=parent.run.id,
-            round=inputs.round,
-            signer=signer,
-            parent=parent.digest,
-            parent_round=parent.round,
-            block_hash=inputs.block_hash,
-            data_hashes=tuple((block, inputs.block_hashes[block]) for block in sorted(claimed)),
-            accusations=inputs.accusations,
-            entries=verdicts.entries,
-            standings=verdicts.standings,
-            norm=verdicts.norm,
-            norm_is_limited=verdicts.norm_is_limited,
-            outcome=outcome,
-            aggregate=tuple(map(digest_of, pieces)),
-            trial_loss=trial.held_out_loss,
-            loss_rise=trial.rise,
-            loss=trial.held_out_loss if outcome is Outcome.APPLIED else parent.loss,
-            source_losses=(trial if outcome is Outcome.APPLIED else parent).source_losses,
-            state=state.digest,
-            learned=totals.learned,
-            waste=totals.waste,
-            tokens=totals.tokens,
-            amendments=adopt(parent.run, inputs.round, inputs.amendments, self._verify).amendments,
-        )
-        return Draft(record, pieces, state)
-
-    def _trial(self, inputs: RoundInputs, state: State) -> Trial:
-        if (key := (inputs.block_hash, state.digest)) not in self._trials:
-            self._trials[key] = self._prober.trial(inputs, state)
-        return self._trials[key]
+def _checked(inputs: RoundInputs, arrival: Finding, exclusion: Reason | None) -> Finding:
+    if not arrival.manifest:
+        return arrival
+    if obstacle := exclusion or arrival.obstacle:
+        return _stopped(arrival, obstacle)
+    manifest = inputs.updates.manifests[arrival.manifest]
+    if fault := inputs.rules.manifest_fault(inputs.parent, arrival, manifest):
+        return _stopped(arrival, fault)
+    if isinstance(norm := inputs.exchange.inspect(manifest.pieces, inputs.updates.read), Reason):
+        return _stopped(arrival, norm)
+    return arrival.model_copy(update={"claim": manifest.claim, "norm": norm})
 
 
 def _stopped(finding: Finding, reason: Reason) -> Finding:
     return finding.model_copy(update={"obstacle": reason})
-
-
-def _queue(inputs: RoundInputs, findings: Sequence[Finding]) -> list[Finding]:
-    """The updates that are to be probed, in the order of their turns."""
-    due = (finding for finding in findings if finding.norm and not finding.obstacle)
-    return sorted(
-        due, key=lambda finding: turn_of(inputs.parent, inputs.block_hash, finding.hotkey)
-    )

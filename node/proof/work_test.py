@@ -14,7 +14,7 @@ from node.protocol.units import MICRO
 Values = NDArray[np.float64]
 REMOVED = 0.9
 """The share of the common drift that is taken out of a score. Of an update that is nothing but
-drift, taking out all would leave only rounding errors, on which validators could not agree."""
+drift, taking out all would leave only rounding errors, on which validators would differ."""
 UNEVENNESS = 0.35
 """How much the effect of honest training varies from row to row, as a share of its mean."""
 REPEATABILITY = 0.03
@@ -47,6 +47,7 @@ def test_work(scores: Scores, assigned: Clusters, decoys: Clusters) -> WorkTest:
 
     inflation = _cluster_inflation(theirs, assigned, decoys)
     variance = (1 / count + 1 / len(theirs)) * inflation + effect**2 / (2 * len(theirs))
+    variance += (UNEVENNESS * effect) ** 2 / count
     return WorkTest(
         deviations=figure(rank / (rank_error * sqrt(inflation))),
         effect=figure(effect),

@@ -1,6 +1,7 @@
 """Which amendments a record may carry: its parent's, and then the owner's next ones."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from node.protocol.amendments import (
     MAX_AMENDMENTS,
@@ -48,6 +49,17 @@ def adopt(run: Run, round_number: int, offered: Iterable[str], verify: Verify) -
     return run
 
 
+def adoptable(
+    run: Run, round_number: int, offers: Iterable[tuple[str, ...]], verify: Verify
+) -> tuple[str, ...]:
+    """The first of these lists of signed amendments that may follow the run's, if any may."""
+    for offered in offers:
+        with suppress(Malformed):
+            adopt(run, round_number, offered, verify)
+            return offered
+    return ()
+
+
 def newly_adopted(parent: Head, record: Record) -> tuple[str, ...]:
     return tuple(each.signed for each in record.amendments[len(parent.run.amendments) :])
 
@@ -68,13 +80,13 @@ def check_adoption(parent: Head, record: Record, verify: Verify) -> None:
 
 
 def as_amended_in(run: Run, record: Record, verify: Verify) -> Run:
-    """The run with a record's amendments, checked as far as they can be without its parent."""
+    """The run with a record's course, checked as far as they can be without its parent."""
     for count, each in enumerate(record.amendments):
         if run.amendments[count : count + 1] != (each,):  # Those were checked before.
             wanted = _check(run, record.amendments[:count], each.signed, verify).round
             if each.holds_from < wanted:
                 raise Malformed(f"amendment {count + 1} is backdated to round {each.holds_from}")
-    return run.amended(record.amendments)
+    return run.on(record.course)
 
 
 def _check(run: Run, earlier: Sequence[Adopted], signed: str, verify: Verify) -> Amendment:

@@ -36,10 +36,11 @@ class Method(StrEnum):
     """Ask for a piece of a record's aggregate, and wait a while if it is being made."""
     HOLDINGS = "holdings"
     """Ask a validator which updates of round `index` it holds in full."""
-    INVENTORIES = "inventories"
-    """Ask a validator for the inventories of round `index`. The payload is the step, as a byte."""
-    REACH = "reach"
-    """Ask a validator how far its judging of round `index` got by the deadline."""
+    REPORTS = "reports"
+    """Ask a validator for the reports of round `index`. The payload is the relay's step, as a byte,
+    and then the digests that the caller has. A `busy` answer means that there are more."""
+    TRIALS = "trials"
+    """Likewise for its trials."""
     DIAL_BACK = "dial-back"
     """Ask for a new connection to the address on chain. The answer is a byte: 1 if it worked."""
 

@@ -2,14 +2,24 @@
 
 from dataclasses import dataclass
 
-from node.protocol.figures import Standing
+from node.protocol.figures import PROVEN, Standing
 from node.protocol.messages import steps_in
 from node.protocol.reasons import MEANINGS, Reason, Status
-from node.protocol.record import Entry, Record
+from node.protocol.record import Entry, Record, Result
 from node.protocol.rewards import weights
 from node.protocol.subnet_fit import SECOND_HOTKEY
 from node.protocol.units import MICRO, NORM_UNIT
 from node.protocol.verdicts import credit
+
+_TO_JUDGE = (
+    "the work behind this round's {:,} tokens. The validators probe it while the next round is "
+    "trained, and the next record has its verdict and its credit."
+)
+_NO_CREDIT = {
+    Result.UNPROVEN: "It showed far less work than its peers', so all unpaid claims are forfeited.",
+    Result.HARMFUL: "A step along it raised the loss, so all unpaid claims are forfeited.",
+    Result.OVERSHOT: "A step along it raised the loss, and the round was rolled back.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,11 +42,14 @@ class Explanation:
     banned_until: int | None
     remedy: str
     pay: str
+    to_judge: str
+    """What is still to be judged of this round's update. Empty if nothing is."""
 
     def lines(self) -> list[str]:
         """The verdict and the pay come first, and the figures last."""
         parts = {
             "Why": self.meaning,
+            "Still to judge": self.to_judge,
             "Banned": f"through round {self.banned_until}." if self.banned_until else "",
             "To do": self.remedy,
             "Arrived": self.arrived,
@@ -58,7 +71,7 @@ def explain(record: Record, entry: Entry) -> Explanation:
         status=verdict.status,
         reason=verdict.reason,
         meaning=MEANINGS[verdict.reason].text,
-        arrived=_arrived(entry),
+        arrived=_arrived(record, entry),
         evidence=_evidence(record, entry),
         estimate=verdict.estimate,
         confidence=verdict.confidence / MICRO,
@@ -67,7 +80,8 @@ def explain(record: Record, entry: Entry) -> Explanation:
         weight=weight,
         banned_until=banned_until if banned_until >= record.round else None,
         remedy=MEANINGS[verdict.reason].remedy,
-        pay=f"{_pay(entry, standing, pending)} {_share(entry, weight)}",
+        pay=f"{_pay(record, entry, standing, pending)} {_share(entry, weight)}",
+        to_judge=_TO_JUDGE.format(verdict.claimed) if verdict.pending else "",
     )
 
 
@@ -82,38 +96,50 @@ def _pending(entry: Entry, standing: Standing | None) -> int:
     """The claimed tokens that may still be credited, in a round that credits none."""
     if entry.verdict.credit or not standing:
         return 0
-    return standing.account.claimed - standing.account.paid
+    return standing.account.claimed + standing.account.unprobed - standing.account.paid
 
 
-def _pay(entry: Entry, standing: Standing | None, pending: int) -> str:
-    paid, claimed = entry.verdict.credit, entry.verdict.claimed
-    if not (claimed and standing and entry.verdict.status is Status.SUCCESS):
+def _pay(record: Record, entry: Entry, standing: Standing | None, pending: int) -> str:
+    paid, review = entry.verdict.credit, entry.verdict.review
+    if not (review and review.claimed and standing):
         waiting = f" Claims of {pending:,} tokens are not paid yet." if pending else ""
-        return (f"Credited with {paid:,} tokens." if paid else "No credit.") + waiting
-    level, confidence = credit.level(standing.account, doubt=1), credit.confidence(standing.account)
-    if entry.verdict.reason is Reason.GRACE:
-        return (
-            f"No credit yet. Your claims of {pending:,} tokens are paid once the work is proven: "
-            f"the evidence stands at {confidence:.1f} of the {credit.PROVEN:g} needed."
-        )
+        nothing = "No credit yet." if entry.verdict.pending else "No credit."
+        return (f"Credited with {paid:,} tokens." if paid else nothing) + waiting
+    claimed, account = review.claimed, standing.account
+    when = f" in round {review.round}" if review.round != record.round else ""
+    if not paid and (why := _NO_CREDIT.get(review.result)):
+        return f"No credit for the update{when}. {why}"
+    confidence = account.confidence
     if paid >= claimed:
         more = f", and {paid - claimed:,} for other rounds" if paid > claimed else ""
-        proven = confidence >= credit.PROVEN
+        proven = confidence >= PROVEN
         why = "Your recent rounds prove the work." if proven else "The run trusts your hotkey."
-        return f"Credited with all {claimed:,} tokens claimed{more}. {why}"
-    if level < credit.FULL:
+        return f"Credited with all {claimed:,} tokens claimed{when}{more}. {why}"
+    if review.result is Result.UNPROBED:
         return (
-            f"Credited with {paid:,} of the {claimed:,} tokens claimed. Your recent updates fit "
-            f"their assigned data {max(level, 0):.0%} as well as your peers' do, and full pay "
-            f"takes {credit.FULL:.0%}."
+            f"No credit yet for the update{when}, which the validators had no time to probe. "
+            "It is paid with the next one that passes."
         )
+    if confidence < PROVEN:
+        return (
+            f"No credit yet. Your claims of {pending:,} tokens are paid once the work is proven: "
+            f"the evidence stands at {confidence:.1f} of the {PROVEN:g} needed."
+        )
+    credited = f"Credited with {paid:,} of the {claimed:,} tokens claimed{when}."
+    if (level := credit.level(account, doubt=1)) < credit.FULL and (paid or record.pays):
+        return (
+            f"{credited} Your recent updates fit their assigned data {max(level, 0):.0%} as well "
+            f"as your peers' do, and full pay takes {credit.FULL:.0%}."
+        )
+    if paid or record.pays:
+        return f"{credited} That is far more than your hotkey has shown work at before."
     return (
         f"No credit yet. Your work is proven, and your claims of {pending:,} tokens are paid once "
-        "more of the other miners' work is."
+        "most of the other miners' work is."
     )
 
 
-def _arrived(entry: Entry) -> str:
+def _arrived(record: Record, entry: Entry) -> str:
     finding = entry.finding
     parts = [f"a heartbeat ({finding.presence})"] if finding.presence else []
     if finding.manifest:
@@ -122,6 +148,7 @@ def _arrived(entry: Entry) -> str:
         first, last = finding.claim[0].block, finding.claim[-1].block
         blocks = f"block {first}" if first == last else f"blocks {first} to {last}"
         parts.append(f"an update of {steps_in(finding.claim)} steps on {blocks}")
+        parts += [f"with {_norm(record, entry)}"] if entry.verdict.pending else []
     elif finding.examined:
         parts.append("an update")
     return (", ".join(parts) or "nothing") + "."
@@ -138,10 +165,13 @@ def _evidence(record: Record, entry: Entry) -> str:
             f"{work.deviations / MICRO:.1f} standard deviations beyond chance"
         )
     if parts:
-        parts.append(f"confidence {verdict.confidence / MICRO:.1f} (proven at {credit.PROVEN:g})")
+        parts.append(f"confidence {verdict.confidence / MICRO:.1f} (proven at {PROVEN:g})")
     parts.append(f"gain on decoys {probe.gain / MICRO:+.4f} ± {probe.gain_error / MICRO:.4f}")
     parts.append(f"curvature {probe.curvature / MICRO:.4f}")
-    parts.append(
-        f"norm {entry.finding.norm / NORM_UNIT:.3g} (typical {record.norm / NORM_UNIT:.3g})"
-    )
-    return "; ".join(parts) + "."
+    if verdict.review and verdict.review.round != record.round:
+        return f"in round {verdict.review.round}, " + "; ".join(parts) + "."
+    return "; ".join([*parts, _norm(record, entry)]) + "."
+
+
+def _norm(record: Record, entry: Entry) -> str:
+    return f"norm {entry.finding.norm / NORM_UNIT:.3g} (typical {record.norm / NORM_UNIT:.3g})"

@@ -8,6 +8,8 @@ from pydantic import Field
 from node.protocol.units import MICRO
 from node.protocol.wire import Count, Hotkey, Integer, Model, absent_unless_set
 
+PROVEN = 4.0
+"""Standard deviations of evidence that prove work. Chance reaches them once in 30,000 rounds."""
 LIMIT = 1000 * MICRO
 _Figure = Annotated[int, Field(ge=-LIMIT, le=LIMIT)]
 _Error = Annotated[int, Field(ge=1, le=LIMIT)]
@@ -27,7 +29,7 @@ class Probe(Model):
     """All that a validator measures of one update."""
 
     work: WorkTest | None
-    """None in a round whose miners are all trusted."""
+    """None in a round in which no miner has to prove its work."""
     gain: _Figure
     """How far a small step along the update lowers the loss of decoys, in millionths of a nat."""
     gain_error: _Error
@@ -59,16 +61,27 @@ class Account(Model):
     chance: Count = 0
     """The standard deviation of that sum, for a miner that does no work."""
     claimed: Count = 0
-    """In tokens, as are the fields below."""
+    """In tokens, as are the next two fields."""
     paid: Count = 0
+    unprobed: Count = absent_unless_set(0)
+    """Claims that the validators had no time for. The next probe that passes vouches for them."""
     compared: Count = 0
-    """The claims of the rounds in which some proven update showed what full work looks like."""
+    """The claims of the rounds in which there was a standard, each times what that asked of it."""
     shown: Integer = 0
-    """Those claims, each times its effect's share of the effect of full work."""
+    """Those claims, each times the strength that it showed."""
     noise: Count = 0
     """The standard error of `shown`."""
     size: Count = absent_unless_set(0)
-    """The largest claim that has counted. It does not fade."""
+    """The largest recent claim that has shown work, in tokens."""
+
+    @property
+    def confidence(self) -> float:
+        """The evidence of work, in standard deviations."""
+        return self.evidence / self.chance if self.chance else 0.0
+
+    @property
+    def is_proven(self) -> bool:
+        return self.confidence >= PROVEN
 
 
 class Standing(Model):
@@ -90,5 +103,9 @@ class Standing(Model):
     account: Account = Account()
     refuted: bool = False
     """Whether its last claims were shown to be false. It is then left out until it is proven."""
+    passes: Count = absent_unless_set(0)
+    """The probes that it has passed since then."""
+    discount: Annotated[int, Field(ge=0, le=MICRO)] = absent_unless_set(0)
+    """By how many millionths its last probe lowers its weight in the aggregate."""
     harm: Count = 0
     """Standard errors of harm in its recent rounds, in millionths."""

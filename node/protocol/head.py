@@ -11,6 +11,7 @@ from node.protocol.figures import Standing
 from node.protocol.messages import Claim, steps_in
 from node.protocol.record import Holder, Outcome, Record, Waste, renamed
 from node.protocol.run import Run
+from node.protocol.sizing import Course
 from node.protocol.wire import Signed
 
 
@@ -19,14 +20,14 @@ class Head:
     """The newest decided record, or the start of the run, which the run's id names."""
 
     run: Run
-    """With just the amendments that the record carries, whichever the given run had."""
+    """With just the course that the record carries, whichever the given run had."""
     record: Signed[Record] | None = None
     swaps: Mapping[str, str] = field(default_factory=dict)
     """Old hotkey -> new. The running totals are given under the new ones."""
 
     def __post_init__(self) -> None:
-        carried = self.record.body.amendments if self.record else ()
-        object.__setattr__(self, "run", self.run.amended(carried))
+        course = self.record.body.course if self.record else Course()
+        object.__setattr__(self, "run", self.run.on(course))
 
     @property
     def round(self) -> int:
@@ -87,8 +88,14 @@ class Head:
         )
 
     @property
-    def final(self) -> bool:
+    def is_trained(self) -> bool:
+        """Whether these are the run's last weights."""
         return self.run.is_over(self.round, self.progress)
+
+    @property
+    def final(self) -> bool:
+        """Whether this is the run's last record. One more is needed to judge the last updates."""
+        return self.is_trained and not (self.record and self.record.body.pending)
 
     @property
     def tokens(self) -> int:
@@ -100,14 +107,21 @@ class Head:
     def is_checkpoint(self) -> bool:
         """Whether validators publish this state.
 
-        A round that leaves the weights alone has a checkpoint only if it ends or pauses the run.
+        A round that leaves the weights alone has a checkpoint only if the owner ends or pauses the
+        run in it.
         """
         spec = self.run.spec_in(self.round)
         before = self.run.spec_in(self.record.body.parent_round if self.record else 0)
-        if self.final or (spec.paused and not before.paused):
-            return True
         applied = self.record is not None and self.record.body.outcome is Outcome.APPLIED
+        was_trained = self.progress - applied >= before.rounds
+        if (self.is_trained and not was_trained) or (spec.paused and not before.paused):
+            return True
         return applied and spec.is_checkpoint(self.progress)
+
+    def is_established(self, hotkey: str) -> bool:
+        """Whether a hotkey is trusted or proven."""
+        standing, trusted = self.standings.get(hotkey), self.run.spec_in(self.round).scoring.trusted
+        return hotkey in trusted or bool(standing and standing.account.is_proven)
 
     def standing(self, hotkey: str, registered: int) -> Standing:
         """A new registration starts from nothing, except that it does not end a ban."""

@@ -106,18 +106,9 @@ class Holdings(Model):
     uids: Uids
 
 
-class Inventory(Document):
-    """A validator's statement of what it held at `Round.offered`."""
-
-    kind = "inventory"
-    max_bytes = 32 << 10
-    uids: Uids
-    accusations: Accusations = ()
-
-
 class Endorsement(Document):
-    """A validator's statement that an inventory reached it in time."""
+    """A validator's statement that another's report or trial reached it in time."""
 
     kind = "endorsement"
     max_bytes = 1 << 10
-    inventory: Digest
+    statement: Digest

@@ -28,12 +28,13 @@ class Reason(StrEnum):
     BAD_BLOCK_LIST = "bad_block_list"
     MALFORMED = "malformed"
     NON_FINITE = "non_finite"
+    FAINT = "faint"
     UNPROVEN = "unproven"
     HARMFUL = "harmful"
     BANNED = "banned"
     PROBATION = "probation"
     OVER_CAP = "over_cap"
-    OUT_OF_TIME = "out_of_time"
+    OUT_OF_TIME = "out_of_time"  # Only in the records of protocol 2.
     TOO_FEW_MINERS = "too_few_miners"
     BACKED_OFF = "backed_off"
     BLOCKED = "blocked"
@@ -46,9 +47,9 @@ class Reason(StrEnum):
 
 
 MISSING = frozenset({Reason.UNDELIVERED, Reason.NOT_AS_COMMITTED, Reason.BAD_MANIFEST})
-"""Ways in which the committed update did not arrive. Only a validator that holds it can object."""
-BY_OWNER = frozenset({Reason.BLOCKED, Reason.RUN_RESTS})
-"""Ways in which the run's owner keeps an update out."""
+"""Ways in which the committed update did not arrive."""
+NOT_TAKEN_IN = frozenset({Reason.BANNED, Reason.BACKED_OFF, Reason.BLOCKED, Reason.RUN_RESTS})
+"""Ways in which an update is kept out, however much room the round has."""
 
 
 WITHOUT_UPDATE = {
@@ -111,14 +112,19 @@ MEANINGS: dict[Reason, Meaning] = {
         "The update holds NaN, infinity or absurdly large values.",
         "Check the device for faults.",
     ),
+    Reason.FAINT: Meaning(
+        Status.FAIL,
+        "The update is far smaller than the claimed steps would make it.",
+        "Use the run's optimizer settings.",
+    ),
     Reason.UNPROVEN: Meaning(
         Status.FAIL,
-        "Beside its peers' updates, this one shows far less work on its data than it claims.",
+        "The update is left out, as the one before it showed far less work than it claimed.",
         "Train the whole model on all the data that the block_list assigns.",
     ),
     Reason.HARMFUL: Meaning(
         Status.FAIL,
-        "A step along the update clearly or repeatedly raises the loss.",
+        "The update is left out, as a step along the one before it raised the loss.",
         "Use the run's optimizer settings, and check the device for faults.",
     ),
     Reason.BANNED: Meaning(
@@ -128,19 +134,18 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     Reason.PROBATION: Meaning(
         Status.NON_PARTICIPATING,
-        "The update is left out until there is enough evidence of work.",
+        "An earlier update failed its probe, so this one is left out until the work is proven.",
         "Keep training: the credit follows once the work is proven.",
     ),
     Reason.OVER_CAP: Meaning(
         Status.NON_PARTICIPATING,
-        "There were more updates than a round judges, and this one was not drawn.",
+        "There were more updates than the round has room for, and this one was not drawn.",
         "Once it is proven, its drawn rounds pay for the others. Until then, the run's owner may "
         "have to raise scoring.max_updates.",
     ),
     Reason.OUT_OF_TIME: Meaning(
         Status.NON_PARTICIPATING,
-        "The validators' time ran out before this update's turn. Who waits longest goes first.",
-        "Nothing. The run needs faster validators, or a longer schedule.judge_blocks.",
+        "The validators' time ran out before this update's turn.",
     ),
     Reason.TOO_FEW_MINERS: Meaning(
         Status.NON_PARTICIPATING,

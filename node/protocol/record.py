@@ -11,15 +11,17 @@ from node.protocol.amendments import Amendments
 from node.protocol.commitment import Pointer
 from node.protocol.figures import Probe, Standing
 from node.protocol.messages import Accusations, Claim, Presence
-from node.protocol.reasons import BY_OWNER, MISSING, Reason, Status
+from node.protocol.reasons import MISSING, NOT_TAKEN_IN, Reason, Status
+from node.protocol.schedule import MOST_RELAY_STEPS
+from node.protocol.sizing import Course, Sizings
 from node.protocol.spec import SourceLosses
 from node.protocol.wire import (
     Count,
     Digest,
-    Document,
     Hotkey,
     Integer,
     Model,
+    Statement,
     absent_unless_set,
 )
 
@@ -40,7 +42,7 @@ class Holder(Protocol):
 
 
 class Finding(Model):
-    """What the chain shows, and the proposer saw, of one UID. The verdicts follow from these."""
+    """What the chain shows, and the validators report, of one UID. Verdicts follow from these."""
 
     uid: Count
     hotkey: Hotkey
@@ -50,40 +52,63 @@ class Finding(Model):
     presence: Presence | None = None
     manifest: Digest | None = None
     obstacle: Reason | None = None
-    """Why a committed update was not probed."""
+    """Why a committed update cannot be averaged."""
     claim: Claim = ()
     norm: Count = 0
     probe: Probe | None = None
+    """Of the UID's update in the parent record, and not of the one above."""
 
     def on_arrival(self) -> "Finding":
         """This finding as it stood before the update was opened."""
         missing = self.obstacle if self.obstacle in MISSING else None
-        return self.model_copy(update={"obstacle": missing, "claim": (), "norm": 0, "probe": None})
+        return self.model_copy(update={"obstacle": missing, "claim": (), "norm": 0})
 
     @property
     def examined(self) -> bool:
         """Whether the verdict rests on the update's own bytes."""
-        unread = {*MISSING, Reason.BANNED, Reason.BACKED_OFF, Reason.OVER_CAP, *BY_OWNER}
+        unread = {*MISSING, *NOT_TAKEN_IN, Reason.OVER_CAP}
         return self.manifest is not None and (self.norm > 0 or self.obstacle not in unread)
 
 
+class Result(StrEnum):
+    """What its probe showed of an update."""
+
+    PASSED = "passed"
+    UNPROBED = "unprobed"
+    UNPROVEN = "unproven"
+    HARMFUL = "harmful"
+    OVERSHOT = "overshot"
+    """Its round was rolled back, and would have been for this update alone."""
+
+
+class Review(Model):
+    """The verdict on the work behind a UID's update in the parent record."""
+
+    round: Count
+    claimed: Count
+    result: Result
+
+
 class Verdict(Model):
-    """What a round's rules make of one UID's finding: its status, its pay and its weight."""
+    """What a round's rules make of one UID's finding: its status, its weight and its pay."""
 
     status: Status
     reason: Reason
-    estimate: Integer = 0
-    """The tokens trained this round, as measured. Noise can make it negative."""
-    confidence: Integer = 0
-    """The evidence of work so far, in standard deviations."""
-    credit: Count = 0
-    """The tokens credited this round, with any that were still owed for earlier rounds."""
     claimed: Count | None = absent_unless_set()
-    """The tokens that the update claims."""
+    """The tokens that this round's update claims."""
     factor: Count = 0
     """What the update is multiplied by in the aggregate."""
     share: Count = 0
     """The update's factor before clipping. The accepted updates' shares add up to one."""
+    pending: bool = absent_unless_set(False)
+    """Whether the update is still to be probed. The next record has its review."""
+    review: Review | None = absent_unless_set()
+    estimate: Integer = 0
+    """The tokens behind the reviewed update, as measured."""
+    confidence: Integer = 0
+    """The evidence of work after that review, in standard deviations."""
+    credit: Count = 0
+    """The tokens credited for the reviewed update, with any that were owed for earlier ones."""
 
 
 class Entry(Model):
@@ -91,6 +116,21 @@ class Entry(Model):
 
     finding: Finding
     verdict: Verdict
+
+    @property
+    def is_accepted(self) -> bool:
+        return self.verdict.status is Status.SUCCESS
+
+
+class Panel(Model):
+    """The validators of a round."""
+
+    validators: Annotated[tuple[Hotkey, ...], Field(fail_fast=True)]
+    """All that were eligible and offered to validate, at the commit block."""
+    reporters: Annotated[tuple[Hotkey, ...], Field(fail_fast=True)]
+    """Those whose reports the findings come from."""
+    relay_steps: Annotated[int, Field(ge=1, le=MOST_RELAY_STEPS)] = 1
+    """The steps that it takes for no minority of their stake to set the rest apart."""
 
 
 class Waste(Model):
@@ -110,8 +150,8 @@ class Outcome(StrEnum):
     EMPTY = "empty"
 
 
-class Record(Document):
-    """A round's outcome, as one validator proposes it and the others vote on it.
+class Record(Statement):
+    """A round's outcome, which every honest validator derives alike, signs and votes for.
 
     Each names the last decided record as its parent, so the decided records form a chain.
     """
@@ -123,15 +163,18 @@ class Record(Document):
     parent_round: Count
     block_hash: Digest
     """The hash of the commit block, which seeds every draw of the round."""
+    panel: Panel
     data_hashes: Annotated[tuple[tuple[Count, Digest], ...], Field(fail_fast=True)]
     """The hash of each block that the judged updates claim."""
     accusations: Accusations
     entries: Annotated[tuple[Entry, ...], Field(fail_fast=True)]
     standings: dict[Hotkey, Standing]
     norm: Count
-    """The size of a typical update: the weighted median of the last accepted ones."""
+    """The usual size of an update, by which larger ones are clipped."""
     norm_is_limited: bool = absent_unless_set(False)
-    """Whether `norm` is held below that median, as a recent aggregate was rolled back."""
+    """Whether `norm` is held down, as a recent aggregate was rolled back."""
+    pays: bool = absent_unless_set(False)
+    """Whether the run has begun to pay for proven work."""
     outcome: Outcome
     aggregate: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
     trial_loss: Count
@@ -149,6 +192,15 @@ class Record(Document):
     """The tokens that all the updates in the weights so far have claimed."""
     amendments: Amendments = absent_unless_set(())
     """All that the run has adopted so far, so that one record tells every later round's rules."""
+    sizings: Sizings = absent_unless_set(())
+    """Likewise, each time that the round was fitted to the swarm."""
+
+    def may_be_signed_by(self, hotkey: str) -> bool:
+        return hotkey in self.panel.validators
+
+    @property
+    def course(self) -> Course:
+        return Course(self.amendments, self.sizings)
 
     @property
     def parent_pointer(self) -> Pointer:
@@ -156,7 +208,11 @@ class Record(Document):
 
     @property
     def accepted(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.verdict.status is Status.SUCCESS]
+        return [entry for entry in self.entries if entry.is_accepted]
+
+    @property
+    def pending(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.verdict.pending]
 
     def swaps(self, holders: Iterable[Holder]) -> dict[str, str]:
         """Old hotkey -> new, for each UID that has swapped since."""

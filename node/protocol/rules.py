@@ -6,24 +6,14 @@ from itertools import pairwise
 
 from node.protocol.head import Head
 from node.protocol.messages import Manifest, steps_in
-from node.protocol.reasons import Reason, Status
-from node.protocol.record import Entry, Finding, Outcome, Waste
+from node.protocol.reasons import Reason
+from node.protocol.record import Finding
 from node.protocol.run import Run
 from node.protocol.spec import RunSpec
 from node.protocol.units import MICRO
 from node.protocol.verdicts import admission
-from node.protocol.verdicts.resting import at_rest
 from node.protocol.verdicts.rulings import Verdicts, give_verdicts
 from node.protocol.verdicts.swaps import is_blocked
-
-
-@dataclass(frozen=True)
-class RunTotals:
-    """A record's running totals, beside its standings."""
-
-    learned: int
-    waste: dict[str, Waste]
-    tokens: int
 
 
 @dataclass(frozen=True)
@@ -50,8 +40,7 @@ class Rules:
         return training.rate(parent.progress * training.inner_steps + steps_taken, self.spec.rounds)
 
     def rests(self, parent: Head) -> bool:
-        """Whether nobody trains: the run is paused or ended, or it waits for its extension."""
-        return self.spec.paused or self.spec.ended or parent.progress >= self.spec.rounds
+        return parent.run.rests(self.round, parent.progress)
 
     def oldest_block(self, parent: Head, hotkey: str, registered: int) -> int:
         """The first block whose data a hotkey may claim."""
@@ -60,16 +49,18 @@ class Rules:
         claimed = parent.standing(hotkey, registered).position
         return max(opened, amended, registered, claimed + 1 if claimed else 0)
 
-    def exclusions(
-        self, parent: Head, submitters: Iterable[str], convicts: set[str]
-    ) -> dict[str, Reason]:
-        """The hotkeys whose updates are not judged in this round, and why."""
+    def exclusions(self, parent: Head, submitters: Iterable[str]) -> dict[str, Reason]:
+        """The hotkeys whose updates this round does not take in, and why."""
         hotkeys = list(submitters)
         resting = dict.fromkeys(hotkeys if self.rests(parent) else (), Reason.RUN_RESTS)
         blocked = {
             hotkey: Reason.BLOCKED for hotkey in hotkeys if is_blocked(self.spec, parent, hotkey)
         }
-        return resting | admission.exclusions(parent, self.round, hotkeys, convicts) | blocked
+        left_out = resting | admission.exclusions(parent, self.round, hotkeys) | blocked
+        # More updates than the round has room for would crowd each other off the validators' links.
+        rest = [hotkey for hotkey in hotkeys if hotkey not in left_out]
+        room = self.spec.schedule.miners or len(rest)
+        return left_out | admission.over_cap(parent, rest, room, parent.digest)
 
     def manifest_fault(self, parent: Head, finding: Finding, manifest: Manifest) -> Reason | None:
         """What is wrong with a manifest, as far as that can be told without its pieces."""
@@ -92,23 +83,16 @@ class Rules:
         then, training = parent.run.spec_in(parent.round).training, self.spec.training
         least = min(then.batch_sizes[0], training.batch_sizes[0])
         most = max(then.batch_sizes[-1], training.batch_sizes[-1])
-        return steps_in(manifest.claim) <= self.most_steps(parent) and all(
+        steps = max(then.allowance(self.round - parent.round), self.most_steps(parent))
+        return steps_in(manifest.claim) <= steps and all(
             least * stretch.steps <= stretch.size(training.batch_size) <= most * stretch.steps
             for stretch in manifest.claim
         )
 
     def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:
         """Decide on every UID. `convicts` are proven to have signed a wrong piece."""
-        verdicts = give_verdicts(self.spec, parent, self.round, findings, convicts)
-        return at_rest(verdicts, parent, self.round) if self.rests(parent) else verdicts
+        return give_verdicts(self.spec, parent, self.round, findings, convicts)
 
     def rolls_back(self, loss_rise: int | None) -> bool:
         """Decided on a fresh sample, since a miner could train on the public held-out set."""
         return (loss_rise or 0) > self.spec.scoring.max_loss_rise * MICRO
-
-    def run_totals(self, parent: Head, entries: Sequence[Entry], outcome: Outcome) -> RunTotals:
-        applied = outcome is Outcome.APPLIED
-        averaged = (e.verdict for e in entries if applied and e.verdict.status is Status.SUCCESS)
-        added = sum(verdict.claimed or 0 for verdict in averaged)
-        waste = admission.count_waste(parent, self.round, entries)
-        return RunTotals(parent.progress + applied, waste, parent.tokens + added)

@@ -8,6 +8,7 @@ from node.protocol import formats
 from node.protocol.amendments import Amendments
 from node.protocol.errors import Malformed, NeedsOperator, Outdated
 from node.protocol.schedule import Round
+from node.protocol.sizing import Course, Sizings
 from node.protocol.spec import PROTOCOL, RunSpec
 from node.protocol.timeline import Stage, stages_of
 from node.protocol.wire import Versioned, canonical, digest_of, parse
@@ -18,13 +19,13 @@ class _Versions(Versioned):
 
 
 @lru_cache(maxsize=16)
-def _stages(raw: bytes, amendments: Amendments) -> tuple[Stage, ...]:
-    return stages_of(parse(RunSpec, raw), amendments)
+def _stages(raw: bytes, course: Course) -> tuple[Stage, ...]:
+    return stages_of(parse(RunSpec, raw), course)
 
 
 @dataclass
 class Run:
-    """A published run spec, and the amendments to it that are known.
+    """A published run spec, and the amendments and sizings that are known.
 
     Its id hashes the published bytes, so neither new defaults nor amendments can rename it.
     """
@@ -34,12 +35,20 @@ class Run:
     model and the subnet. For all else they ask `spec_in` and `round` each time."""
     id: str
     raw: bytes
-    amendments: Amendments = ()
+    course: Course = field(default_factory=Course)
     stages: tuple[Stage, ...] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        amended = _stages(self.raw, self.amendments) if self.amendments else None
-        self.stages = amended or (Stage(1, self.spec),)
+        changed = self.course.length
+        self.stages = _stages(self.raw, self.course) if changed else (Stage(1, self.spec),)
+
+    @property
+    def amendments(self) -> Amendments:
+        return self.course.amendments
+
+    @property
+    def sizings(self) -> Sizings:
+        return self.course.sizings
 
     @classmethod
     def seal(cls, spec: RunSpec) -> "Run":
@@ -66,13 +75,16 @@ class Run:
         """A model keeps what it has learned, so dropping a private source does not end this."""
         return not self.stages[-1].spec.public and any(s.spec.is_private for s in self.stages)
 
-    def amended(self, amendments: Amendments) -> "Run":
-        """A copy with just these amendments. `adoption.py` checks who has signed them."""
-        return Run(self.spec, self.id, self.raw, amendments)
+    def on(self, course: Course) -> "Run":
+        """A copy that has taken just this course. `adoption.py` checks the owner's signatures."""
+        return Run(self.spec, self.id, self.raw, course)
 
-    def take_over(self, amended: "Run") -> None:
+    def amended(self, amendments: Amendments) -> "Run":
+        return self.on(self.course._replace(amendments=amendments))
+
+    def take_over(self, changed: "Run") -> None:
         """Change in place, for all the parts of a node that share this object."""
-        self.amendments, self.stages = amended.amendments, amended.stages
+        self.course, self.stages = changed.course, changed.stages
 
     def stage(self, round_number: int) -> Stage:
         return self.stages[bisect_right(self.stages, round_number, 1, key=lambda s: s.first) - 1]
@@ -89,8 +101,13 @@ class Run:
         stage = self.stages[bisect_right(self.stages, block, 1, key=lambda s: s.opens) - 1]
         return stage.spec.schedule.round_at(block)
 
+    def rests(self, round_number: int, progress: int) -> bool:
+        """Whether nobody trains: the run is paused or ended, or its rounds are used up."""
+        spec = self.spec_in(round_number)
+        return spec.paused or spec.ended or progress >= spec.rounds
+
     def is_over(self, round_number: int, progress: int) -> bool:
-        """Whether a record of this round, with this progress, is the last.
+        """Whether no training is to come, as of this round and this progress.
 
         A run whose rounds are used up goes on if an adopted amendment will extend it.
         """

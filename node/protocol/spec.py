@@ -23,6 +23,7 @@ FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$")]
 BYTES = "bytes"
 """The name of the tokenizer whose tokens are the bytes of the text."""
 RAO_PER_TAO = 10**9
+MOST_DEFAULT_SAMPLES = 256
 PROTOCOL = 3
 """The number of the rules that this code plays by. Earlier runs reach them by `muster migrate`."""
 
@@ -157,6 +158,8 @@ class TrainingSpec(Model):
     min_batch_size: Annotated[int, Field(ge=1, le=100_000)] | None = absent_unless_set()
     max_batch_size: Annotated[int, Field(ge=1, le=100_000)] | None = absent_unless_set()
     """Within these bounds, each miner sizes its batches so that its steps fill the round."""
+    swarm_batch_tokens: Annotated[int, Field(ge=1, le=10**18)] | None = absent_unless_set()
+    """If set, a round's steps follow the swarm's speed, so that one step has about these tokens."""
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float = Field(6e-3, gt=0)
     warmup_steps: int = Field(20, ge=0)
@@ -180,6 +183,8 @@ class TrainingSpec(Model):
     def _batch_is_within_bounds(self) -> Self:
         if self.batch_size not in self.batch_sizes:
             raise ValueError("batch_size must lie between min_batch_size and max_batch_size")
+        if self.swarm_batch_tokens and len(self.batch_sizes) == 1:
+            raise ValueError("swarm_batch_tokens needs a min_batch_size or a max_batch_size")
         return self
 
     @property
@@ -243,6 +248,11 @@ class ScoringSpec(Model):
     average_rounds: int = Field(10, ge=1)
     trusted: tuple[Hotkey, ...] = absent_unless_set(())
     """Hotkeys that are credited with what they claim. Form, clipping and harm are still checked."""
+    test_work: bool = absent_unless_set(True)
+    """If not, every hotkey is trusted. `muster genesis` turns it off where no proof could work."""
+
+    def trusts(self, hotkey: str) -> bool:
+        return not self.test_work or hotkey in self.trusted
 
 
 class ValidatorSpec(Model):
@@ -309,12 +319,14 @@ class Recipe(Model):
 
     @field_validator("scoring")
     @classmethod
-    def _samples_suit_the_codec(cls, scoring: ScoringSpec, info: ValidationInfo) -> ScoringSpec:
-        """A thin update shows about half the effect, which takes four times the samples."""
-        thin = getattr(info.data.get("exchange"), "codec", None) == "thin"
-        if not thin or "samples" in scoring.model_fields_set:
+    def _samples_suit_the_round(cls, scoring: ScoringSpec, info: ValidationInfo) -> ScoringSpec:
+        """The more sequences an update holds, the less each stands out, least in a thin one."""
+        if "samples" in scoring.model_fields_set or not (training := info.data.get("training")):
             return scoring
-        return scoring.model_copy(update={"samples": 4 * scoring.samples})
+        samples = max(scoring.samples, training.inner_steps * training.batch_size // 4)
+        if getattr(info.data.get("exchange"), "codec", None) == "thin":
+            samples *= 4
+        return scoring.model_copy(update={"samples": min(samples, MOST_DEFAULT_SAMPLES)})
 
     @field_validator("training")
     @classmethod

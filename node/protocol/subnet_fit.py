@@ -91,7 +91,7 @@ def _to_budget(spec: Recipe, settings: SubnetSettings) -> Iterator[Objection]:
         cause = f"{epoch}, but the chain's commitment budget lasts for only {votes} votes"
         yield Objection(cause, remedy, fatal=True)
     else:
-        cause = f"{epoch}, so changed votes and restarts can use up the commitment budget"
+        cause = f"{epoch}, so long commitments and restarts can use up the commitment budget"
         yield Objection(cause, remedy)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from node.protocol.commitment import NIL, Pointer
-from node.protocol.draws import shuffled_by_weight
+from node.protocol.draws import shuffled
 from node.protocol.run import Run
 from node.protocol.spec import RAO_PER_TAO, RunSpec
 from node.protocol.subnet import Neuron, Subnet
@@ -25,44 +25,51 @@ def vote_of(neuron: Neuron) -> Pointer | None:
 
 
 def active(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
-    """The validators whose stake counts in a round: those that have voted lately.
+    """The validators whose stake counts in a round.
 
-    The spec's first validators start as if they had, and do so again when an amendment changes the
-    list.
+    One that has been silent for `active_rounds` drops out only if most of the stake has gone on
+    without it, so a minority never comes to decide alone. An owner that sets a floor on the
+    deciding stake, or changes the list of validators, lets the silent ones go in any case.
     """
-    now, spec = run.round_at(subnet.block).number, run.spec_in(round_number)
+    now, stage = run.round_at(subnet.block).number, run.stage(round_number)
+    wanted, last_votes = stage.spec.validators, {}
+    for neuron in subnet.neurons:
+        voted = [vote.round] if (vote := vote_of(neuron)) and vote.round <= now else []
+        if neuron.hotkey in wanted.first:  # They start as if they had just voted.
+            voted.append(stage.validators_since - 1)
+        if voted and eligible(stage.spec, neuron):
+            last_votes[neuron] = max(voted)
 
-    def voted_lately(neuron: Neuron) -> bool:
-        vote = vote_of(neuron)
-        voted = [vote.round] if vote and vote.round <= now else []
-        if neuron.hotkey in spec.validators.first:
-            voted.append(run.stage(round_number).validators_since - 1)
-        return bool(voted) and round_number - max(voted) <= spec.validators.active_rounds
+    def has_left(neuron: Neuron) -> bool:
+        since = last_votes[neuron]
+        if round_number - since <= wanted.active_rounds:
+            return False
+        is_replaced = since < stage.validators_since > 1 and neuron.hotkey not in wanted.first
+        if is_replaced or wanted.min_deciding_stake or not run.is_current:
+            return True
+        there = [(last, other.stake) for other, last in last_votes.items() if last >= since]
+        went_on = sum(stake for last, stake in there if last - since >= wanted.active_rounds)
+        return 2 * went_on > sum(stake for _, stake in there)
 
-    return [n for n in subnet.neurons if eligible(spec, n) and voted_lately(n)]
+    return [neuron for neuron in last_votes if not has_left(neuron)]
 
 
-def ranked(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
-    """Those who offer to validate, in the order that the block's hash draws, active ones first.
+def stakes_of(run: Run, subnet: Subnet, round_number: int) -> dict[str, int]:
+    return {neuron.hotkey: neuron.stake for neuron in active(run, subnet, round_number)}
 
-    A liar can void a round in which it ranks first. A draw by stake keeps a minority from getting
-    that place in most rounds by splitting its stake over many hotkeys.
-    """
-    spec = run.spec_in(round_number)
-    offers = {
-        n.hotkey: n.stake
-        for n in subnet.neurons
-        if eligible(spec, n) and n.commitment and n.commitment.validator
-    }
-    counted = {n.hotkey for n in active(run, subnet, round_number)}
-    drawn = shuffled_by_weight(offers, "rank", subnet.hash)
+
+def offering(run: Run, subnet: Subnet, round_number: int) -> list[Neuron]:
+    """Those who offer to validate: active ones first, in an order that the block's hash draws."""
+    spec, counted = run.spec_in(round_number), stakes_of(run, subnet, round_number)
+    offers = (n.hotkey for n in subnet.neurons if n.sets_weights and eligible(spec, n))
+    drawn = shuffled(offers, "rank", subnet.hash)
     return [subnet.by_hotkey[key] for key in sorted(drawn, key=lambda key: key not in counted)]
 
 
 def record_keepers(run: Run, subnet: Subnet) -> list[Neuron]:
     """Whom to ask for decided records: today's validators, and then any that an amendment may have
     removed since, or may have added unknown to this node."""
-    today = ranked(run, subnet, run.round_at(subnet.block).number)
+    today = offering(run, subnet, run.round_at(subnet.block).number)
     offers = (n for n in subnet.neurons if n.permit and n.commitment and n.commitment.validator)
     return today + [neuron for neuron in offers if run.spec.owner and neuron not in today]
 

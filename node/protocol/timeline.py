@@ -1,9 +1,10 @@
-"""What a run's amendments add up to: stages of rounds, each with one spec."""
+"""What a run's amendments and sizings add up to: stages of rounds, each with one spec."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from node.protocol.amendments import Adopted, differences, is_about_data, with_changes
+from node.protocol.sizing import Course, sized, stepped
 from node.protocol.spec import RunSpec
 
 
@@ -30,18 +31,26 @@ def amended_spec(published: RunSpec, amendments: Sequence[Adopted], round_number
     So an owner can act at once while another change is planned for later, and can call that off.
     """
     holding = (each.amendment.body for each in amendments if each.holds_from <= round_number)
-    return with_changes(published, {k: v for body in holding for k, v in body.changes.items()})
+    changes = {key: value for body in holding for key, value in body.changes.items()}
+    return with_changes(published, changes) if changes else published
 
 
-def stages_of(published: RunSpec, amendments: Sequence[Adopted]) -> tuple[Stage, ...]:
+def stages_of(published: RunSpec, course: Course) -> tuple[Stage, ...]:
     """Raises Malformed if the spec of any round would not be valid."""
     stages, before = [Stage(1, published)], published
-    for first in sorted({each.holds_from for each in amendments}):
-        last, spec = stages[-1], amended_spec(published, amendments, first)
-        changed, before = differences(before, spec), spec
+    amended_from = {each.holds_from for each in course.amendments}
+    sizings, sizing = {each.holds_from: each for each in course.sizings}, None
+    for first in sorted({*amended_from, *sizings}):
+        last, spec, changed = stages[-1], before, {}
+        if first in amended_from:
+            spec = amended_spec(published, course.amendments, first)
+            changed, before = differences(before, spec), spec
+        if sizing := sizings.get(first, sizing):
+            schedule, training = sized(spec.schedule, sizing), stepped(spec.training, sizing)
+            spec = spec.model_copy(update={"schedule": schedule, "training": training})
         opens = last.spec.schedule.round(first).opens
         moved = {"start_block": opens - (first - 1) * spec.schedule.round_blocks}
-        new_work = any(is_about_data(key) or "batch" in key for key in changed)
+        new_work = any(is_about_data(key) or "batch_size" in key for key in changed)
         new_validators = changed.keys() & {"validators.first", "validators.allowed"}
         stages.append(
             Stage(

@@ -27,7 +27,7 @@ MEANINGS = {
     Cause.NO_VOTES: (
         "too much of the stake did not vote in time",
         "Those validators are down, cannot write to the chain, or judge too slowly for the "
-        "schedule. Their logs say which.",
+        "schedule. Their logs say which. One that has left for good must give up its permit.",
     ),
     Cause.ABSTAINED: (
         "too much of the stake had no record that it could vouch for",
@@ -35,16 +35,15 @@ MEANINGS = {
     ),
     Cause.SPLIT: (
         "the validators voted for different records",
-        "They could not reach each other, refused each other's records, or ran out of time to "
-        "check them. Their logs say which.",
+        "They could not reach each other in time, and so combined different reports.",
     ),
     Cause.TOO_LITTLE_STAKE: (
         "the majority holds less than validators.min_deciding_stake",
         "More of the stake must validate.",
     ),
     Cause.SLOW_JUDGING: (
-        "judging took longer than the schedule allows",
-        "Judge on a faster device, or make a run with a longer schedule or fewer scoring.samples.",
+        "computing and trying the aggregate took longer than the schedule allows",
+        "Validate on a faster machine, or have the run's owner raise schedule.judge_blocks.",
     ),
 }
 """Each cause in words, and what to do about it."""

@@ -1,20 +1,20 @@
-"""Which amendments hold, as told by the validators to a node that has missed some rounds.
+"""Which amendments and sizings hold, as the validators tell a node that has missed some rounds.
 
-Amendments can move the tallies and replace the validators, so such a node cannot count votes by
-the rules that it knows. It first reads the records that the validators name on chain. What it
+Those can move the tallies and replace the validators, so such a node cannot count votes by the
+rules that it knows. It first reads the records that the validators name on chain. What it
 concludes here is only where to look: it still believes no record until a tally decides it.
 """
 
 from collections.abc import Callable, Mapping
 
-from node.protocol.amendments import Amendments
 from node.protocol.commitment import NIL, Pointer
 from node.protocol.run import Run
+from node.protocol.sizing import Course
 from node.protocol.subnet import Neuron, Subnet
 from node.protocol.tally import eligible, vote_of
 
-Carried = Mapping[Pointer, Amendments]
-"""The amendments in each of the named records that could be read. The owner has signed them all."""
+Carried = Mapping[Pointer, Course]
+"""The course in each of the named records that could be read."""
 
 
 def named_by(neuron: Neuron) -> list[Pointer]:
@@ -25,25 +25,25 @@ def named_by(neuron: Neuron) -> list[Pointer]:
 
 
 def vouched_run(run: Run, subnet: Subnet, carried: Carried) -> Run | None:
-    """The run with the most amendments that its validators stand behind.
+    """The run with the longest course that its validators stand behind.
 
     None if too few of them were heard to rule out that there are more.
     """
 
     def backed(longer: Run, by: Run) -> bool:
         def names_it(neuron: Neuron) -> bool:
-            lists = (carried.get(pointer, ()) for pointer in named_by(neuron))
-            return any(begins_with(each, longer.amendments) for each in lists)
+            courses = (carried.get(pointer, Course()) for pointer in named_by(neuron))
+            return any(each.begins_with(longer.course) for each in courses)
 
         return _majority(_voters(by, subnet), names_it)
 
     # The old validators can hand over to new ones, and the new ones can speak for themselves.
-    longest_first = sorted(dict.fromkeys(carried.values()), key=len, reverse=True)
+    longest_first = sorted(dict.fromkeys(carried.values()), key=lambda each: -each.length)
     while True:
         further = (
-            run.amended(each)
+            run.on(each)
             for each in longest_first
-            if each != run.amendments and begins_with(each, run.amendments)
+            if each != run.course and each.begins_with(run.course)
         )
         if not (found := next((f for f in further if backed(f, f) or backed(f, run)), None)):
             break
@@ -51,14 +51,10 @@ def vouched_run(run: Run, subnet: Subnet, carried: Carried) -> Run | None:
 
     def knows_no_more(neuron: Neuron) -> bool:
         decided = neuron.commitment.decided if neuron.commitment else None
-        return not decided or (decided in carried and begins_with(run.amendments, carried[decided]))
+        return not decided or (decided in carried and run.course.begins_with(carried[decided]))
 
     voters = _voters(run, subnet)
     return run if not voters or _majority(voters, knows_no_more) else None
-
-
-def begins_with(amendments: Amendments, start: Amendments) -> bool:
-    return amendments[: len(start)] == start
 
 
 def _voters(run: Run, subnet: Subnet) -> list[Neuron]:

@@ -36,8 +36,11 @@ def absent_unless_set(default: Any = None) -> Any:
     return Field(default, exclude_if=lambda value: value == default)
 
 
-class Document(Model):
-    """The body of a signed statement that one hotkey makes about one round of a run."""
+class Statement(Model):
+    """The body of something signed about one round of a run. Its digest is that of the body.
+
+    One that is no `Document` has its signer beside the body, so all who sign it name one digest.
+    """
 
     kind: ClassVar[str]
     form: ClassVar[Format] = DOCUMENT
@@ -45,6 +48,14 @@ class Document(Model):
     format: int = 1
     run: Digest
     round: Annotated[int, Field(ge=0, lt=2**32)]
+
+    def may_be_signed_by(self, hotkey: str) -> bool:
+        return True
+
+
+class Document(Statement):
+    """A statement that is one hotkey's own word."""
+
     signer: Hotkey
 
 
@@ -61,7 +72,7 @@ Verify = Callable[[str, bytes, bytes], bool]
 """(hotkey, message, signature) -> whether the hotkey signed the message."""
 
 M = TypeVar("M", bound=BaseModel)
-D = TypeVar("D", bound=Document)
+D = TypeVar("D", bound=Statement)
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,7 @@ class Signed(Generic[D]):
     body: D
     digest: str
     raw: bytes
+    signer: str
 
 
 def digest_of(*parts: bytes | memoryview) -> str:
@@ -112,7 +124,9 @@ def check_format(raw: bytes, form: Format, what: str) -> None:
     form.require(parse(Versioned, raw).format, what)
 
 
-_ENVELOPE = re.compile(rb'\{"body":(.*),"signature":"([0-9a-f]{128})"\}', re.DOTALL)
+_ENVELOPE = re.compile(
+    rb'\{"body":(.*),"signature":"([0-9a-f]{128})"(?:,"signer":"(\w{46,50})")?\}', re.DOTALL
+)
 
 
 def _message(kind: str, body_digest: str) -> bytes:
@@ -133,9 +147,10 @@ def format_of(raw: bytes) -> int | None:
 def seal(body: D, signer: Signer) -> Signed[D]:
     digest = digest_of(canonical(body))
     signature = signer.sign(_message(body.kind, digest)).hex()
-    return Signed(
-        body, digest, canonical({"body": body.model_dump(mode="json"), "signature": signature})
-    )
+    envelope = {"body": body.model_dump(mode="json"), "signature": signature}
+    if isinstance(body, Document):
+        return Signed(body, digest, canonical(envelope), body.signer)
+    return Signed(body, digest, canonical(envelope | {"signer": signer.hotkey}), signer.hotkey)
 
 
 def unseal(
@@ -158,8 +173,11 @@ def unseal(
         raise Malformed(f"that is another {model.kind}")
     check_format(encoded, model.form, f"the {model.kind}")
     body = parse(model, encoded)
-    if encoded != canonical(json.loads(encoded)):
+    if encoded != canonical(json.loads(encoded)) or isinstance(body, Document) == bool(envelope[3]):
         raise Malformed(f"the {model.kind} is not in canonical form")
-    if verify and not verify(body.signer, _message(model.kind, digest), signature):
-        raise Malformed(f"the {model.kind} is not signed by {body.signer}")
-    return Signed(body, digest, raw)
+    signer = body.signer if isinstance(body, Document) else envelope[3].decode()
+    if verify and not verify(signer, _message(model.kind, digest), signature):
+        raise Malformed(f"the {model.kind} is not signed by {signer}")
+    if not body.may_be_signed_by(signer):
+        raise Malformed(f"the {model.kind} is signed by {signer}, who cannot validate this run")
+    return Signed(body, digest, raw, signer)

@@ -25,7 +25,7 @@ from node.protocol.record import Record
 from node.protocol.run import tag
 from node.protocol.units import MICRO
 from node.publishing import archive
-from node.rehearsal.summary import round_summary
+from node.rehearsal.summary import round_summaries
 from node.rehearsal.swarm import ABSENT, IDLE, MINER, VALIDATOR, Seat, Swarm
 from node.store import history
 from node.store.files import write_bytes
@@ -124,6 +124,7 @@ class Watcher:
     def __init__(self, swarm: Swarm, say: Say) -> None:
         self._swarm, self._say = swarm, say
         self.records: list[Record] = []
+        self._is_closed = False
         self._summary: dict[str, Any] = {
             "run": swarm.run.id,
             "network": swarm.address,
@@ -141,15 +142,16 @@ class Watcher:
         while not ended:
             number, known = number + 1, len(swarm.run.amendments)
             await self.play(number)
-            if swarm.run.spec_in(number).paused or progress >= swarm.run.spec_in(number).rounds:
+            is_last = swarm.run.is_over(number, progress)
+            if swarm.run.rests(number, progress) and not is_last:
                 progressed_in = number
                 await asyncio.sleep(PAUSED_ROUND_SECONDS)
             if self.records and (record := self.records[-1]).round == number:
-                self._say(self._line(record))
+                self._is_closed = ended = is_last and swarm.run.is_over(number, progress)
+                self._say(self._closing_line(record) if ended else self._line(record))
                 await self._write()
                 if record.learned > progress:
                     progress, progressed_in = record.learned, number
-                ended = swarm.run.is_over(number, progress)
                 for change in changes_of(swarm.run)[known:]:
                     told = f"amendment {change.number}, from round {change.holds_from}"
                     self._say(f"{told}: {'; '.join(change.lines)}")
@@ -208,15 +210,17 @@ class Watcher:
         loss = record.loss / MICRO
         return f"round {record.round}  loss {loss:.3f}  {statuses}  {sent / 1e3:,.0f} kB sent"
 
+    def _closing_line(self, record: Record) -> str:
+        paid = sum(entry.verdict.credit > 0 for entry in record.entries)
+        return f"The last updates are judged, and {paid} of them paid."
+
     async def _write(self) -> None:
         """Bring summary.json up to date with the records, and with what the chain shows."""
         swarm = self._swarm
         states = swarm.states()
         subnet = await swarm.chain.subnet(await swarm.chain.head(fresh=True))
         setter = max(swarm.uids(VALIDATOR), key=lambda uid: subnet.neurons[uid].weights_block)
-        self._summary["rounds"] = [
-            round_summary(record, states.get(record.round, {})) for record in self.records
-        ]
+        self._summary["rounds"] = round_summaries(self.records, states, self._is_closed)
         self._summary["weights"] = {
             str(u): w for u, w in (await swarm.chain.weights(setter)).items()
         }

@@ -7,12 +7,13 @@ from functools import cached_property
 from math import ceil
 from statistics import mean
 
+from node.protocol.figures import PROVEN
 from node.protocol.messages import Presence
 from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
 from node.protocol.record import Entry, Outcome, Record
 from node.protocol.spec import RunSpec
 from node.protocol.units import BLOCK_SECONDS, MICRO
-from node.protocol.verdicts.credit import PROVEN
+from node.protocol.verdicts.pay import OPENING_EVIDENCE
 from node.rehearsal.cheats import CHEATS
 
 MINER = "miner"
@@ -31,14 +32,14 @@ class Proof:
     deviations: float | None
     """The mean evidence of one round, in standard deviations. None if no work was tested."""
     round: int | None
-    """By this round, every honest miner had been paid. None if the rehearsal ended first."""
+    """Every honest miner was paid for this round and those before it. None if some were not."""
     rounds_needed: int | None
     """What that evidence makes likely. None if there is none."""
 
 
 @dataclass(frozen=True)
 class Judging:
-    """What a validator's work cost on this machine, the trial of the aggregate included."""
+    """What a validator's probes cost on this machine, and the time that a round has for it."""
 
     seconds_per_update: float
     seconds_allowed: float
@@ -52,11 +53,16 @@ class Played:
     spec: RunSpec
     kinds: Sequence[str]
     """By UID."""
-    records: Sequence[Record]
+    all_records: Sequence[Record]
+    """The last one only judges and pays the round before it."""
     judging_seconds: float
-    """Of one round."""
+    """Of one round's probes."""
     sequences: int | None
     """In the data, if they have been counted."""
+
+    @property
+    def records(self) -> Sequence[Record]:
+        return self.all_records[:-1]
 
     @property
     def miners(self) -> range:
@@ -73,25 +79,27 @@ class Played:
     def pay(self, uid: int) -> float:
         """The UID's credit, as a share of the tokens that an honest miner trained on."""
         offered = len(self.records) * self.spec.training.inner_steps * self.spec.step_tokens
-        return sum(entry.verdict.credit for entry in self.entries(uid)) / offered
+        return sum(record.entries[uid].verdict.credit for record in self.all_records) / offered
 
     @cached_property
     def proof(self) -> Proof:
-        probes = [entry.finding.probe for entry in self.honest]
+        probes = [r.entries[uid].finding.probe for r in self.all_records for uid in self.miners]
         found = [each for probe in probes if probe and (each := probe.deviations) is not None]
         deviations = mean(found) if found else None
         firsts = [
-            next((r.round for r in self.records if r.entries[uid].verdict.credit), 0)
+            next((r.parent_round for r in self.all_records if r.entries[uid].verdict.credit), 0)
             for uid in self.miners
         ]
-        needed = ceil((PROVEN / deviations) ** 2) if deviations and deviations > 0 else None
-        trusted = bool(self.spec.scoring.trusted)
+        needed = (
+            ceil((OPENING_EVIDENCE / deviations) ** 2) if deviations and deviations > 0 else None
+        )
+        trusted = bool(self.spec.scoring.trusted) or not self.spec.scoring.test_work
         return Proof(trusted, deviations, max(firsts) if all(firsts) else None, needed)
 
     @property
     def judging(self) -> Judging:
-        schedule, each = self.spec.schedule, self.judging_seconds / len(self.kinds)
-        allowed = BLOCK_SECONDS * (schedule.judge_blocks or schedule.slot_blocks)
+        now, each = self.spec.schedule.round(1), max(self.judging_seconds, 1e-6) / len(self.kinds)
+        allowed = BLOCK_SECONDS * (now.offered - now.opens)
         return Judging(each, allowed, int(allowed / each))
 
 
@@ -184,9 +192,8 @@ def _paying(played: Played) -> Iterator[str]:
 
 def _judging(played: Played) -> Iterator[str]:
     if (judging := played.judging).updates_in_time < len(played.kinds):
-        phase = "judge_blocks" if played.spec.schedule.judge_blocks else "slot_blocks"
         yield (
             f"On this machine, judging {len(played.kinds)} updates takes "
             f"{played.judging_seconds:.0f} s, and the schedule allows {judging.seconds_allowed:.0f}"
-            f" s. Raise schedule.{phase}, lower scoring.samples, or validate on a faster device."
+            " s. Raise schedule.train_blocks, lower scoring.samples, or use a faster device."
         )

@@ -10,11 +10,13 @@ from node.chain.keys import Key, verify
 from node.exchange.exchange import exchange_for
 from node.hub.client import HubClient
 from node.miner.local_model import Diverged, LocalModel
-from node.proof.inputs import RoundInputs
+from node.proof.inputs import RoundInputs, Updates
 from node.proof.judge import Judge
+from node.protocol.deciding import Facts
+from node.protocol.figures import Probe
 from node.protocol.head import Head
 from node.protocol.messages import Manifest, Presence
-from node.protocol.record import Finding, Record
+from node.protocol.record import Finding, Panel, Record
 from node.protocol.schedule import Round
 from node.protocol.spec import Recipe, TrainingSpec
 from node.protocol.wire import Signed, canonical, digest_of, seal
@@ -35,6 +37,7 @@ class Player:
 
     model: LocalModel
     speed: float
+    uid: int
 
     def pace(self, training: TrainingSpec) -> tuple[int, int]:
         """Its steps and their batch size. It takes fewer steps only at the smallest batch."""
@@ -55,7 +58,12 @@ class Rehearsal:
         seed: int | None = None,
     ) -> None:
         """`seed` decides the keys, the blocks and the miners' data. By default, the recipe does."""
-        made = create(recipe, "rehearsal/genesis", folder, data_hub)
+        # The players' speeds are given, so the rounds have no swarm to follow.
+        fixed = {
+            "training": recipe.training.model_copy(update={"swarm_batch_tokens": None}),
+            "schedule": recipe.schedule.model_copy(update={"miners": None}),
+        }
+        made = create(recipe.model_copy(update=fixed), "rehearsal/genesis", folder, data_hub)
         self.run, self.state = made.run, made.state
         if seed is not None:
             # The id assigns the data, and a real one hashes a loss that differs between machines.
@@ -67,6 +75,9 @@ class Rehearsal:
         self.judge = Judge(self.corpus, self.meter, verify)
         self.validator = key_of(self._seed, "validator")
         self.players: dict[str, Player] = {}
+        self._joined = 0
+        self._decided: Updates | None = None
+        """The head's updates and aggregate, until they are probed."""
         self.last_round: int | None = None
         """If known, it saves the overlapped steps that no update would hold."""
 
@@ -77,7 +88,8 @@ class Rehearsal:
         trainer = Trainer(deepcopy(self.model, frozen), spec.training, bf16=self._bf16)
         trainer.fit(spec.data.sequence_length, trainer.room() // SHARES_OF_THE_DEVICE)
         model = kind(key_of(self._seed, name), trainer, self.corpus, self.head, self.state)
-        self.players[name] = Player(model, speed)
+        self.players[name] = Player(model, speed, self._joined)
+        self._joined += 1
 
     def leave(self, names: Iterable[str]) -> None:
         for name in list(names):
@@ -86,13 +98,29 @@ class Rehearsal:
     def play(self) -> Record:
         return self.decide(self.inputs())
 
-    def inputs(self, on_step: OnStep = lambda name, steps: None) -> RoundInputs:
+    def close(self, probes: dict[int, Probe] | None = None) -> Record:
+        """A last round without training, whose record judges and pays the one before."""
+        ended = self.run.spec.model_copy(update={"rounds": self.head.progress})
+        self.run = replace(self.run, spec=ended)
+        self.head = Head(self.run, self.head.record)
+        return self.decide(self.inputs(probes=probes))
+
+    def probe(self) -> dict[int, Probe]:
+        """The probes of the last record's updates, by UID."""
+        if not (self._decided and self.head.record and self.head.record.body.pending):
+            return {}
+        return self.judge.prober(self.head, self.state, self._decided, self.head.round).probe_all()
+
+    def inputs(
+        self, on_step: OnStep = lambda name, steps: None, probes: dict[int, Probe] | None = None
+    ) -> RoundInputs:
         """Let every player train and submit. UIDs follow the order of joining."""
+        probes = self.probe() if probes is None else probes
         now = self.run.round(self.head.round + 1)
         arrivals, manifests = [], {}
         pieces: dict[str, bytes] = {}
         first: list[bytes] = []
-        for uid, (name, player) in enumerate(self.players.items()):
+        for name, player in self.players.items():
             if isinstance(player.model, Copier) and first:
                 # An accomplice shows it this round's update, which a stranger could not get.
                 player.model.loot = exchange_for(self.run, now.number).decode_all(first)
@@ -103,24 +131,23 @@ class Rehearsal:
                 pieces |= dict(zip(manifest.body.pieces, own, strict=True))
             arrivals.append(
                 Finding(
-                    uid=uid,
+                    uid=player.uid,
                     hotkey=player.model.signer.hotkey,
                     registered=0,
                     presence=Presence.TRAINING,
                     manifest=manifest.digest if manifest else None,
+                    probe=probes.get(player.uid),
                 )
             )
         claimed = {stretch.block for manifest in manifests.values() for stretch in manifest.claim}
-        return RoundInputs(
-            parent=self.head,
-            state=self.state,
+        facts = Facts(
             round=now.number,
             block_hash=self._hash(now.commit),
-            arrivals=arrivals,
-            manifests=manifests,
-            read=pieces.__getitem__,
-            block_hashes={block: self._hash(block) for block in claimed},
+            panel=Panel(validators=(self.validator.hotkey,), reporters=(self.validator.hotkey,)),
+            findings=arrivals,
+            data_hashes=tuple((block, self._hash(block)) for block in sorted(claimed)),
         )
+        return RoundInputs(self.head, self.state, facts, Updates(manifests, pieces.__getitem__))
 
     def _hash(self, block: int) -> str:
         return digest_of(canonical([self._seed, block]))
@@ -129,6 +156,8 @@ class Rehearsal:
         self, player: Player, now: Round, on_step: Callable[[int], None]
     ) -> tuple[Signed[Manifest] | None, list[bytes]]:
         model, training = player.model, self.run.spec_in(now.number).training
+        if self.run.rests(now.number, self.head.progress):
+            return None, []
         steps, size = player.pace(training)
         # A banned miner's update is never opened, so there is no need to spend time on it.
         if self.head.standing(model.signer.hotkey, 0).banned_until >= now.number:
@@ -149,12 +178,15 @@ class Rehearsal:
         return submission.manifest, pieces
 
     def decide(self, inputs: RoundInputs) -> Record:
-        """Judge a round, and move every player to its state."""
-        draft = self.judge.draft(inputs, self.validator.hotkey)
-        self.head, self.state = Head(self.run, seal(draft.record, self.validator)), draft.state
+        """Average a round's updates, try the result, and move every player to its state."""
+        draft = self.judge.draft(inputs)
+        record, self.state = draft.conclude(self.judge.trial(draft) if draft.pieces else None)
+        self.head = Head(self.run, seal(record, self.validator))
+        updates, aggregate = inputs.updates, dict(zip(draft.digests, draft.pieces, strict=True))
+        self._decided = Updates(updates.manifests, lambda d: aggregate.get(d) or updates.read(d))
         for player in self.players.values():
             player.model.move_to(self.head, self.state)
-        return draft.record
+        return record
 
 
 def key_of(seed: int, name: str) -> Key:

@@ -9,13 +9,14 @@ from typing import Any
 
 from node.hub.client import HubClient
 from node.protocol.errors import ConfigError
+from node.protocol.figures import Probe
 from node.protocol.record import Record
 from node.protocol.spec import Recipe
 from node.protocol.units import MICRO
 from node.rehearsal.cheats import CHEATS
 from node.rehearsal.diagnosis import MINER, Played, problems_of
 from node.rehearsal.in_process import Rehearsal, key_of
-from node.rehearsal.summary import round_summary
+from node.rehearsal.summary import round_summaries
 from node.training.devices import any_device, free_memory, has_bf16
 
 BYTES_PER_PARAMETER = 20
@@ -45,21 +46,22 @@ def rehearse(recipe: Recipe, cast: Cast, data_hub: HubClient, say: Say) -> dict[
     game, kinds = _set_up(recipe, cast, data_hub), cast.kinds
     spec = game.run.spec
     say(f"round 0  loss {spec.genesis.loss / MICRO:.4f}")
-    records, rounds, seconds = [], [], []
+    records, states, seconds = [], {}, []
     game.last_round = min(cast.rounds, spec.rounds)
+    probes: dict[int, Probe] = {}
     for number in range(1, game.last_round + 1):
-        inputs, started = game.inputs(_step_reporter(say, number)), monotonic()
-        records.append(record := game.decide(inputs))
-        seconds.append(monotonic() - started)
-        players = enumerate(game.players.values())
-        rounds.append(round_summary(record, {uid: p.model.state.digest for uid, p in players}))
+        records.append(record := game.decide(game.inputs(_step_reporter(say, number), probes)))
+        states[number] = {p.uid: p.model.state.digest for p in game.players.values()}
         say(_line(record))
+        started, probes = monotonic(), game.probe()
+        seconds.append(monotonic() - started)
+    records.append(game.close(probes))
     sequences = len(game.corpus) if isinstance(game.corpus, Sized) else None
     played = Played(spec, kinds, records, min(seconds), sequences)
     return {
         "nodes": {str(uid): kind for uid, kind in enumerate(kinds)},
         "initial_loss": spec.genesis.loss / MICRO,
-        "rounds": rounds,
+        "rounds": round_summaries(records, states, is_closed=True),
         "proof": asdict(played.proof),
         "judging": asdict(played.judging) | {"device": str(game.model.device)},
         "pay": {str(uid): played.pay(uid) for uid in range(len(kinds))},

@@ -255,8 +255,8 @@ class Swarm:
         """Let the chain run to a round's tally, and wait until every live node has seen it."""
         await self.chain.wait(self.run.round(number).tally)
         await self.until(lambda: all(self._has_seen(uid, number) for uid in self.daemons))
-        if self.run.spec.owner and (records := self.records(number - 1)):
-            self.run.take_over(self.run.amended(records[-1].amendments))
+        if records := self.records(number - 1):
+            self.run.take_over(self.run.on(records[-1].course))
 
     def _has_seen(self, uid: int, number: int) -> bool:
         events = (event for name in ("applied", "void") for event in self.events(uid, name))

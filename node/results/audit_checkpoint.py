@@ -59,15 +59,12 @@ def audit_checkpoint(
 
 def _check_signer(head: Head, say: Say) -> None:
     assert head.record
-    record, rules = head.record.body, head.run.spec_in(head.round).validators
-    if not record.entry(record.signer) or (rules.allowed and record.signer not in rules.allowed):
-        raise Malformed(f"the record is signed by {record.signer}, who cannot validate this run")
-    known = (
-        "one of the run's first validators"
-        if record.signer in rules.first
-        else "whom the run spec does not name"
-    )
-    say(f"record {head.digest[:12]} is signed by {record.signer}, {known}")
+    signer, rules = head.record.signer, head.run.spec_in(head.round).validators
+    if not head.record.body.entry(signer) or (rules.allowed and signer not in rules.allowed):
+        raise Malformed(f"the record is signed by {signer}, who cannot validate this run")
+    is_first = signer in rules.first
+    known = "one of the run's first validators" if is_first else "whom the run spec does not name"
+    say(f"record {head.digest[:12]} is signed by {signer}, {known}")
 
 
 def _difference(key: str, found: object, expected: object) -> str:

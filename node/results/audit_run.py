@@ -4,29 +4,24 @@ import shutil
 
 from node.chain.keys import verify
 from node.data.opening import DataAccess
-from node.exchange.exchange import exchange_for
 from node.exchange.state import State
 from node.following.decisions import newest_decision
 from node.old_formats import reading
 from node.ports import Chain
-from node.proof.inputs import RoundInputs
-from node.proof.judge import Judge
-from node.protocol.accusations import convict
+from node.proof.inputs import Updates
 from node.protocol.adoption import check_adoption
 from node.protocol.errors import Malformed, Pruned, Unavailable
 from node.protocol.head import Head
-from node.protocol.messages import Manifest
-from node.protocol.record import Outcome, Record
+from node.protocol.record import Record
 from node.protocol.rewards import same_weights, weights
-from node.protocol.rules import Rules, RunTotals
 from node.protocol.tally import active, tally
-from node.protocol.wire import unseal
 from node.publishing import archive
 from node.results import replay
 from node.results.audit_checkpoint import Say, audit_checkpoint
 from node.results.audit_judges import Judges
+from node.results.audit_record import check_aggregate, check_derivation, updates_in
+from node.results.audit_tolerances import check_probes
 from node.results.published import Published, require_parent
-from node.results.replay import require_pieces
 from node.store import history
 
 WEIGHT_HISTORY = 32
@@ -41,6 +36,8 @@ class Audit:
         self._run, self._scratch = published.run, published.scratch
         self.head = Head(self._run)
         self._digests = {0: self._run.id}
+        self._last_updates: Updates | None = None
+        """The head's, whose probes are in the next record."""
         self._weights: list[tuple[int, dict[int, float]]] = []
 
     async def replay(self, data: DataAccess) -> None:
@@ -56,7 +53,7 @@ class Audit:
                 f"{carried.run[:12]}, which --run {carried.run[:12]} audits"
             )
         count, kept = len(published.rounds()), len(published.rounds(history.UPDATES))
-        judges, rejudged = Judges(self._run, data, genesis, self._say), 0
+        judges, rejudged, with_updates = Judges(self._run, data, genesis, self._say), 0, 0
         for number in published.rounds():
             record = await published.record(number)
             if record.body.parent_round > self.head.round:
@@ -66,6 +63,7 @@ class Audit:
             require_parent(record.body, self.head.pointer)
             try:
                 check_adoption(self.head, record.body, verify)
+                with_updates += any(entry.finding.examined for entry in record.body.entries)
                 if self._run.is_current:
                     rejudged += await self._check_judging(judges, record.body, state)
                 state = await replay.apply_published(published, self.head, state, record.body)
@@ -92,50 +90,29 @@ class Audit:
                 f"muster's {release} can check them"
             )
         if rejudged:
-            self._say(f"{rejudged} of {count} rounds judge the same again, from their updates")
+            self._say(
+                f"{rejudged} of {with_updates} rounds judge the same again, from their updates"
+            )
         if kept > rejudged:
             self._say(f"not checked: the judging of {kept} rounds, which needs --data")
-        if count > kept:
-            self._say(f"not checked: the judging of {count - kept} rounds without their updates")
+        if (unkept := with_updates - kept) > 0:
+            self._say(f"not checked: the judging of {unkept} rounds without their updates")
 
     async def _check_judging(self, judges: Judges, record: Record, state: State) -> bool:
         """Returns whether the updates were judged again, beyond the check of the verdicts."""
-        _check_verdicts(self.head, record)
-        spec = self.head.run.spec_in(record.round)
+        parent, (earlier, self._last_updates) = self.head, (self._last_updates, None)
+        check_derivation(parent, record)
+        if earlier and (judge := judges.for_spec(parent.run.spec_in(parent.round))):
+            check_probes(record, judge.prober(parent, state, earlier, parent.round).probe_all())
+        spec = parent.run.spec_in(record.round)
         if self._published.has(record.round, history.UPDATES) and (judge := judges.for_spec(spec)):
-            await self._rejudge(judge, record, state)
+            blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)
+            updates = updates_in(blobs, parent, record)
+            pieces = check_aggregate(judge, parent, state, record, updates)
+            aggregate = dict(zip(record.aggregate, pieces, strict=True))
+            self._last_updates = Updates(updates.manifests, lambda d: aggregate.get(d) or blobs[d])
             return True
         return False
-
-    async def _rejudge(self, judge: Judge, record: Record, state: State) -> None:
-        blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)
-        findings, manifests = [entry.finding for entry in record.entries], {}
-        for finding in findings:
-            if finding.manifest and finding.examined:
-                manifest = unseal(Manifest, blobs.get(finding.manifest, b""), verify)
-                if manifest.digest != finding.manifest:
-                    raise Malformed(f"the manifest of UID {finding.uid} is not the one on record")
-                require_pieces(
-                    blobs,
-                    exchange_for(self.head.run, record.round).needed(manifest.body.pieces),
-                    f"UID {finding.uid}'s update",
-                )
-                manifests[manifest.digest] = manifest.body
-        inputs = RoundInputs(
-            parent=self.head,
-            state=state,
-            round=record.round,
-            block_hash=record.block_hash,
-            arrivals=[finding.on_arrival() for finding in findings],
-            manifests=manifests,
-            read=blobs.__getitem__,
-            block_hashes=dict(record.data_hashes),
-            accusations=record.accusations,
-        )
-        try:
-            judge.check(inputs, record)
-        except KeyError as error:
-            raise Malformed(f"it lacks the hash of block {error}") from None
 
     async def checkpoints(self) -> None:
         hub, folder, count = self._published.hub, self._scratch / "checkpoint", 0
@@ -172,36 +149,6 @@ class Audit:
             rounds = [number for number, shares in self._weights if same_weights(shares, shown)]
             verdict = f"are those of round {rounds[-1]}" if rounds else "fit no recent record"
             self._say(f"the weights that UID {neuron.uid} has on chain {verdict}")
-
-
-def _check_verdicts(parent: Head, record: Record) -> None:
-    findings = [entry.finding for entry in record.entries]
-    parent = parent.after_swaps(findings)
-    if any(f.probe and not (f.claim and f.norm) for f in findings):
-        raise Malformed("it has a probe of an update without steps")
-    rules = Rules.of(parent.run, record.round)
-    convicts = {convict(parent, each, verify) for each in record.accusations}
-    judged = rules.verdicts(parent, findings, convicts)
-    for theirs, ours in zip(record.entries, judged.entries, strict=True):
-        if theirs != ours:
-            raise Malformed(
-                f"the verdict on UID {ours.finding.uid} does not follow from its findings"
-            )
-    running = "standings", "norm", "norm_is_limited"
-    if any(getattr(record, name) != getattr(judged, name) for name in running):
-        raise Malformed("the running totals do not follow from the verdicts")
-    if record.outcome is not Outcome.APPLIED and record.source_losses != parent.source_losses:
-        raise Malformed("the sources' losses changed, although the model did not")
-    outcome = Outcome.ROLLED_BACK if rules.rolls_back(record.loss_rise) else Outcome.APPLIED
-    outcome = outcome if record.accepted else Outcome.EMPTY
-    if (record.outcome, record.loss) != (
-        outcome,
-        record.trial_loss if outcome is Outcome.APPLIED else parent.loss,
-    ):
-        raise Malformed("the outcome does not follow from the losses")
-    totals = RunTotals(record.learned, record.waste, record.tokens)
-    if rules.run_totals(parent, record.entries, outcome) != totals:
-        raise Malformed("the counts of rounds and of tokens do not follow from the rest")
 
 
 async def compare_votes(chain: Chain, head: Head, say: Say) -> None:

@@ -13,7 +13,7 @@ from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
 from node.protocol.run import Run
-from node.protocol.tally import ranked
+from node.protocol.tally import offering
 from node.protocol.wire import Signed
 from node.publishing import archive
 from node.store import history
@@ -86,7 +86,7 @@ class Published:
 
 async def validators_repos(chain: Chain, run: Run) -> list[str | None]:
     subnet = await chain.subnet(await chain.head())
-    validators = ranked(run, subnet, run.round_at(subnet.block).number)
+    validators = offering(run, subnet, run.round_at(subnet.block).number)
     return [each.commitment.repo for each in validators if each.commitment]
 
 

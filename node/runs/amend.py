@@ -65,6 +65,9 @@ async def draft(
         raise ConfigError(f"--at {at} is in the past, as round {live.round} is open")
     old = _written(live.run, live.run.stages[-1].first)
     recipe = subnet_fit.sized_for_immunity(recipe, live.settings)  # As `muster genesis` did.
+    if "test_work" not in recipe.scoring.model_fields_set:  # It stays as `muster genesis` set it.
+        scoring = recipe.scoring.model_copy(update={"test_work": old.scoring.test_work})
+        recipe = recipe.model_copy(update={"scoring": scoring})
     if recipe.public is None and await _stays_private(opened, old, recipe, same_data):
         recipe = recipe.model_copy(update={"public": False})
     try:

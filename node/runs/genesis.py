@@ -23,6 +23,7 @@ from node.results import description
 from node.results.finding_runs import BASE_TAG
 from node.runs import starting_model
 from node.runs.owner_data import read_data, require_end_token, save_tokenizer
+from node.runs.provable import with_pay_settled
 from node.store import checkpoint
 from node.store.files import digest_file, write_bytes
 from node.store.weights import ADAPTER, plan_shards, stored_as, write_weights
@@ -67,6 +68,7 @@ def create(
         stock, tokenizer = save_tokenizer(start.spec, folder)
         data = read_data(recipe, tokenizer, hub)
         require_end_token(data, stock.eos_token_id is not None)
+        recipe = with_pay_settled(recipe, data)
         source = fresh.starting_model(start.spec, stock, recipe.seed)
         state = State.at_rest(source.layout, source.weights())
     named = recipe.model.model_copy(update={"revision": start.revision})

@@ -13,10 +13,10 @@ from node.protocol import formats
 from node.protocol.errors import Malformed, Unavailable
 from node.protocol.record import Record
 from node.protocol.voids import Cause, VoidRound
-from node.protocol.wire import Document, Signed, digest_of, unseal
+from node.protocol.wire import Signed, Statement, digest_of, unseal
 from node.store.spool import Shelf, Spool
 
-D = TypeVar("D", bound=Document)
+D = TypeVar("D", bound=Statement)
 
 KEPT_RECORDS = 1000
 _SCHEMA = f"""

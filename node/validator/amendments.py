@@ -1,4 +1,4 @@
-"""Collects the amendments that the owner has posted, for a validator to put into its record."""
+"""Collects the amendments that the owner has posted, for a validator to put into its report."""
 
 import asyncio
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 10
 
 @dataclass(eq=False, kw_only=True)
 class PostedAmendments:
-    """No validator insists on an amendment, so those that see different ones still agree."""
+    """An amendment that any validator reports is adopted, as only the owner can have signed it."""
 
     hub: Hub
     folder: Folder

@@ -1,16 +1,14 @@
 """Fetching particular updates from other validators."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
-from node.concurrency import run_all
+from node.concurrency import for_each
 from node.peers.fetcher import Fetcher
-from node.ports import Chain
+from node.proof.inputs import Updates
 from node.protocol.errors import Unavailable
 from node.protocol.messages import Manifest
-from node.protocol.run import Run
-from node.protocol.schedule import Round
+from node.store.database import Database
 from node.validator.held_updates import HeldUpdates
 
 PIECES_AT_ONCE = 24
@@ -38,29 +36,16 @@ async def fetch_update(
     updates.complete(hotkey)
 
 
-@dataclass(eq=False, kw_only=True)
-class UpdateFetching:
-    """Fetches the missing updates of a proposal, within half of a voting slot."""
-
-    run: Run
-    chain: Chain
-    new_fetcher: Callable[[], Fetcher]
-
-    async def deadline(self, now: Round) -> int:
-        """For fetching that starts now."""
-        slot = self.run.spec_in(now.number).schedule.slot_blocks
-        return await self.chain.head(fresh=True) + max(2, slot // 2)
-
-    async def gather(
-        self, now: Round, updates: HeldUpdates, wanted: Collection[str], holders: Sequence[str]
-    ) -> None:
-        """Fetch these hotkeys' updates from the holders."""
-        deadline = await self.deadline(now)
-        fetcher = self.new_fetcher()
-        # All at once, so that an update that stalls cannot use up the time of those behind them.
-        lacking = [key for key in updates.committed if key in wanted and key not in updates.held]
-        with suppress(Unavailable):
-            await self.chain.before(
-                deadline,
-                run_all(*(fetch_update(updates, fetcher, key, holders) for key in lacking)),
-            )
+async def gather(
+    updates: HeldUpdates,
+    fetcher: Fetcher,
+    holders: Mapping[str, Sequence[str]],
+    database: Database,
+) -> Updates:
+    """These hotkeys' updates. Any that is not here is fetched from the validators named for it."""
+    lacking = [hotkey for hotkey in holders if hotkey not in updates.held]
+    await for_each(lacking, lambda key: fetch_update(updates, fetcher, key, holders[key]))
+    if unheld := sorted(holders.keys() - updates.held):
+        raise Unavailable(f"no validator gave the update of {unheld[0]} in round {updates.round}")
+    manifests = {updates.committed[hotkey]: updates.manifests[hotkey] for hotkey in holders}
+    return Updates(manifests, database.piece)

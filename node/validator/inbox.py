@@ -1,7 +1,7 @@
 """What a validator receives in a round: heartbeats and updates."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,9 +14,10 @@ from node.ports import Chain
 from node.protocol.accusations import sift
 from node.protocol.calls import Method, Reply, Request
 from node.protocol.errors import Refused
-from node.protocol.inventories import Inventories
+from node.protocol.figures import Probe
 from node.protocol.messages import Heartbeat, Manifest, Presence, Receipt
 from node.protocol.reasons import Reason
+from node.protocol.reports import MOST_AMENDMENTS, Report, Sighting
 from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.schedule import Round
@@ -27,29 +28,6 @@ from node.validator.held_updates import HeldUpdates
 
 _MANIFEST_THREAD = ThreadPoolExecutor(1, "manifests")
 """In the shared pool, each manifest in turn would wait for all the pieces queued for the disk."""
-
-
-@dataclass(frozen=True)
-class Arrivals:
-    """One validator's account of who was heard from in a round, by hotkey."""
-
-    presences: Mapping[str, Presence]
-    missing: Mapping[str, Reason]
-    """Why an update that was committed is not here."""
-    accusations: tuple[str, ...]
-    held: frozenset[str] = frozenset()
-    """Those whose update is here in full, and is not absent."""
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """What the validators have settled before they judge, as one of them knows it."""
-
-    insisted: frozenset[str]
-    """The hotkeys whose updates no record may call missing."""
-    absent: frozenset[str]
-    """Those whose updates reached too little of the stake in time. Some may be here."""
-    accusations: tuple[str, ...]
 
 
 @dataclass
@@ -107,30 +85,35 @@ class Inbox:
         if self._expected[0] != (key := (subnet.hash, head.digest)):
             committed, rules = subnet.submissions(now.number), Rules.of(self.run, now.number)
             parent = head.after_swaps(subnet.neurons)
-            left_out = rules.exclusions(parent, committed, set())
+            left_out = rules.exclusions(parent, committed)
             self._expected = key, frozenset(committed.keys() - left_out)
         return self._expected[1]
 
-    async def arrivals(self, now: Round, subnet: Subnet, agreed: Agreement) -> Arrivals:
-        received, expected = self._received(now), self.expected(now, subnet)
-        held = expected & (await self.updates(now)).held - agreed.absent
-        missing = {key: received.faults.get(key, Reason.UNDELIVERED) for key in expected - held}
-        return Arrivals(dict(received.presences), missing, agreed.accusations, held)
-
-    async def agreement(
-        self, now: Round, subnet: Subnet, inventories: Inventories, in_time: bool
-    ) -> Agreement:
-        """A validator insists only on what it has told the others of `in_time`."""
-        by_uid = {subnet.by_hotkey[key].uid: key for key in self.expected(now, subnet)}
-        absent = frozenset(by_uid[uid] for uid in inventories.absent(by_uid))
-        offered = {by_uid[uid] for uid in inventories.own.uids if in_time and uid in by_uid}
-        head, accusations = self.follower.head, inventories.accusations()
-        proven = await asyncio.to_thread(sift, head, {}, accusations, self.verify)
-        return Agreement(frozenset(offered - absent), absent, tuple(sorted(proven.values())))
-
-    def accusations(self, now: Round) -> tuple[str, ...]:
-        known = self._received(now).accusations.get(self.follower.head.digest, {})
-        return tuple(sorted(known.values()))
+    async def report(
+        self, now: Round, subnet: Subnet, probes: Mapping[int, Probe], amendments: Sequence[str]
+    ) -> Report:
+        """What has arrived so far, with this validator's probes and the owner's new amendments."""
+        received, held = self._received(now), (await self.updates(now)).held
+        sightings = (
+            Sighting(
+                uid=neuron.uid,
+                holds=neuron.hotkey in held,
+                fault=None if neuron.hotkey in held else received.faults.get(neuron.hotkey),
+                presence=received.presences.get(neuron.hotkey),
+                probe=probes.get(neuron.uid),
+            )
+            for neuron in subnet.neurons
+        )
+        parent = self.follower.head.digest
+        return Report(
+            run=self.run.id,
+            round=now.number,
+            signer=self.signer.hotkey,
+            parent=parent,
+            sightings=tuple(each for each in sightings if each != Sighting(uid=each.uid)),
+            accusations=tuple(sorted(received.accusations.get(parent, {}).values())),
+            amendments=tuple(amendments[:MOST_AMENDMENTS]),
+        )
 
     def _note_accusations(self, now: Round, accusations: Iterable[str]) -> None:
         head, known = self.follower.head, self._received(now).accusations
@@ -179,7 +162,7 @@ class Inbox:
         now, sender = await self._delivering_round(), request.sender
         if sender not in self.expected(now, await self.chain.subnet(now.commit)):
             raise Refused(
-                "no update of yours is judged this round: "
+                "no update of yours is taken this round: "
                 "none committed, banned, backed off, or over the cap"
             )
         updates, faults = await self.updates(now), self._received(now).faults

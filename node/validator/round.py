@@ -3,11 +3,9 @@
 The chain's blocks are the only clock: `now` holds the block at which each phase ends.
 """
 
-import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from node.concurrency import run_with_chore
+from node.concurrency import run_all, run_beside, run_with_chore
 from node.exchange.state import State
 from node.failures.reporting import phase, tolerating
 from node.failures.retries import before_deadline
@@ -15,26 +13,27 @@ from node.following.follower import Follower
 from node.following.sources import Sources
 from node.miner.submitting import Submitter
 from node.miner.training import Training
-from node.observe.events import Emit, Phase, Trouble
+from node.observe.events import Abstained, Emit, Phase, Trouble, Voted
 from node.peers.announcer import Announcer
 from node.peers.calls import Peers
 from node.peers.heartbeat import Heartbeats
 from node.ports import Chain
+from node.protocol.commitment import NIL, Pointer
 from node.protocol.messages import Presence
 from node.protocol.record import Record
+from node.protocol.reports import Report, Reports
 from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.schedule import Round
+from node.protocol.seats import Seats
 from node.protocol.subnet import Subnet
-from node.protocol.tally import eligible
-from node.protocol.voids import Cause, VoidRound
 from node.protocol.wire import Signed
 from node.publishing.publisher import Publisher
 from node.validator.amendments import PostedAmendments
-from node.validator.ballot import Ballot
-from node.validator.held_updates import HeldUpdates
-from node.validator.inbox import Agreement, Inbox
-from node.validator.proposals import Proposals
+from node.validator.deciding import Deciding
+from node.validator.inbox import Inbox
+from node.validator.probing import Probing
+from node.validator.relay import Relay
 from node.validator.sharing import UpdateSharing
 from node.validator.weights import WeightSetter
 
@@ -45,6 +44,7 @@ class Validator:
 
     run: Run
     chain: Chain
+    background_chain: Chain
     peers: Peers
     follower: Follower
     training: Training | None
@@ -54,7 +54,9 @@ class Validator:
     inbox: Inbox
     sharing: UpdateSharing
     posted_amendments: PostedAmendments
-    new_proposals: Callable[[Round, Subnet, HeldUpdates], Proposals]
+    probing: Probing
+    reports: Relay[Report]
+    deciding: Deciding
     announcer: Announcer
     publisher: Publisher
     weights: WeightSetter
@@ -62,48 +64,52 @@ class Validator:
 
     async def play(self, now: Round, sources: Sources) -> None:
         """May be entered at any block, as after a restart. It then joins what is left."""
-        # 1. The miners train, and commit to their updates on chain. A validator may do so too.
+        # 1. While the miners train, probe the updates of the last record. A validator that trains
+        # too has half of the time for that.
         rests = Rules.of(self.run, now.number).rests(self.follower.head)
-        if self.training and self.follower.in_sync and not rests:
+        training = self.training if self.follower.in_sync and not rests else None
+        with phase(self.emit, now.number, Phase.JUDGING):
+            await self.probing.probe(now, self.chain, now.mid_training if training else now.commit)
+        if training:
             with tolerating(self.emit, "training"):
-                await self._train_and_commit(now, self.training)
+                await self.probing.release()
+                await self._train_and_commit(now, training)
         await self.chain.wait(now.commit)
         subnet = await self.chain.subnet(now.commit)
+        seats = Seats.of(self.follower.head, subnet, now.number)
 
         # 2. The miners deliver their updates and heartbeats, which the inbox takes as they come.
-        # Meanwhile, and for a while after, the validators share them and agree on which count.
-        # The validator also looks for amendments that the run's owner has posted.
+        # The validators share those, and then pass on signed reports of what they hold and of
+        # their probes. Probing goes on until the report is due.
         with phase(self.emit, now.number, Phase.DELIVERING):
-            posted = asyncio.ensure_future(
-                self.posted_amendments.collect(self.follower.head, now.number)
-            )
-            agreed = await run_with_chore(posted, self._receive(now, subnet))
+            probing = self.probing.probe(now, self.background_chain, now.offered)
+            reports = await run_beside(probing, self._receive(now, subnet, seats))
 
-        proposals = None
-        me = subnet.by_hotkey.get(self.peers.hotkey)
-        if me and eligible(self.run.spec_in(now.number), me):
-            # 3. Judge the updates, as many as there is time for, and draft a record.
-            with phase(self.emit, now.number, Phase.JUDGING):
-                if self.follower.in_sync:
-                    proposals = await self._judge(now, subnet, agreed, posted.result())
-
-            # 4. Vote on chain, for a better-ranked validator's record if it holds, or for our own.
+        # 3. The reports give the verdicts and the aggregate. The validators try that, and pass on
+        # their trials too. Each then has the same record, and votes for it on chain.
+        decided = None
+        if self.peers.hotkey in seats.validators:
+            with phase(self.emit, now.number, Phase.JUDGING), tolerating(self.emit, "judging"):
+                await self.probing.release()
+                if self.follower.in_sync and not self._has_voted(now):
+                    decided = await self.deciding.decide(now, subnet, seats, reports)
             with phase(self.emit, now.number, Phase.VOTING):
-                await self._ballot(now, subnet, proposals).vote()
+                await self._vote(now, decided[0].digest if decided else NIL)
         else:
             lacks = "a permit, the run's minimum stake or a place on its list of validators"
             self.emit(Trouble("voting", f"this hotkey lacks {lacks}"))
         await self.chain.wait(now.tally)
 
-        # 5. Apply the record that most of the stake voted for, publish it, and set chain weights.
+        # 4. Apply the record that most of the stake voted for, publish it, and set chain weights.
         # The next round has opened by now. If no record has a majority, this round is void.
         with phase(self.emit, now.number + 1, Phase.SYNCING), tolerating(self.emit, "applying"):
             if record := await self.follower.next_record(sources):
-                known = proposals.state_of(record.body) if proposals else None
-                await self.adopt(record, known or await self.next_state(record, sources))
+                is_own = decided and decided[0].digest == record.digest
+                state = decided[1] if decided and is_own else await self.next_state(record, sources)
+                await self.adopt(record, state)
 
     async def _train_and_commit(self, now: Round, training: Training) -> None:
-        """As a miner does, but with no overlap: the device is needed for judging."""
+        """As a miner does, but with no overlap: the device is needed for the trial."""
         await training.move_to(self.follower.head, self.follower.state)
         if not self.submitter.manifest_of(now):
             await training.train(now, until=self.submitter.last_training_block(now))
@@ -111,16 +117,28 @@ class Validator:
             if manifest := await self.submitter.prepare(now, training.model):
                 await self.submitter.commit(now, manifest)
 
-    async def _receive(self, now: Round, subnet: Subnet) -> Agreement:
-        updates = await self.inbox.updates(now)
+    async def _receive(self, now: Round, subnet: Subnet, seats: Seats) -> Reports:
+        updates, parent = await self.inbox.updates(now), self.follower.head
         if own := await self.submitter.release(now, subnet):
             await updates.add_manifest(own)
             updates.complete(own.body.signer)
         await self.peers.refresh()
-        return await run_with_chore(self._report(now, subnet), self.sharing.share(now, subnet))
+        amendments: list[str] = []
 
-    async def _report(self, now: Round, subnet: Subnet) -> None:
-        """Send the other validators a heartbeat."""
+        async def look_for_amendments() -> None:
+            amendments.extend(await self.posted_amendments.collect(parent, now.number))
+
+        async def agree() -> Reports:
+            self.probing.warn_of_the_rest()
+            report = await self.inbox.report(now, subnet, self.probing.probes(), amendments)
+            own = report if self.follower.in_sync else None
+            said = await self.reports.agree(seats, range(now.offered, now.shared), own)
+            return Reports(seats.stakes, [each for each in said if each.parent == parent.digest])
+
+        chores = run_all(look_for_amendments(), self._send_heartbeat(now, subnet))
+        return await run_with_chore(chores, self.sharing.share(now, subnet, agree))
+
+    async def _send_heartbeat(self, now: Round, subnet: Subnet) -> None:
         presence = self._presence()
         self.inbox.note_presence(now, self.peers.hotkey, presence)
         send = self.heartbeats.sender(now.number, presence, self.peers.other_validators(subnet))
@@ -132,39 +150,16 @@ class Validator:
         trains = self.training and not self.training.paused
         return Presence.TRAINING if trains else Presence.VALIDATING
 
-    async def _judge(
-        self, now: Round, subnet: Subnet, agreed: Agreement, amendments: tuple[str, ...]
-    ) -> Proposals:
-        began_in_time = await self.chain.head() < now.slots[0]
-        await self.peers.refresh()
-        proposals = self.new_proposals(now, subnet, await self.inbox.updates(now))
-        with tolerating(self.emit, "judging"):
-            await proposals.draft(
-                await self.inbox.arrivals(now, subnet, agreed), agreed, amendments
-            )
-        if began_in_time:
-            await self._warn_if_late(now)
-        return proposals
+    def _has_voted(self, now: Round) -> bool:
+        return bool((vote := self.announcer.vote) and vote.round == now.number)
 
-    async def _warn_if_late(self, now: Round) -> None:
-        """A draft that misses the first slot leaves the validators too little time to agree."""
-        if (block := await self.chain.head()) >= now.slots[0]:
-            late = f"it ended here at block {block}, and the first vote was due at {now.slots[0]}"
-            void = VoidRound(now.number, Cause.SLOW_JUDGING, late)
-            self.emit(Trouble("judging", f"{void.meaning}. {void.remedy}"))
-            self.follower.foresee(void)
-
-    def _ballot(self, now: Round, subnet: Subnet, proposals: Proposals | None) -> Ballot:
-        return Ballot(
-            run=self.run,
-            chain=self.chain,
-            announcer=self.announcer,
-            proposals=proposals,
-            now=now,
-            hotkey=self.peers.hotkey,
-            ranking=[neuron.hotkey for neuron in self.peers.validators(subnet)],
-            emit=self.emit,
-        )
+    async def _vote(self, now: Round, digest: str) -> None:
+        """A vote for NIL backs no record, but keeps this validator's stake in the count."""
+        write = {"voting": lambda: self.announcer.cast(Pointer(now.number, digest))}
+        if not self._has_voted(now) and await before_deadline(
+            self.chain, self.emit, now.tally, write
+        ):
+            self.emit(Abstained(now.number) if digest == NIL else Voted(now.number, digest))
 
     async def next_state(self, record: Signed[Record], sources: Sources) -> State:
         """If judging has not left us the state: fetch its aggregate, and take the outer step.

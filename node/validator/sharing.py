@@ -1,18 +1,19 @@
-"""How validators come to hold the same updates before any of them judges.
+"""How validators come to hold the same updates before they average them.
 
 From the commit block on, each asks the others what they hold, and fetches what it lacks. Miners
 can add nothing after `Round.deliver`. Half of the sharing phase later, at `Round.offered`, an
-update that reached one honest validator has reached all. They then agree on which updates count
-(`relay.py`), and have until `Round.shared` to fetch any of those that they still lack.
+update that reached one honest validator has reached all. They then pass on their reports
+(`relay.py`), and meanwhile fetch any update that they still lack.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from node.concurrency import cancel_all, run_with_chore
+from node.concurrency import cancel_all, run_beside
 from node.peers.calls import Peers
 from node.peers.fetcher import Fetcher
 from node.peers.service import Answer
@@ -26,9 +27,9 @@ from node.protocol.subnet import Subnet
 from node.protocol.wire import canonical, parse
 from node.validator.fetching import fetch_update
 from node.validator.held_updates import HeldUpdates
-from node.validator.inbox import Agreement, Inbox
-from node.validator.inventory_relay import InventoryRelay
+from node.validator.inbox import Inbox
 
+T = TypeVar("T")
 PATIENCE = 1 / 6
 """The share of the sharing phase after which a slow update is asked of other holders too."""
 
@@ -41,25 +42,20 @@ class UpdateSharing:
     background_chain: Chain
     peers: Peers
     inbox: Inbox
-    relay: InventoryRelay
     new_fetcher: Callable[[], Fetcher]
 
-    async def share(self, now: Round, subnet: Subnet) -> Agreement:
-        """Fetch updates until `Round.shared`, and in the second half agree on which ones count."""
+    async def share(
+        self, now: Round, subnet: Subnet, agree: Callable[[], Coroutine[Any, Any, T]]
+    ) -> T:
+        """Fetch updates until `Round.offered`, and go on with that while `agree` then runs."""
         updates, expected = await self.inbox.updates(now), self.inbox.expected(now, subnet)
         lanes = _Lanes(self, now, subnet, updates, expected)
-        in_time = await self.chain.head() <= now.offered
         try:
             await lanes.fetch_until(now.offered, self.chain)
             await self.chain.wait(now.offered)
-            held, accusations = _uids(updates, subnet), self.inbox.accusations(now)
-            inventories = await run_with_chore(
-                lanes.fetch_until(now.shared, self.background_chain),
-                self.relay.agree(now, subnet, held, accusations),
-            )
+            return await run_beside(lanes.fetch_until(now.shared, self.background_chain), agree())
         finally:
             await lanes.close()
-        return await self.inbox.agreement(now, subnet, inventories, in_time)
 
     async def serve(self, request: Request, payload: bytes) -> Answer:
         now, block = await self.inbox.round_and_block()
@@ -159,7 +155,7 @@ class _Lanes:
             return not self._fetching[hotkey] or block >= self._first_tried[hotkey] + self._patience
 
         def place(hotkey: str) -> tuple[int, int]:
-            # Once the inventories are signed, an update that few hold is likely not to count.
+            # Once the reports are signed, an update that few hold is likely not to count.
             copies = self._copies[hotkey]
             return self._fetching[hotkey], copies if block < self._now.offered else -copies
 

@@ -10,6 +10,7 @@ from random import Random
 
 from node.observe.events import Detail, Event, Judged
 from node.protocol.reasons import Status
+from node.rehearsal.adversaries import ADVERSARIES
 from tests.sim.liars import LIARS
 from tests.sim.owner import KEY as OWNER
 from tests.sim.owner import Owner
@@ -17,7 +18,6 @@ from tests.sim.world import IDLE, MINER, VALIDATOR, Actor, World, cast
 
 FAULTY_ROUNDS = 4
 CALM_ROUNDS = 3
-_CHEATS = ("malformed", "noise", "switcher", "bad-reducer", "copier", "withholder", "old-record")
 _GANGS = (["selective"], ["selective"] * 2, ["selective"] * 3, ["crowder"] * 2)
 """Miners that treat the validators differently."""
 _FAULTS = (
@@ -42,7 +42,7 @@ def build(folder: Path, seed: int, miners: int) -> World:
     if random.random() < 0.4:
         kinds += random.choice(_GANGS)
     else:
-        kinds.append(random.choice([IDLE, *_CHEATS]))
+        kinds.append(random.choice([IDLE, *ADVERSARIES]))
     actors = cast(*kinds)
     for actor in actors:
         # An update takes a miner up to a block to upload, and a validator as long to probe.
@@ -60,11 +60,13 @@ def build(folder: Path, seed: int, miners: int) -> World:
         lag=random.randint(0, 2),
         owner=OWNER.hotkey if seed % 5 in (1, 2) else None,
         rounds=FAULTY_ROUNDS + CALM_ROUNDS,
-        training={"overlap_steps": random.choice([0, 1])},
+        training={
+            "overlap_steps": random.choice([0, 1]),
+            "min_batch_size": 8,
+            "max_batch_size": 160,
+        },
+        schedule={"miners": random.choice([None, None, 2])},
         exchange={"codec": "thin" if seed % 4 == 3 else "2bit"},
-        scoring={"max_updates": max(256, len(actors))},  # The cap must keep no honest miner out.
-        # As the docs advise: a floor keeps a minority from deciding after a long outage.
-        validators={"min_deciding_stake": 1501},
     )
 
 
@@ -92,8 +94,8 @@ class Story:
                 )
                 faults.create_task(self._fault(random.choice(_FAULTS), start, length))
         # The rounds that the faults have cost are made up for.
-        await world.finished(world.run.spec.rounds + 2 + FAULTY_ROUNDS)
-        last = max(world.promises.states, default=0)
+        await world.finished(world.run.spec.rounds + 3 + FAULTY_ROUNDS)
+        last = sorted([0, 0, *world.promises.states])[-2]  # The very last record only pays.
         for actor in world.actors:
             verdicts = [event for event in actor.seen(Judged) if event.round == last]
             if actor.kind == MINER and [event.status for event in verdicts] != [Status.SUCCESS]:

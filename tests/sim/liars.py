@@ -1,79 +1,57 @@
-"""Dishonest validators. Each approves of anything, and proposes something false."""
+"""Dishonest validators. Each reports something false, or treats its peers differently."""
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from node.daemon.assembly import Conduct
+from node.exchange.state import State
 from node.peers.service import Answer, Service
 from node.proof.inputs import RoundInputs
 from node.proof.judge import Draft, Judge
 from node.protocol.calls import Method, Reply, Request, pack, unpack
-from node.protocol.errors import Malformed
-from node.protocol.inventories import Inventories
-from node.protocol.messages import Holdings, Inventory
+from node.protocol.errors import Malformed, Refused
+from node.protocol.figures import LIMIT, Probe, WorkTest
+from node.protocol.messages import Holdings
 from node.protocol.reasons import Reason
-from node.protocol.record import Record
-from node.protocol.schedule import Round
-from node.protocol.subnet import Subnet
-from node.protocol.units import MICRO
+from node.protocol.relay import step_ends
+from node.protocol.reports import Report, Sighting, TrialReport
+from node.protocol.seats import Seats
 from node.protocol.wire import canonical, seal
-from node.validator.inventory_relay import InventoryRelay
+from node.validator.relay import Relay
 from node.validator.sharing import UpdateSharing
-from node.validator.timed_probing import TimedProbing
 
 
-class Liar(Judge):
-    """A judge that approves of any proposal. Its subclasses also draft false ones."""
+class Forger(Judge):
+    """Votes for a state that the aggregate does not lead to."""
 
-    def check(self, inputs: RoundInputs, proposal: Record) -> Draft:
-        return Draft(proposal, [], inputs.state)
-
-
-class Censor(Liar):
-    """Calls the first update missing, though it holds it."""
-
-    def draft(self, inputs: RoundInputs, signer: str) -> Draft:
-        victim = next((f for f in inputs.arrivals if f.manifest), None)
-        missing = {"obstacle": Reason.UNDELIVERED}
-        arrivals = [f.model_copy(update=missing) if f is victim else f for f in inputs.arrivals]
-        return super().draft(replace(inputs, arrivals=arrivals), signer)
+    def draft(self, inputs: RoundInputs) -> Draft:
+        draft = super().draft(inputs)
+        return replace(draft, after=State.at_rest(draft.after.layout, draft.after.weights + 1))
 
 
-class Slanderer(Liar):
-    """Reports that the first update is harmful, and draws all the right conclusions."""
-
-    def draft(self, inputs: RoundInputs, signer: str) -> Draft:
-        findings = self._findings(inputs)
-        for index, finding in enumerate(findings):
-            if finding.probe:
-                probe = finding.probe.model_copy(update={"gain": -MICRO})
-                findings[index] = finding.model_copy(update={"probe": probe})
-                break
-        return self._conclude(inputs, findings, signer, None)
+def _probe(figure: int, error: int = 1) -> Probe:
+    work = WorkTest(deviations=figure, effect=figure, effect_error=error)
+    return Probe(work=work, gain=figure, gain_error=error, curvature=-figure, curvature_error=error)
 
 
-class Forger(Liar):
-    """Names a state that the aggregate does not lead to."""
+def lying(sighting: dict[str, Any], trial: dict[str, Any], **report: Any) -> type[Relay[Any]]:
+    """A relay that makes these changes to every sighting, to the trial and to the report."""
 
-    def draft(self, inputs: RoundInputs, signer: str) -> Draft:
-        draft = super().draft(inputs, signer)
-        return replace(draft, record=draft.record.model_copy(update={"state": "f" * 64}))
+    def forged(own: Report | TrialReport) -> Report | TrialReport:
+        if isinstance(own, TrialReport):
+            return own.model_copy(update=trial)
+        known = {each.uid: each for each in own.sightings}
+        everyone = (known.get(uid) or Sighting(uid=uid) for uid in range(max(known, default=0) + 3))
+        sightings = tuple(each.model_copy(update=sighting) for each in everyone)
+        return own.model_copy(update={"sightings": sightings, **report})
 
+    class Lying(Relay[Any]):
+        async def agree(self, seats: Seats, blocks: range, own: Any) -> list[Any]:
+            return await super().agree(seats, blocks, own and forged(own))
 
-class Hurrier(Liar):
-    """Pretends to have run out of time before the first probe."""
-
-    def draft(self, inputs: RoundInputs, signer: str) -> Draft:
-        return super().draft(replace(inputs, reach=0), signer)
-
-
-class Slowpoke(TimedProbing):
-    """Tells the others that it has probed nothing."""
-
-    async def serve(self, request: Request, payload: bytes) -> Answer:
-        return Reply(), bytes(8)
+    return Lying
 
 
 class Hoarding(UpdateSharing):
@@ -94,27 +72,40 @@ class Dripping(UpdateSharing):
         return Reply(), canonical(Holdings(uids=()))
 
 
-class Denying(InventoryRelay):
-    """Signs an inventory in which every update is lacking."""
+class TwoFaced(Relay[Any]):
+    """Shows one validator something else than the others."""
 
-    async def agree(
-        self, now: Round, subnet: Subnet, uids: Sequence[int], accusations: Sequence[str]
-    ) -> Inventories:
-        return await super().agree(now, subnet, (), accusations)
+    async def agree(self, seats: Seats, blocks: range, own: Any) -> list[Any]:
+        self._own, self._ends = own, step_ends(blocks, seats.stakes.values())
+        return await super().agree(seats, blocks, own)
+
+    def is_favourite(self, request: Request) -> bool:
+        return request.sender == min(self.peers.other_validators(), default="")
 
 
-class Equivocating(InventoryRelay):
-    """Shows one validator an empty inventory, and the others its true one."""
+class Equivocating(TwoFaced):
+    """Signs a second report or trial for one validator."""
 
     async def serve(self, request: Request, payload: bytes) -> Answer:
-        if request.sender != min(self.peers.other_validators(), default=""):
-            return await super().serve(request, payload)
-        empty = Inventory(run=self.run.id, round=request.index, signer=self.signer.hotkey, uids=())
-        return Reply(), seal(empty, self.signer).raw
+        answer = await super().serve(request, payload)
+        if not (self._own and self.is_favourite(request)):
+            return answer
+        other = {"sightings": ()} if isinstance(self._own, Report) else {"rise": LIMIT}
+        return Reply(), seal(self._own.model_copy(update=other), self.signer).raw
+
+
+class Lingering(TwoFaced):
+    """Answers one validator only, in the last block of each step."""
+
+    async def serve(self, request: Request, payload: bytes) -> Answer:
+        answer = await super().serve(request, payload)
+        if not self.is_favourite(request) or await self.chain.head() + 1 not in self._ends:
+            raise Refused("not yet")
+        return answer
 
 
 class Teasing(Service):
-    """Gives its documents, and so its proposals, to one validator only."""
+    """Gives its documents to one validator only."""
 
     async def handle(self, peer: str, message: bytes) -> bytes:
         with suppress(Malformed):
@@ -135,23 +126,23 @@ class Dawdling(Service):
         return await super().handle(peer, message)
 
 
-LIARS: dict[str, type[Judge]] = {
-    "censor": Censor,
-    "slanderer": Slanderer,
-    "forger": Forger,
-    "hurrier": Hurrier,
-    "hoarder": Censor,
-    "dripper": Censor,
-    "dawdler": Censor,
-    "equivocator": Censor,
-    "teaser": Liar,
-}
-SCHEMERS = {
-    "hurrier": Conduct(probing=Slowpoke),
-    "hoarder": Conduct(sharing=Hoarding, relay=Denying),
+_CENSORING = lying({"holds": False, "presence": None, "fault": Reason.BAD_MANIFEST}, {})
+LIARS = {
+    "censor": Conduct(relay=_CENSORING),
+    "slanderer": Conduct(relay=lying({"probe": _probe(-LIMIT)}, {"rise": LIMIT})),
+    "flatterer": Conduct(
+        relay=lying({"holds": True, "probe": _probe(LIMIT, LIMIT)}, {"rise": -LIMIT, "loss": 0})
+    ),
+    "hurrier": Conduct(relay=lying({"probe": None}, {"state": "f" * 64})),
+    "babbler": Conduct(
+        relay=lying({}, {"source_losses": {"x": 1}}, accusations=("{}",), amendments=("{}", "x"))
+    ),
+    "forger": Conduct(),
+    "hoarder": Conduct(sharing=Hoarding, relay=_CENSORING),
     "dripper": Conduct(sharing=Dripping),
     "equivocator": Conduct(sharing=Dripping, relay=Equivocating),
+    "lingerer": Conduct(relay=Lingering),
     "teaser": Conduct(service=Teasing),
     "dawdler": Conduct(service=Dawdling),
 }
-"""The liars that also misbehave towards their peers, and how."""
+FALSE_JUDGES: dict[str, type[Judge]] = {"forger": Forger}

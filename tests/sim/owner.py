@@ -9,6 +9,7 @@ from node.chain.keys import Key, verify
 from node.protocol.adoption import adopt, next_amendment
 from node.protocol.amendments import DATA_PIN
 from node.protocol.run import Run
+from node.protocol.sizing import Course
 from node.protocol.wire import seal
 from node.publishing.notices import path_of
 from tests.sim import toy
@@ -22,7 +23,7 @@ class Owner:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._posted: Run = world.run.amended(())
+        self._posted: Run = world.run.on(Course())
 
     def sign(self, changes: dict[str, Any], at: int = 0, rival: bool = False) -> bytes:
         """A `rival` takes the number of the last amendment, which is an owner's worst mistake."""
@@ -49,7 +50,7 @@ class Owner:
         honest = [a.key.hotkey for a in self._world.actors if a.validates and a.honest]
         choices: list[Callable[[], dict[str, Any]]] = [
             lambda: {"training.learning_rate": random.choice([0.03, 0.04])},
-            lambda: {"training.batch_size": random.choice([6, 8, 10])},
+            lambda: {"training.batch_size": random.choice([8, 10, 12])},
             lambda: {"exchange.outer_momentum": random.choice([0.3, 0.5])},
             lambda: {"schedule.train_blocks": random.choice([34, 47, 70])},
             lambda: {"schedule.slot_blocks": random.choice([11, 14])},

@@ -64,8 +64,7 @@ class Promises:
             # A back-off follows from earlier failures, each of which has been looked at here.
             excused = event.reason in (Reason.BACKED_OFF, Reason.BLOCKED)
             failed = event.status is Status.FAIL and not excused
-            unjudged = self.forbids_voids and event.reason is Reason.OUT_OF_TIME
-            if (failed or unjudged) and self._protected(hotkey, event.round):
+            if failed and self._protected(hotkey, event.round):
                 self.broken(f"an honest, connected miner failed: {event.explanation}")
         elif isinstance(event, Void):
             if self.forbids_voids and self._protected(hotkey, event.round):

@@ -21,6 +21,7 @@ from node.protocol.commitment import Address, Commitment
 from node.protocol.errors import ConfigError
 from node.protocol.run import tag
 from node.protocol.schedule import Round
+from node.protocol.sizing import Course
 from node.protocol.spec import RunSpec
 from node.protocol.wire import digest_of
 from node.rehearsal.adversaries import ADVERSARIES
@@ -30,7 +31,7 @@ from node.store.folder import Folder
 from tests.sim import toy
 from tests.sim.adapters import Repos, SharedChain, SimChain, SimHub
 from tests.sim.devices import Pauses, TimedMeter, TimedTrainer
-from tests.sim.liars import LIARS, SCHEMERS
+from tests.sim.liars import FALSE_JUDGES, LIARS
 from tests.sim.network import TIMEOUT, Link, SimTransport
 from tests.sim.promises import Promises
 from tests.sim.time import VirtualLoop
@@ -178,15 +179,13 @@ class World:
     async def _live(self, actor: Actor) -> None:
         def emit(event: Event) -> None:
             actor.events.append(event)
-            if isinstance(event, Recorded) and len(event.record.amendments) > len(
-                self.run.amendments
-            ):
-                self.run.take_over(self.run.amended(event.record.amendments))
+            if isinstance(event, Recorded) and event.record.course.length > self.run.course.length:
+                self.run.take_over(self.run.on(event.record.course))
             self.promises.observe(actor.key.hotkey, event)
             for watcher in list(self.watchers):
                 watcher(actor, event)
 
-        run = self.run.amended(())  # A node must learn of the amendments for itself.
+        run = self.run.on(Course())  # A node must learn of the amendments for itself.
         config, folder, link = self._config(actor), self.folder(actor), actor.link
         folder.path.mkdir(exist_ok=True)
         folder.genesis = self.root / "genesis"
@@ -194,7 +193,7 @@ class World:
         transport = SimTransport(self._network, peer, link, self.random)
         chain, hub = SimChain(self.chain, link, actor.key.hotkey), SimHub(self.repos, link)
         meter = TimedMeter(actor.sequence_seconds)
-        judge = LIARS.get(actor.kind, Judge)(toy.corpus(), meter, verify)
+        judge = FALSE_JUDGES.get(actor.kind, Judge)(toy.corpus(), meter, verify)
         device = TimedTrainer(lambda: actor.training_seconds, actor.pauses)
         trainer = device if config.training.enabled else None
         equipment = Equipment(
@@ -218,7 +217,7 @@ class World:
                 verify=verify,
                 emit=emit,
             )
-            conduct = (ADVERSARIES | SCHEMERS).get(actor.kind, Conduct())
+            conduct = (ADVERSARIES | LIARS).get(actor.kind, Conduct())
             actor.participant = node = Participant(run, config, actor.adapters, equipment, conduct)
             transport.admit, transport.handle = node.peers.admits, node.service.handle
             self._network[peer] = transport

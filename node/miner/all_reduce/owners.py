@@ -21,7 +21,7 @@ def _fit_to_own(hotkeys: Iterable[str], subnet: Subnet) -> list[str]:
 def expected_updates(parent: Head, round_number: int, subnet: Subnet) -> list[str]:
     """The hotkeys that a round takes updates from, those accepted in the last round first."""
     submitters, parent = subnet.submissions(round_number), parent.after_swaps(subnet.neurons)
-    left_out = Rules.of(parent.run, round_number).exclusions(parent, submitters, set())
+    left_out = Rules.of(parent.run, round_number).exclusions(parent, submitters)
     known = set(_accepted(parent.record.body if parent.record else None))
     return sorted((key for key in submitters if key not in left_out), key=lambda k: k not in known)
 

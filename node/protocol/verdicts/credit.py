@@ -1,8 +1,8 @@
 """From tests of work to tokens of credit.
 
 A miner's *level* is the effect that its recent updates show, as a share of the effect that full
-work shows. Once its work is proven, each round's credit brings what it has been paid for its
-recent claims up to `paid_share(level)` of them.
+work shows. Once its work is proven, its claims are paid in full unless that level is clearly short.
+So the noise of the tests decides when an honest miner is paid, and not how much.
 
 Floats meet only +, -, *, / and sqrt here, in a fixed order, so all machines get the same results.
 """
@@ -11,25 +11,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, sqrt
 
-from node.protocol.figures import Account, WorkTest
+from node.protocol.figures import PROVEN, Account, WorkTest
 from node.protocol.units import MICRO
 from node.protocol.weighted import weighted_median, weighted_quantile
 
-PROVEN = 4.0
-"""Standard deviations of evidence that prove work. Chance reaches them once in 30,000 rounds."""
 CLEARLY = 3.0
 """Standard errors of doubt that a miner is given before anything counts against it."""
 IDLE = 2.0
 """Standard deviations of evidence below which one round can undo the good ones before it. One
 idle round in 44 exceeds them by chance, which is too few for idling to pay."""
 FULL = 0.95
-"""The level from which claims are paid in full, after one standard error's benefit of the doubt."""
+"""Even a level that is known to be short is paid in full from here on."""
 REFUTED = 0.6
 """Claims that are not proven, and whose level is clearly below this, are false."""
 WEAKEST_SHORT_CLAIM = 0.75
 """The least strength that is asked of a claim of few steps, as a share of a full one's."""
-MEMORY = 0.95
-"""The share of a proven miner's account that lasts from one round to the next."""
+MEMORY = 0.98
+"""The share of a proven miner's account that lasts from one probe to the next."""
+SHRINKAGE = 4
+"""A claim this many times smaller than the unproven ones before it does not vouch for those."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,11 @@ class Claim:
         """
         return (self.test.effect + doubt * self.test.effect_error) * sqrt(self.tokens) / MICRO
 
+    @property
+    def error(self) -> float:
+        """Of its strength."""
+        return self.test.effect_error * sqrt(self.tokens) / MICRO
+
 
 @dataclass(frozen=True)
 class FullWork:
@@ -57,91 +62,115 @@ class FullWork:
     tokens: int
     steps: int
     strength: float
+    error: float
+    """Of the strength."""
 
-    def expected_effect(self, claim: Claim) -> float:
-        """That of an honest claim of this size, in millionths."""
+    def asked_of(self, claim: Claim) -> float:
+        """The share of the strength that an honest claim of this shape has at least."""
         # Strength varies a little with the batch size too. This asks 4% less for each factor of 4.
         batches = claim.tokens * self.steps, self.tokens * claim.steps
         alike = min(batches) / max(batches)
         for _ in range(5):
             alike = sqrt(alike)
-        return MICRO * self.strength * self._leeway(claim) * alike / sqrt(claim.tokens)
+        return self._leeway(claim) * alike
 
     def _leeway(self, claim: Claim) -> float:
-        """The share of the strength that is asked of a claim of fewer steps than its peers'.
+        """The share of the strength that is asked of a claim of other steps than its peers'.
 
         Such an update drifts another way than theirs, which adds noise to its scores. That matters
         the more, the weaker the effect of full work is. Thin updates have shown no such loss.
         """
-        if claim.thin or claim.steps >= self.steps:
+        fewer, more = sorted((claim.steps, self.steps))
+        if claim.thin:
             return 1.0
         stray = 2 * self.tokens / (self.strength * self.strength)
-        left = 1 / sqrt(1 + stray * (self.steps / claim.steps - 1))
+        left = 1 / sqrt(1 + stray * (more / fewer - 1))
         # Without the fourth root as a floor, leaving out one step would buy all of the leeway.
-        return max(left, sqrt(sqrt(claim.steps / self.steps)), WEAKEST_SHORT_CLAIM)
+        return max(left, sqrt(sqrt(fewer / more)), WEAKEST_SHORT_CLAIM)
 
 
-def full_work(proven: Sequence[tuple[Claim, int]]) -> FullWork | None:
-    """From the proven claims, each with its say. None if they show no work in this round.
+def full_work(models: Sequence[tuple[Claim, int]]) -> FullWork | None:
+    """From the claims of hotkeys that are known to work, each with its say.
 
-    It is the median of the claims that are not clearly weaker than the upper quarter. So weak
-    imitations do not lower it even when they are many, and a few outliers do not raise it.
+    It is the median of the claims that are not clearly weaker than the upper three tenths. So weak
+    imitations do not lower it even when they are most, and among four or more hotkeys, no one can
+    raise it. None if they show no work in this round.
     """
-    upper = weighted_quantile([(claim.strength(-1), say) for claim, say in proven], 3, 4) or 0
-    leaders = [(claim, say) for claim, say in proven if claim.strength(CLEARLY) >= upper]
+    lows = sorted((claim.strength(-1), say) for claim, say in models)
+    upper = weighted_quantile(lows, 7, 10) or 0
+    if len(lows) >= 4:
+        upper = min(upper, lows[-2][0])
+    leaders = [(claim, say) for claim, say in models if claim.strength(CLEARLY) >= upper]
     strength = weighted_median([(claim.strength(), say) for claim, say in leaders])
     tokens = weighted_quantile([(claim.tokens, say) for claim, say in leaders], 1, 2)
     steps = weighted_quantile([(claim.steps, say) for claim, say in leaders], 1, 2)
-    if not (tokens and steps and min(upper, strength) > 0):
+    if not (tokens and steps and strength > 0):
         return None
-    return FullWork(tokens, steps, strength)
+    error = weighted_median([(claim.error, say) for claim, say in leaders])
+    return FullWork(tokens, steps, strength, error / sqrt(len(leaders)))
 
 
-def with_evidence(account: Account, claim: Claim, most: int) -> tuple[Account, int]:
-    """The account after a new claim, before that is compared with others'; and what it counts for.
+def with_evidence(account: Account, claim: Claim, most: int) -> Account:
+    """The account after a probed claim, before that is compared with others'.
 
     Evidence weighs as much as its claim, so small proven claims cannot vouch for a far larger one.
-    A claim that rests on such earlier proof counts for at most `most` tokens, and raises the
-    account's size only if it shows signs of work itself.
+    A claim that rests on such earlier proof counts for at most `most` tokens. One beyond that
+    counts only if it shows signs of work itself.
     """
-    kept = MEMORY if confidence(account) >= PROVEN else 1
+    is_proven = account.is_proven
+    if not is_proven and SHRINKAGE * claim.tokens < account.size:
+        account = forfeited(account)
+    kept = MEMORY if is_proven else 1
     evidence, chance = (kept * account.size * each for each in (account.evidence, account.chance))
     evidence += claim.tokens * claim.test.deviations
     chance = sqrt(chance * chance + float(claim.tokens * MICRO) * (claim.tokens * MICRO))
-    vouched_for = evidence >= PROVEN * chance and claim.test.deviations < PROVEN * MICRO
-    counted = min(claim.tokens, most) if vouched_for else claim.tokens
-    grows = not vouched_for or claim.test.deviations >= IDLE * MICRO
-    size = max(account.size, counted * grows, 1)
+    shows_work = claim.test.deviations >= IDLE * MICRO
+    rests_on_earlier = is_proven and claim.test.deviations < PROVEN * MICRO
+    counted = most * shows_work if rests_on_earlier and claim.tokens > most else claim.tokens
+    size = max(round(kept * account.size), counted * (shows_work or not is_proven), 1)
     faded = {name: round(total * kept) for name, total in account}
-    totals = {"evidence": round(evidence / size), "chance": max(1, round(chance / size))}
-    return Account(
-        **faded | totals | {"claimed": faded["claimed"] + counted, "size": size}
-    ), counted
+    totals = {
+        "evidence": round(evidence / size),
+        "chance": max(1, round(chance / size)),
+        "size": size,
+        "unprobed": account.unprobed,
+    }
+    return with_claim(Account(**faded | totals), counted)
+
+
+def with_claim(account: Account, tokens: int) -> Account:
+    """A claim that has passed also vouches for those before it that nobody had time to probe."""
+    claimed = account.claimed + account.unprobed + tokens
+    return account.model_copy(update={"claimed": claimed, "unprobed": 0})
 
 
 def with_comparison(account: Account, claim: Claim, full: FullWork | None) -> Account:
+    """Sums are divided only in `level`, as one round's ratio is wild where work is faint."""
     if full is None:
         return account
-    per_effect = claim.tokens / full.expected_effect(claim)
+    asked = full.asked_of(claim)
+    expected, error = asked * full.strength, _joint(claim.error, asked * full.error)
     # One freak round must not pay for many idle ones, or wipe out many good ones.
-    limit = claim.tokens + CLEARLY * per_effect * claim.test.effect_error
-    shown = min(max(per_effect * claim.test.effect, -limit), limit)
-    return account.model_copy(
-        update={
-            "compared": account.compared + claim.tokens,
-            "shown": account.shown + round(shown),
-            "noise": _joint_error(account.noise, per_effect * claim.test.effect_error),
-        }
-    )
+    limit = expected + CLEARLY * error
+    shown, scale = min(max(claim.strength(), -limit), limit), claim.tokens / 100
+    totals = {
+        "compared": account.compared + round(scale * expected),
+        "shown": account.shown + round(scale * shown),
+        "noise": round(_joint(account.noise, scale * error)),
+    }
+    return account.model_copy(update=totals)
 
 
-def _joint_error(first: float, second: float) -> int:
-    return round(sqrt(first * first + second * second))
+def _joint(first: float, second: float) -> float:
+    return sqrt(first * first + second * second)
 
 
-def confidence(account: Account) -> float:
-    """The evidence of work, in standard deviations."""
-    return account.evidence / account.chance if account.chance else 0.0
+def forfeited(account: Account) -> Account:
+    """Without its evidence and its unpaid claims. What it was paid, and for what level, stays."""
+    if not account.paid:
+        return Account()
+    kept = account.model_dump(include={"paid", "compared", "shown", "noise"})
+    return Account(**kept, claimed=account.paid)
 
 
 def level(account: Account, doubt: float = 0) -> float:
@@ -155,25 +184,28 @@ def is_refuted(account: Account, alone: Account) -> bool:
     Now and then an honest update looks weak by chance. So one with clear signs of work refutes
     nothing, and only lowers its miner's level. After good rounds, fainter signs are enough.
     """
-    signs = confidence(alone)
+    signs = alone.confidence
     return (signs < CLEARLY and _falls_short(account)) or (signs < IDLE and _falls_short(alone))
 
 
 def _falls_short(account: Account) -> bool:
-    return confidence(account) < PROVEN and level(account, CLEARLY) < REFUTED
+    return not account.is_proven and level(account, CLEARLY) < REFUTED
 
 
-def paid_share(shown_level: float) -> float:
+def paid_share(account: Account) -> float:
     """Doing a share x of a claim reaches a level of about sqrt(x), so the square would be fair.
 
     The eighth power makes overstating a loss. Nobody has to overstate: a miner that does less
     can claim less.
     """
-    ratio = min(max(shown_level / FULL, 0.0), 1.0)
+    if level(account, CLEARLY) >= 1:
+        return 1.0
+    ratio = min(max(level(account, doubt=1) / FULL, 0.0), 1.0)
     for _ in range(3):
         ratio *= ratio
     return ratio
 
 
 def credit_due(account: Account) -> int:
-    return max(0, round(account.claimed * paid_share(level(account, doubt=1))) - account.paid)
+    """What was paid before the level was known to be short is kept back from later claims."""
+    return max(0, round(account.claimed * paid_share(account)) - account.paid)

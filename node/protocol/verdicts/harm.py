@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from node.protocol.figures import Probe
 from node.protocol.spec import ScoringSpec
 from node.protocol.units import MICRO
-from node.protocol.verdicts.credit import CLEARLY, MEMORY
+from node.protocol.verdicts.credit import CLEARLY
 from node.protocol.weighted import weighted_quantile
 
 REPEATED_HARM = 2 * CLEARLY
 """Standard errors of harm, summed over rounds, that count like one clear case."""
+MEMORY = 0.95
+"""The share of a hotkey's harm that lasts from one probe to the next."""
 
 
 def assess(scoring: ScoringSpec, probe: Probe, earlier: int) -> tuple[int, bool]:
@@ -23,6 +25,12 @@ def assess(scoring: ScoringSpec, probe: Probe, earlier: int) -> tuple[int, bool]
     return round(total * MICRO), harm >= CLEARLY or (harm > 0 and total >= REPEATED_HARM)
 
 
+def overshoots(scoring: ScoringSpec, probe: Probe) -> bool:
+    """Whether a whole step along this update alone would have been rolled back."""
+    # A step s gains slope * s - curvature * s * s, and `gain` is that of a quarter step.
+    return 3 * probe.curvature / 4 - 4 * probe.gain > scoring.max_loss_rise * MICRO
+
+
 @dataclass(frozen=True)
 class UsualStep:
     """What a round's typical update does. It decides weights in the aggregate, and never pay."""
@@ -33,9 +41,12 @@ class UsualStep:
 
 
 def usual_step(scoring: ScoringSpec, probes: Sequence[tuple[Probe, int]]) -> UsualStep:
-    """From medians over these (probe, tokens), each with one error's benefit of the doubt."""
-    gain = weighted_quantile([(p.gain - p.gain_error, tokens) for p, tokens in probes], 1, 2)
-    highs = [(p.curvature + p.curvature_error, tokens) for p, tokens in probes]
+    """From these probes, each with its say and with one error's benefit of the doubt.
+
+    The gain is that of the upper three tenths, so that useless updates cannot set it by numbers.
+    """
+    gain = weighted_quantile([(p.gain - p.gain_error, say) for p, say in probes], 7, 10)
+    highs = [(p.curvature + p.curvature_error, say) for p, say in probes]
     curvature = max(0, weighted_quantile(highs, 1, 2) or 0)
     margin = scoring.harm_margin * MICRO
     return UsualStep(gain or 0, scoring.clip_ratio * scoring.clip_ratio * curvature + margin)

@@ -1,29 +1,26 @@
 """A round's verdicts and running totals, as an exact function of the parent and the findings.
 
-An update is averaged unless it is refuted or harmful, and paid once its miner's work is proven.
-So a run whose proof is still weak goes on learning, and the credit follows later.
+First the parent's updates are reviewed by their probes, and paid. The standings that result decide
+which of this round's updates are averaged, and with what weight. Those are probed in their turn.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import ceil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from node.protocol.figures import Account, Probe, Standing
+from node.protocol.figures import Account, Standing
 from node.protocol.head import Head
 from node.protocol.messages import sequences_in, steps_in
 from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
-from node.protocol.record import Entry, Finding, Verdict
+from node.protocol.record import Entry, Finding, Result, Verdict
 from node.protocol.spec import RunSpec, ScoringSpec
-from node.protocol.units import FACTOR_UNIT, MICRO
-from node.protocol.verdicts import backing, credit, harm, pay
-from node.protocol.verdicts.credit import PROVEN, Claim, FullWork
+from node.protocol.units import FACTOR_UNIT
+from node.protocol.verdicts import pay, shares
+from node.protocol.verdicts.norms import Norms, norms_of
+from node.protocol.verdicts.reviews import Reviewed, review_all
+from node.protocol.verdicts.shares import Candidate
 from node.protocol.verdicts.swaps import former_hotkeys
-from node.protocol.weighted import weighted_quantile
 
-LEAST_PROVEN_SHARE = 0.25
-"""Credit waits while less than this share of the averaged tokens is proven. Small claims are the
-easiest to prove, and would otherwise take all the pay while the large ones gather evidence."""
-_STRIKES = {Reason.MALFORMED, Reason.NON_FINITE, Reason.HARMFUL}
+_FAILED_REVIEWS = {Result.UNPROVEN: Reason.UNPROVEN, Result.HARMFUL: Reason.HARMFUL}
 
 
 @dataclass(frozen=True)
@@ -34,70 +31,23 @@ class Verdicts:
     standings: dict[str, Standing]
     norm: int
     norm_is_limited: bool
+    pays: bool
+    proven_tokens: int
+    """The proven miners' tokens that count, for one round. It is 0 until the run pays."""
 
 
 @dataclass(frozen=True)
-class _Case:
-    """One probed update, and its miner's standing as far as it has been worked out."""
+class _Aggregate:
+    """What becomes of this round's well-formed updates, by hotkey."""
 
-    probe: Probe
-    tokens: int
-    counted: int
-    """The tokens that it can be paid for."""
-    claim: Claim | None
-    """None if its work was not tested."""
-    standing: Standing
-    trusted: bool
-    harmful: bool
-
-    @property
-    def proven(self) -> bool:
-        return self.trusted or credit.confidence(self.standing.account) >= PROVEN
-
-
-@dataclass(frozen=True)
-class _Ruling:
-    reason: Reason
-    standing: Standing
-    weight: int = 0
-    """In the aggregate, in tokens."""
-    estimate: int = 0
-    confidence: int = 0
-    credit: int = 0
-    claimed: int | None = None
-
-
-def is_established(spec: RunSpec, parent: Head, finding: Finding) -> bool:
-    """Whether a hotkey was trusted or proven before this round, and so may shape its probes."""
-    account = parent.standing(finding.hotkey, finding.registered).account
-    return finding.hotkey in spec.scoring.trusted or credit.confidence(account) >= PROVEN
+    reasons: dict[str, Reason]
+    weights: dict[str, int]
+    norms: Norms
+    proven_tokens: int
 
 
 def tokens_of(spec: RunSpec, finding: Finding) -> int:
     return sequences_in(finding.claim, spec.training.batch_size) * spec.data.sequence_length
-
-
-def _most_tokens(spec: RunSpec, parent: Head, round_number: int, account: Account) -> int:
-    """For a claim that rests on earlier proof. Steps from void rounds come on top."""
-    rounds = min(round_number - parent.round, spec.training.carry_rounds)
-    return backing.GROWTH * account.size * rounds
-
-
-def weights_before_probing(
-    spec: RunSpec, parent: Head, round_number: int, findings: Sequence[Finding]
-) -> dict[str, int]:
-    """By hotkey, the tokens that count while this round's evidence is not yet known."""
-    claims, proven = {f.hotkey: tokens_of(spec, f) for f in findings}, {}
-    for finding in (each for each in findings if is_established(spec, parent, each)):
-        hotkey, account = (
-            finding.hotkey,
-            parent.standing(finding.hotkey, finding.registered).account,
-        )
-        most = _most_tokens(spec, parent, round_number, account)
-        proven[hotkey] = (
-            claims[hotkey] if hotkey in spec.scoring.trusted else min(claims[hotkey], most)
-        )
-    return backing.backed(claims, proven)
 
 
 def give_verdicts(
@@ -107,37 +57,20 @@ def give_verdicts(
     for hotkey in before.keys() & parent.swaps.values():
         names = former_hotkeys(spec, parent, hotkey)
         before[hotkey] = before[hotkey].model_copy(update={"formerly": names})
-    cases = {
-        f.hotkey: _open_case(spec, parent, round_number, f, f.probe, before[f.hotkey])
+    reviewed = review_all(parent, findings, before)
+    payday = pay.payday(parent, round_number, {k: each.standing for k, each in reviewed.items()})
+    candidates = {
+        f.hotkey: Candidate(
+            tokens_of(spec, f),
+            steps_in(f.claim),
+            f.norm,
+            reviewed[f.hotkey].standing,
+            spec.scoring.trusts(f.hotkey),
+        )
         for f in findings
-        if f.probe
+        if f.norm and not f.obstacle
     }
-    proven = {key: case.counted for key, case in cases.items() if case.proven and not case.harmful}
-    backed = backing.backed({key: case.tokens for key, case in cases.items()}, proven)
-    voices = [(cases[key], say) for key, say in backing.voices(proven or backed).items()]
-    full = credit.full_work([(case.claim, say) for case, say in voices if proven and case.claim])
-    usual = harm.usual_step(spec.scoring, [(case.probe, say) for case, say in voices])
-    rulings = {
-        key: replace(_rule(case, backed[key], full, usual), claimed=case.tokens)
-        for key, case in cases.items()
-    }
-
-    averaged = {key: backed[key] for key, ruling in rulings.items() if ruling.weight}
-    accepted = [key for key in averaged if rulings[key].reason is Reason.ACCEPTED]
-    if sum(averaged[key] for key in accepted) >= LEAST_PROVEN_SHARE * sum(averaged.values()):
-        # Proven miners share the places under the cap, and their judged rounds pay for the others.
-        passed_over = (finding for finding in findings if finding.obstacle is Reason.OVER_CAP)
-        over_cap = sum(is_established(spec, parent, finding) for finding in passed_over)
-        odds = 1 + over_cap / spec.scoring.max_updates
-        rulings |= {key: _pay(cases[key], rulings[key], odds) for key in accepted}
-
-    norms = {finding.hotkey: finding.norm for finding in findings}
-    says = backing.voices({key: rulings[key].weight for key in accepted or averaged})
-    median = weighted_quantile([(norms[key], say) for key, say in says.items()], 1, 2)
-    limit = backing.norm_limit(parent)
-    is_limited = bool(limit and (median is None or limit < median))
-    norm = limit if limit and is_limited else median or parent.norm
-    total = sum(ruling.weight for ruling in rulings.values())
+    aggregate = _weigh(spec, parent, round_number, candidates, reviewed, payday.is_open)
 
     # A ban outlives a deregistration, or registering again would end it.
     standings = {
@@ -145,99 +78,102 @@ def give_verdicts(
         for hotkey, known in parent.standings.items()
         if known.banned_until > round_number
     }
-    entries = []
+    entries, rests = [], parent.run.rests(round_number, parent.progress)
     for finding in findings:
-        hotkey, unjudged = finding.hotkey, finding.obstacle or WITHOUT_UPDATE[finding.presence]
-        ruling = rulings.get(hotkey) or _Ruling(unjudged, before[hotkey])
-        verdict = _verdict(finding, ruling, total, int(norm * spec.scoring.clip_ratio))
+        hotkey, review = finding.hotkey, reviewed[finding.hotkey]
+        standing, credit = payday.pay(hotkey, review.standing)
+        verdict = _verdict(spec, finding, review, credit, aggregate)
+        if rests and verdict.reason is Reason.NO_SUBMISSION:
+            verdict = verdict.model_copy(update={"reason": Reason.RUN_RESTS})
         entries.append(Entry(finding=finding, verdict=verdict))
-        after = _totals(spec.scoring, round_number, ruling, hotkey in convicts)
-        if after != Standing(registered=finding.registered):
-            standings[hotkey] = after
-    return Verdicts(tuple(entries), standings, norm, is_limited)
-
-
-def _open_case(
-    spec: RunSpec, parent: Head, round_number: int, finding: Finding, probe: Probe, before: Standing
-) -> _Case:
-    tokens, account = tokens_of(spec, finding), before.account
-    thin = spec.exchange.codec == "thin"
-    claim = Claim(tokens, steps_in(finding.claim), probe.work, thin) if probe.work else None
-    trusted, counted = finding.hotkey in spec.scoring.trusted, tokens
-    if claim:
-        most = tokens if trusted else _most_tokens(spec, parent, round_number, account)
-        account, counted = credit.with_evidence(account, claim, most)
-    recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
-    changes = {"position": finding.claim[-1].block, "account": account, "harm": recent_harm}
-    return _Case(probe, tokens, counted, claim, before.model_copy(update=changes), trusted, harmful)
-
-
-def _rule(case: _Case, backed: int, full: FullWork | None, usual: harm.UsualStep) -> _Ruling:
-    """Whether an update is averaged, and with what weight."""
-    account, refuted, estimate, doubted = case.standing.account, False, case.tokens, 1.0
-    if (claim := case.claim) and not case.trusted:
-        account = credit.with_comparison(account, claim, full)
-        alone = credit.with_comparison(
-            credit.with_evidence(Account(), claim, claim.tokens)[0], claim, full
-        )
-        refuted = credit.is_refuted(account, alone)
-        shown = min(max(credit.level(alone), 0.0), 1.0)
-        estimate = round(case.tokens * shown * shown)
-        # With the benefit of the doubt, so that noise does not make honest miners' weights unequal.
-        doubted = credit.paid_share(credit.level(account, credit.CLEARLY))
-    confidence = round(credit.confidence(account) * MICRO)
-    if case.harmful or refuted:
-        forfeited = case.standing.model_copy(update={"account": Account(), "refuted": True})
-        reason = Reason.HARMFUL if case.harmful else Reason.UNPROVEN
-        return _Ruling(reason, forfeited, estimate=estimate, confidence=confidence)
-    left_out = case.standing.refuted and not case.proven
-    standing = case.standing.model_copy(update={"account": account, "refuted": left_out})
-    if left_out:
-        return _Ruling(Reason.PROBATION, standing, estimate=estimate, confidence=confidence)
-    helpfulness = 1.0 if case.trusted else harm.helpfulness(case.probe, usual)
-    weight = max(1, ceil(backed * doubted * helpfulness * harm.restraint(case.probe, usual)))
-    reason = Reason.ACCEPTED if case.proven else Reason.GRACE
-    return _Ruling(reason, standing, weight, estimate=estimate, confidence=confidence)
-
-
-def _pay(case: _Case, ruling: _Ruling, odds: float) -> _Ruling:
-    account = ruling.standing.account
-    due = credit.credit_due(account)
-    if case.trusted:
-        due = max(case.tokens, account.claimed - account.paid)
-    paid = account.model_copy(update={"paid": min(account.claimed, account.paid + due)})
-    standing = ruling.standing.model_copy(update={"account": paid})
-    return replace(ruling, standing=standing, credit=round(due * odds))
-
-
-def _verdict(finding: Finding, ruling: _Ruling, total_weight: int, ceiling: int) -> Verdict:
-    """An update longer than `ceiling` is scaled down to it."""
-    reason, factor = ruling.reason, 0
-    if ruling.weight:
-        kept = min(ceiling, finding.norm)
-        factor = FACTOR_UNIT * ruling.weight * kept // (total_weight * finding.norm)
-        if kept < finding.norm and reason is Reason.ACCEPTED:
-            reason = Reason.CLIPPED
-    return Verdict(
-        status=MEANINGS[reason].status,
-        reason=reason,
-        estimate=ruling.estimate,
-        confidence=ruling.confidence,
-        credit=ruling.credit,
-        claimed=ruling.claimed,
-        factor=factor,
-        share=FACTOR_UNIT * ruling.weight // max(1, total_weight),
+        if hotkey in candidates:
+            standing = standing.model_copy(update={"position": finding.claim[-1].block})
+        standing = _with_conduct(spec.scoring, round_number, standing, verdict, hotkey in convicts)
+        if standing != Standing(registered=finding.registered):
+            standings[hotkey] = standing
+    norms, tokens = aggregate.norms, aggregate.proven_tokens
+    return Verdicts(
+        tuple(entries), standings, norms.usual, norms.is_limited, payday.is_open, tokens
     )
 
 
-def _totals(scoring: ScoringSpec, round_number: int, ruling: _Ruling, convicted: bool) -> Standing:
-    """The standing with this round's credit, strike or ban."""
-    standing = pay.with_credit(scoring, ruling.standing, ruling.credit)
-    strikes = standing.strikes + (ruling.reason in _STRIKES)
-    if MEANINGS[ruling.reason].status is Status.SUCCESS:
+def _weigh(
+    spec: RunSpec,
+    parent: Head,
+    round_number: int,
+    candidates: Mapping[str, Candidate],
+    reviewed: Mapping[str, Reviewed],
+    pays: bool,
+) -> _Aggregate:
+    rounds = min(round_number - parent.round, spec.training.carry_rounds)
+    reasons = {key: _reason(each, reviewed[key]) for key, each in candidates.items()}
+    weights = {
+        key: shares.backed(spec, candidates[key], rounds)
+        for key, reason in reasons.items()
+        if MEANINGS[reason].status is Status.SUCCESS
+    }
+    proven = {key for key in weights if candidates[key].is_proven}
+    # Until the run pays, most honest miners may be unproven, and one small claim must not rule.
+    established = proven if pays or any(candidates[key].trusted for key in proven) else set()
+    says = shares.voices({key: weights[key] for key in established or weights})
+    norms = norms_of(parent, round_number, [(candidates[k].norm, say) for k, say in says.items()])
+    for key, candidate in candidates.items():
+        steps_taken = min(1, candidate.steps / spec.training.allowance(rounds))
+        if candidate.norm < norms.least * steps_taken:
+            reasons[key] = Reason.FAINT
+            weights.pop(key, None)
+    established &= weights.keys()
+    tokens = sum(weights[key] for key in established) // rounds
+    return _Aggregate(reasons, shares.with_unproven_bounded(weights, established), norms, tokens)
+
+
+def _reason(candidate: Candidate, reviewed: Reviewed) -> Reason:
+    if reviewed.review and (failure := _FAILED_REVIEWS.get(reviewed.review.result)):
+        return failure
+    if candidate.standing.refuted:
+        return Reason.PROBATION
+    return Reason.ACCEPTED if candidate.is_proven else Reason.GRACE
+
+
+def _verdict(
+    spec: RunSpec, finding: Finding, reviewed: Reviewed, credit: int, aggregate: _Aggregate
+) -> Verdict:
+    """An update that is longer than the ceiling is scaled down to it."""
+    unjudged = finding.obstacle or WITHOUT_UPDATE[finding.presence]
+    reason = aggregate.reasons.get(finding.hotkey, unjudged)
+    factor = share = 0
+    if weight := aggregate.weights.get(finding.hotkey):
+        total = sum(aggregate.weights.values())
+        kept = min(int(aggregate.norms.usual * spec.scoring.clip_ratio), finding.norm)
+        share = FACTOR_UNIT * weight // total
+        factor = FACTOR_UNIT * weight * kept // (total * finding.norm)
+        if kept < finding.norm and reason is Reason.ACCEPTED:
+            reason = Reason.CLIPPED
+    is_candidate = finding.hotkey in aggregate.reasons
+    return Verdict(
+        status=MEANINGS[reason].status,
+        reason=reason,
+        claimed=tokens_of(spec, finding) if is_candidate else None,
+        factor=factor,
+        share=share,
+        pending=is_candidate and reason is not Reason.FAINT,
+        review=reviewed.review,
+        estimate=reviewed.estimate,
+        confidence=reviewed.confidence,
+        credit=credit,
+    )
+
+
+def _with_conduct(
+    scoring: ScoringSpec, round_number: int, standing: Standing, verdict: Verdict, convicted: bool
+) -> Standing:
+    """The standing with this round's strikes or ban."""
+    harmful = bool(verdict.review and verdict.review.result is Result.HARMFUL)
+    strikes = standing.strikes + harmful + (verdict.reason in (Reason.MALFORMED, Reason.NON_FINITE))
+    if verdict.status is Status.SUCCESS:
         strikes = max(0, strikes - 1)
     totals: dict[str, object] = {"strikes": strikes}
     if convicted or strikes >= scoring.strikes:
         totals |= {"banned_until": round_number + scoring.ban_rounds, "strikes": 0, "score": 0}
-        totals |= {"account": Account(), "refuted": True, "harm": 0, "recent": ()}
+        totals |= {"account": Account(), "refuted": True, "passes": 0, "harm": 0, "recent": ()}
     return standing.model_copy(update=totals)

@@ -1,0 +1,155 @@
+"""The review of the parent record's updates: what their probes do to each hotkey's standing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from node.protocol.figures import PROVEN, Account, Probe, Standing
+from node.protocol.head import Head
+from node.protocol.messages import steps_in
+from node.protocol.record import Entry, Finding, Outcome, Record, Result, Review
+from node.protocol.spec import RunSpec
+from node.protocol.units import MICRO
+from node.protocol.verdicts import credit, harm, shares
+from node.protocol.verdicts.credit import Claim, FullWork
+
+KNOWN_TO_WORK = 2.5
+"""The evidence from earlier rounds with which a hotkey helps to set the standard of work. This
+round's own would pick the lucky ones, and so raise the standard."""
+PROBATION_ROUNDS = 2
+"""The probes in a row that a refuted hotkey must pass, or it could idle in every other round."""
+
+
+@dataclass(frozen=True)
+class Reviewed:
+    """A hotkey's standing after the review of its update, and before any pay."""
+
+    standing: Standing
+    review: Review | None = None
+    estimate: int = 0
+    confidence: int = 0
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One update of the parent record."""
+
+    entry: Entry
+    before: Standing
+    probe: Probe | None
+    claim: Claim | None
+    """None if its work was not tested."""
+    trusted: bool
+    most: int
+    """The tokens that it can count for on the strength of earlier proof."""
+
+    @property
+    def tokens(self) -> int:
+        return self.entry.verdict.claimed or 0
+
+
+def review_all(
+    parent: Head, findings: Sequence[Finding], before: Mapping[str, Standing]
+) -> dict[str, Reviewed]:
+    """By hotkey, for every finding. A finding's probe is of its UID's update in the parent."""
+    reviewed = {hotkey: Reviewed(standing) for hotkey, standing in before.items()}
+    if not parent.record:
+        return reviewed
+    record, spec = parent.record.body, parent.run.spec_in(parent.round)
+    pending = {(entry.finding.uid, entry.finding.registered): entry for entry in record.pending}
+    cases = {
+        f.hotkey: _open_case(spec, record, entry, f.probe, before[f.hotkey])
+        for f in findings
+        if (entry := pending.get((f.uid, f.registered)))
+    }
+    models = _models(cases)
+    full = credit.full_work([(case.claim, say) for case, say in models if case.claim])
+    everyone = [(case, 1) for case in cases.values()]
+    probes = [(case.probe, say) for case, say in models or everyone if case.probe]
+    usual = harm.usual_step(spec.scoring, probes)
+    for hotkey, case in cases.items():
+        standing, result, estimate = _review(spec, record, case, full, usual)
+        confidence = round(standing.account.confidence * MICRO)
+        if result in (Result.UNPROVEN, Result.HARMFUL):
+            lost = {"account": credit.forfeited(case.before.account), "refuted": True, "passes": 0}
+            standing = standing.model_copy(update=lost)
+        review = Review(round=record.round, claimed=case.tokens, result=result)
+        reviewed[hotkey] = Reviewed(standing, review, estimate, confidence)
+    return reviewed
+
+
+def _open_case(
+    spec: RunSpec, record: Record, entry: Entry, probe: Probe | None, before: Standing
+) -> _Case:
+    tokens, steps = entry.verdict.claimed or 0, steps_in(entry.finding.claim)
+    work, thin = probe and probe.work, spec.exchange.codec == "thin"
+    trusted = spec.scoring.trusts(entry.finding.hotkey)
+    most = shares.most_tokens(spec, before.account, record.round - record.parent_round)
+    claim = Claim(tokens, steps, work, thin) if work else None
+    return _Case(entry, before, probe, claim, trusted, tokens if trusted else most)
+
+
+def _models(cases: Mapping[str, _Case]) -> list[tuple[_Case, int]]:
+    """The updates that the others are compared with, each with its say."""
+    probed = {hotkey: case for hotkey, case in cases.items() if case.probe}
+    known = {
+        hotkey: min(case.tokens, case.most)
+        for hotkey, case in probed.items()
+        if case.trusted or case.before.account.confidence >= KNOWN_TO_WORK
+    }
+    # Among fewer than two, a hotkey would be compared with nobody but itself.
+    if len(known) < 2:
+        for hotkey, case in probed.items():
+            if case.claim and case.claim.test.deviations >= PROVEN * MICRO:
+                known[hotkey] = case.tokens
+    return [(cases[hotkey], say) for hotkey, say in shares.voices(known).items()]
+
+
+def _review(
+    spec: RunSpec, record: Record, case: _Case, full: FullWork | None, usual: harm.UsualStep
+) -> tuple[Standing, Result, int]:
+    """The standing as if the update had passed, the result, and the tokens it seems to hold."""
+    before, probe = case.before, case.probe
+    if not (probe and (case.claim or case.trusted)):
+        return before.model_copy(update={"account": _unprobed(case)}), Result.UNPROBED, 0
+
+    account, estimate, refuted = _with_work(case, full)
+    recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
+    overshot = record.outcome is Outcome.ROLLED_BACK and harm.overshoots(spec.scoring, probe)
+    if overshot:
+        claimed = max(account.paid, account.claimed - case.tokens)
+        account = account.model_copy(update={"claimed": claimed})
+    weight = harm.restraint(probe, usual)
+    if not case.trusted:
+        weight *= harm.helpfulness(probe, usual) * credit.paid_share(account)
+    is_proven = case.trusted or account.is_proven
+    on_probation = before.refuted and not (is_proven and before.passes + 1 >= PROBATION_ROUNDS)
+    changes = {
+        "account": account,
+        "harm": recent_harm,
+        "discount": round((1 - weight) * MICRO),
+        "refuted": on_probation,
+        "passes": before.passes + 1 if on_probation else 0,
+    }
+    failures = {Result.HARMFUL: harmful, Result.UNPROVEN: refuted, Result.OVERSHOT: overshot}
+    result = next((each for each, holds in failures.items() if holds), Result.PASSED)
+    return before.model_copy(update=changes), result, estimate
+
+
+def _unprobed(case: _Case) -> Account:
+    account = case.before.account
+    if case.trusted:
+        return credit.with_claim(account, case.tokens)
+    return account.model_copy(update={"unprobed": account.unprobed + min(case.tokens, case.most)})
+
+
+def _with_work(case: _Case, full: FullWork | None) -> tuple[Account, int, bool]:
+    """The account with this claim, the tokens that it seems to hold, and whether it is refuted."""
+    if not (claim := case.claim):
+        return credit.with_claim(case.before.account, case.tokens), case.tokens, False
+    account = credit.with_evidence(case.before.account, claim, case.most)
+    if case.trusted:
+        return account, case.tokens, False
+    account = credit.with_comparison(account, claim, full)
+    alone = credit.with_comparison(credit.with_evidence(Account(), claim, 0), claim, full)
+    shown = min(max(credit.level(alone), 0.0), 1.0)
+    return account, round(case.tokens * shown * shown), credit.is_refuted(account, alone)
