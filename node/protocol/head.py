@@ -98,6 +98,19 @@ class Head:
         return self.is_trained and not (self.record and self.record.body.pending)
 
     @property
+    def is_closing(self) -> bool:
+        """Whether this record came after the last weights, only to judge and pay their updates."""
+        record = self.record.body if self.record and self.run.is_current else None
+        if not record or record.outcome is Outcome.APPLIED:
+            return False
+        return self.run.is_over(record.parent_round, self.progress)
+
+    @property
+    def shown_round(self) -> int:
+        """The round as users count it, for whom a closing record completes the round before."""
+        return self.record.body.parent_round if self.record and self.is_closing else self.round
+
+    @property
     def tokens(self) -> int:
         return (
             self.record.body.tokens if self.record else self.carried.tokens if self.carried else 0
