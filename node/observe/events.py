@@ -18,6 +18,8 @@ class Phase(StrEnum):
     STARTING = "starting"
     SYNCING = "syncing"
     """Reading the tally, the all-reduce, and applying the aggregate."""
+    PROBING = "probing"
+    """A validator tests the work behind the last round's updates."""
     TRAINING = "training"
     COMMITTING = "committing"
     DELIVERING = "delivering"
@@ -63,6 +65,8 @@ class Synced(Detail):
 @dataclass(frozen=True)
 class Recorded(Detail):
     record: Record
+    closing: bool = False
+    """Whether the record only judges and pays the run's last round, and is no round of its own."""
 
 
 @dataclass(frozen=True)
@@ -221,11 +225,17 @@ class Applied(Event):
     """The digest that this node computed."""
     bytes_sent: int
     bytes_received: int
+    closing: bool = False
+
+    def text(self) -> str:
+        if self.closing:
+            return f"the run's last updates are judged and paid, and it ends in {self.state:.12}"
+        return super().text()
 
 
 @dataclass(frozen=True)
 class Judged(Event):
-    """This node's own verdict, with the evidence."""
+    """This node's own status in a round, with the evidence and the credit for the round before."""
 
     round: int
     status: Status
@@ -233,6 +243,8 @@ class Judged(Event):
     credit: int
     weight: float
     explanation: str
+    closing: bool = False
+    """Whether the record only brings the credit for the run's last round."""
 
     def text(self) -> str:
         return self.explanation

@@ -68,7 +68,7 @@ class Validator:
         # too has half of the time for that.
         rests = Rules.of(self.run, now.number).rests(self.follower.head)
         training = self.training if self.follower.in_sync and not rests else None
-        with phase(self.emit, now.number, Phase.JUDGING):
+        with phase(self.emit, now.number, Phase.PROBING):
             await self.probing.probe(now, self.chain, now.mid_training if training else now.commit)
         if training:
             with tolerating(self.emit, "training"):

@@ -15,18 +15,15 @@ def stopped(world, kind, phase, signals, timeout=240):
     w = world("validator", "validator", "validator", "miner", rounds=3)
 
     async def script():
-        # The validator that ranks last has to wait for a better-ranked one's record.
         stoppings = {actor: Stopping(timeout) for actor in w.actors}
         w.watchers.append(lambda actor, event: stoppings[actor](event))
         w.start()
         await when(w, w.actors[0], Entered, round=2, phase=Phase.DELIVERING)
-        subnet = await w.actors[0].adapters.chain.subnet(w.round(2).commit)
-        last = w.actors[0].participant.peers.validators(subnet)[-1].hotkey
-        actor = next(
-            a for a in w.actors if (a.key.hotkey == last if kind == "validator" else a.kind == kind)
-        )
+        actor = next(actor for actor in w.actors if actor.kind == kind)
         waiting = asyncio.ensure_future(stoppings[actor].signalled(actor.events.append))
-        await when(w, actor, Entered, round=2 + (phase is Phase.SYNCING), phase=phase)
+        await when(
+            w, actor, Entered, round=2 + (phase in (Phase.SYNCING, Phase.PROBING)), phase=phase
+        )
         before = len(actor.events)
         for number in signals:
             stoppings[actor].receive(number)
@@ -55,6 +52,7 @@ def test_a_second_signal_ends_the_wait(world):
     [
         ("validator", Phase.VOTING, signal.SIGINT),
         ("validator", Phase.SYNCING, signal.SIGTERM),
+        ("validator", Phase.PROBING, signal.SIGTERM),
         ("miner", Phase.SYNCING, signal.SIGTERM),
     ],
 )
