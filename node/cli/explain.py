@@ -13,6 +13,7 @@ from node.protocol.errors import ConfigError
 if TYPE_CHECKING:
     from node.protocol.explanation import Explanation
     from node.protocol.record import Record
+    from node.protocol.run import Run
     from node.protocol.voids import VoidRound
     from node.protocol.wire import Signed
 
@@ -35,14 +36,21 @@ def add_commands(commands: Commands) -> None:
 def explain(options: Options) -> None:
     from node.old_formats import reading
     from node.protocol import explanation
+    from node.protocol.head import Head
 
     use_demo(options)
-    signed, voids = _local(options)
+    run, signed, voids = _local(options)
     if not (signed or voids):
-        signed = run_async(_published(options))
+        run, signed = run_async(_published(options))
+    children = {each.body.parent: each.body for each in signed}
+    if run and signed and Head(run, signed[-1]).is_closing:
+        signed = signed[:-1]
+    signed = signed[-options.last :]
     records = [each.body for each in signed]
+    since = records[0].parent_round if records else 0
+    voids = [void for void in voids if void.round > since][-options.last :]
     found = [
-        reading.explain(r, e)
+        reading.explain(r, e, children.get(r.digest))
         for r in signed
         for e in r.body.entries
         if e.finding.uid == options.uid
@@ -87,24 +95,27 @@ def _print(found: "list[Explanation]", paragraphs: dict[int, str]) -> None:
         print("\n" + ("\n  ".join(each.lines()) if each else paragraphs[number]))
 
 
-def _local(options: Options) -> "tuple[list[Signed[Record]], list[VoidRound]]":
-    """The newest records in the node's folder, and the void rounds among and after them."""
+def _local(options: Options) -> "tuple[Run | None, list[Signed[Record]], list[VoidRound]]":
+    """The run in the node's folder, its newest records, and its void rounds.
+
+    Here and from the Hub there is one record more than was asked for, as the last may be closing.
+    """
     from node.config.sources import load_config
     from node.store.database import Database
     from node.store.folder import Folder
 
     if options.repo or not options.config:
-        return [], []
+        return None, [], []
     config, node = load_config(options.config), node_folder_of(options)
     file = (node.folder if node else Folder(config.folder)).database
     if not (file.exists() and (node or config.run.id.startswith(options.run or ""))):
-        return [], []
+        return None, [], []
     with closing(Database(file, read_only=True)) as database:
-        records = database.decided(0, options.last, newest=True)
-        since = records[0].body.parent_round if records else 0
-        return records, [void for void in database.voids() if void.round > since][-options.last :]
+        records = database.decided(0, options.last + 1, newest=True)
+        return node.run if node else None, records, database.voids()
 
 
-async def _published(options: Options) -> "list[Signed[Record]]":
+async def _published(options: Options) -> "tuple[Run, list[Signed[Record]]]":
     async with open_run(options) as (published, _):
-        return [await published.record(n) for n in published.rounds()[-options.last :]]
+        numbers = published.rounds()[-options.last - 1 :]
+        return published.run, [await published.record(number) for number in numbers]

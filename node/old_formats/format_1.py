@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from node.old_formats import format_2
-from node.protocol import explanation
 from node.protocol.explanation import Explanation
 from node.protocol.figures import Account, Standing
 from node.protocol.messages import Accusations
@@ -126,7 +125,7 @@ def read_record(raw: bytes, verify: Verify | None) -> Signed[Record]:
 
 def explain(record: Signed[Record], entry: Entry) -> Explanation:
     """With the figures of protocol 1's probe, which today's `Entry` has no place for."""
-    told, verdict = explanation.explain(record.body, entry), entry.verdict
+    told, verdict = format_2.explain(record.body, entry), entry.verdict
     if told.weight and told.hotkey == record.signer:  # Validators were given weight too.
         lost = "but the chain drops a validator's weight on itself, and so pays less or nothing"
         told = replace(told, pay=f"{told.pay[:-1]} by the weights, {lost}. {SECOND_HOTKEY}")

@@ -1,19 +1,28 @@
 """The records of protocol 2, which one validator proposed and which judged their own updates."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
+from node.protocol import explanation
+from node.protocol.explanation import Explanation
+from node.protocol.figures import Standing
 from node.protocol.reasons import Reason
-from node.protocol.record import Entry, Panel, Record, Result, Review
+from node.protocol.record import Entry, Panel, Record
+from node.protocol.verdicts import credit
 from node.protocol.wire import Document, Signed, Verify, unseal
 
-_RESULTS = {
-    **dict.fromkeys((Reason.ACCEPTED, Reason.CLIPPED, Reason.GRACE), Result.PASSED),
-    Reason.PROBATION: Result.PASSED,
-    Reason.UNPROVEN: Result.UNPROVEN,
-    Reason.HARMFUL: Result.HARMFUL,
+_PROVEN, _FULL = 4.0, 0.95
+"""The evidence that proved work, and the level beside its peers at which it was paid in full."""
+_MEANINGS = {
+    Reason.UNPROVEN: "Beside its peers' updates, this one shows far less work on its data than it "
+    "claims.",
+    Reason.HARMFUL: "A step along the update clearly or repeatedly raises the loss.",
+    Reason.PROBATION: "The update is left out until there is enough evidence of work.",
+    Reason.OVER_CAP: "There were more updates than a round judges, and this one was not drawn.",
 }
+"""The reasons that meant something else than they do today."""
 
 
 class _Record(Record, Document):
@@ -28,16 +37,40 @@ def read_record(raw: bytes, verify: Verify | None) -> Signed[Record]:
 
 
 def upgraded(old: Signed[Any], changes: dict[str, Any]) -> Signed[Record]:
-    """The proposer stands for the whole panel, and each update is reviewed in its own round."""
-
-    def reviewed(entry: Entry) -> Entry:
-        if not (result := _RESULTS.get(entry.verdict.reason)):
-            return entry
-        review = Review(round=old.body.round, claimed=entry.verdict.claimed or 0, result=result)
-        verdict = entry.verdict.model_copy(update={"review": review})
-        return Entry(finding=entry.finding, verdict=verdict)
-
+    """The proposer stands for the whole panel."""
     fields = {name: value for name, value in old.body if name != "signer"} | changes
-    fields["entries"] = tuple(map(reviewed, fields["entries"]))
     fields["panel"] = Panel(validators=(old.signer,), reporters=(old.signer,))
     return Signed(Record(**fields), old.digest, old.raw, old.signer)
+
+
+def explain(record: Record, entry: Entry) -> Explanation:
+    told = explanation.explain(record, entry, _pay)
+    return replace(told, meaning=_MEANINGS.get(told.reason, told.meaning))
+
+
+def _pay(_: Record, entry: Entry, standing: Standing | None, pending: int) -> str:
+    paid, claimed = entry.verdict.credit, entry.verdict.claimed
+    if not (claimed and standing and entry.is_accepted):
+        waiting = f" Claims of {pending:,} tokens are not paid yet." if pending else ""
+        return (f"Credited with {paid:,} tokens." if paid else "No credit.") + waiting
+    confidence = standing.account.confidence
+    if entry.verdict.reason is Reason.GRACE:
+        return (
+            f"No credit yet. Your claims of {pending:,} tokens are paid once the work is proven: "
+            f"the evidence stands at {confidence:.1f} of the {_PROVEN:g} needed."
+        )
+    if paid >= claimed:
+        more = f", and {paid - claimed:,} for other rounds" if paid > claimed else ""
+        proven = confidence >= _PROVEN
+        why = "Your recent rounds prove the work." if proven else "The run trusts your hotkey."
+        return f"Credited with all {claimed:,} tokens claimed{more}. {why}"
+    if (level := credit.level(standing.account, doubt=1)) < _FULL:
+        return (
+            f"Credited with {paid:,} of the {claimed:,} tokens claimed. Your recent updates fit "
+            f"their assigned data {max(level, 0):.0%} as well as your peers' do, and full pay "
+            f"takes {_FULL:.0%}."
+        )
+    return (
+        f"No credit yet. Your work is proven, and your claims of {pending:,} tokens are paid once "
+        "more of the other miners' work is."
+    )

@@ -32,10 +32,13 @@ def require_format_of(run: Run, record: Record) -> None:
         raise Malformed("it is not in the format of the run's protocol")
 
 
-def explain(record: Signed[Record], entry: Entry) -> Explanation:
+def explain(record: Signed[Record], entry: Entry, after: Record | None) -> Explanation:
+    """`after` is the next record, if there is one yet. Earlier protocols had no need of it."""
     if record.body.format == 1:
         return format_1.explain(record, entry)
-    return explanation.explain(record.body, entry)
+    if record.body.format == 2:
+        return format_2.explain(record.body, entry)
+    return explanation.with_review(record.body, entry, after)
 
 
 def exchange_of(run: Run, record: Record) -> Exchange:

@@ -1,11 +1,16 @@
-"""One UID's round, in words. `muster explain` and a node's own log both say this."""
+"""One UID's round, in words.
 
-from dataclasses import dataclass
+A record holds a round's statuses, and the review and pay of the round before. A node logs each
+record as it comes (`explain`), and `muster explain` joins a round with its review (`with_review`).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from node.protocol.figures import PROVEN, Standing
 from node.protocol.messages import steps_in
 from node.protocol.reasons import MEANINGS, Reason, Status
-from node.protocol.record import Entry, Record, Result
+from node.protocol.record import Entry, Record, Result, renamed
 from node.protocol.rewards import weights
 from node.protocol.subnet_fit import SECOND_HOTKEY
 from node.protocol.units import MICRO, NORM_UNIT
@@ -58,8 +63,44 @@ class Explanation:
         title = f"round {self.round}: {self.status} ({self.reason}). {self.pay}"
         return [title, *(f"{name}: {text}" for name, text in parts.items() if text)]
 
+    def closing_lines(self) -> list[str]:
+        """For a record that only judges the run's last round, in which a status means nothing."""
+        evidence = [f"Evidence: {self.evidence}"] if self.evidence else []
+        return [f"the run's last round is judged. {self.pay}", *evidence]
 
-def explain(record: Record, entry: Entry) -> Explanation:
+
+PayInWords = Callable[[Record, Entry, Standing | None, int], str]
+"""Is given the hotkey's standing in that record, and its unpaid claims."""
+
+
+def with_review(record: Record, entry: Entry, after: Record | None) -> Explanation:
+    """With the evidence and the pay for this round's update, which the record `after` it holds."""
+    holder = entry.finding.uid, entry.finding.registered
+    later = [
+        each
+        for each in (after.entries if after else ())
+        if (each.finding.uid, each.finding.registered) == holder
+    ]
+    reviewed = {"review": None, "estimate": 0, "confidence": 0, "credit": 0}
+    if later:
+        reviewed = {name: getattr(later[0].verdict, name) for name in reviewed}
+    own = Entry(
+        finding=entry.finding.model_copy(
+            update={"probe": later[0].finding.probe if later else None}
+        ),
+        verdict=entry.verdict.model_copy(
+            update=reviewed | {"pending": entry.verdict.pending and not after}
+        ),
+    )
+    told = explain(record, own)
+    if not after:
+        return told
+    standings = renamed(after.standings, after.swaps(e.finding for e in record.entries))
+    paid = record.model_copy(update={"standings": standings, "pays": after.pays})
+    return replace(explain(paid, own), banned_until=told.banned_until)
+
+
+def explain(record: Record, entry: Entry, pay: PayInWords | None = None) -> Explanation:
     finding, verdict = entry.finding, entry.verdict
     standing = record.standings.get(finding.hotkey)
     pending, weight = _pending(entry, standing), weights(record).get(finding.uid, 0.0)
@@ -80,7 +121,7 @@ def explain(record: Record, entry: Entry) -> Explanation:
         weight=weight,
         banned_until=banned_until if banned_until >= record.round else None,
         remedy=MEANINGS[verdict.reason].remedy,
-        pay=f"{_pay(record, entry, standing, pending)} {_share(entry, weight)}",
+        pay=f"{(pay or _pay)(record, entry, standing, pending)} {_share(entry, weight)}",
         to_judge=_TO_JUDGE.format(verdict.claimed) if verdict.pending else "",
     )
 

@@ -145,7 +145,8 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     Reason.OUT_OF_TIME: Meaning(
         Status.NON_PARTICIPATING,
-        "The validators' time ran out before this update's turn.",
+        "The validators' time ran out before this update's turn. Who waits longest goes first.",
+        "Nothing. The run needs faster validators, or a longer schedule.judge_blocks.",
     ),
     Reason.TOO_FEW_MINERS: Meaning(
         Status.NON_PARTICIPATING,
