@@ -32,6 +32,7 @@ from node.hub.client import HubClient
 from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
 from node.protocol.calls import Method, max_message_bytes
 from node.protocol.commitment import Commitment
+from node.protocol.head import Head
 from node.protocol.run import Run, must_migrate
 from node.protocol.subnet import Neuron
 from node.protocol.wire import Verify
@@ -133,7 +134,7 @@ async def _live(
         service.handlers[Method.DIAL_BACK] = partial(dial_back.serve, peers)
         with tolerating(emit, "recalling earlier rounds"):
             for record in await asyncio.to_thread(database.decided, 0, RECALLED_ROUNDS, True):
-                emit(Recorded(record.body))
+                emit(Recorded(record.body, Head(run, record).is_closing))
         # Each full search of the libraries' objects for garbage would stall the loop for 0.3 s.
         gc.collect()
         gc.freeze()

@@ -42,6 +42,7 @@ def describe(status: dict[str, Any]) -> list[str]:
         "STALLED": not status["healthy"],
         "paused": status["paused"],
         "the owner has paused the run": status["run_paused"],
+        "training is over, and the last round is being judged": status["closing"],
         "its port is closed": status["reachable"] is False,
     }
     # Rounds in which a run waited have a number, but do not count towards its length.

@@ -131,7 +131,8 @@ class Follower:
                 self._report(record)
 
     def _report(self, record: Record) -> None:
-        self.emit(Recorded(record))
+        closing = self.head.is_closing
+        self.emit(Recorded(record, closing))
         self.emit(
             Applied(
                 round=record.round,
@@ -141,11 +142,13 @@ class Follower:
                 state=self.state.digest,
                 bytes_sent=self.transport.sent,
                 bytes_received=self.transport.received,
+                closing=closing,
             )
         )
         if entry := record.entry(self.hotkey):
             mine = explain(record, entry)
-            words = " ".join(mine.lines())
-            self.emit(Judged(mine.round, mine.status, mine.reason, mine.credit, mine.weight, words))
+            verdict = mine.round, mine.status, mine.reason, mine.credit, mine.weight
+            words = " ".join(mine.closing_lines() if closing else mine.lines())
+            self.emit(Judged(*verdict, words, closing))
         if warning := self._idle.after(record):
             self.emit(Trouble("learning", warning))

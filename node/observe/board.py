@@ -4,7 +4,7 @@ import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -31,6 +31,8 @@ class Board:
         self.version = version("muster-node")
         self.round, self.phase, self.in_sync = 0, Phase.STARTING, False
         self.record: Record | None = None
+        """That of the newest round. A closing record is no round, and only changes the pay."""
+        self._shares: dict[int, float] = {}
         self.counts: Counter[type[Event]] = Counter()
         self.verdicts: Counter[Status] = Counter()
         # This count starts at zero, since an alert on its increase would miss the first failures.
@@ -48,6 +50,8 @@ class Board:
         self._openings: deque[tuple[float, int]] = deque(maxlen=SHOWN_ROUNDS)
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, events.Recorded | events.Applied | events.Judged) and event.closing:
+            return self._note_closing(event)
         self.counts[type(event)] += 1
         self._last[type(event)] = time.time(), event
         match event:
@@ -80,10 +84,19 @@ class Board:
     def _note(self, record: Record) -> None:
         if self.record and record.round <= self.record.round:
             return
-        self.record = record
+        self.record, self._shares = record, weights(record)
         self._losses.append((record.round, record.loss / MICRO))
         reasons = {e.finding.uid: (e.finding.hotkey, e.verdict.reason) for e in record.entries}
         self._rounds.append({"round": record.round, "reasons": reasons})
+
+    def _note_closing(self, event: Event) -> None:
+        """The last round keeps its statuses, and gets its pay."""
+        if isinstance(event, events.Recorded):
+            self._shares = weights(event.record)
+        elif isinstance(event, events.Judged):
+            last = self._last.get(events.Judged, (0, event))[1]
+            paid = replace(event, round=last.round, status=last.status, reason=last.reason)
+            self._last[events.Judged] = time.time(), paid
 
     def _note_opening(self, block: int) -> None:
         if not self._openings or block > self._openings[-1][1]:
@@ -104,6 +117,8 @@ class Board:
         record, ahead = self.record, self.last(events.Opened, "outlook")
         losses = record.source_losses if record else {}
         return {
+            "round": min(self.round, (ahead and ahead.last_round) or self.round),
+            "closing": bool(ahead and ahead.closing),
             "rounds": ahead.rounds if ahead else self.last(events.Started, "rounds"),
             "tokens": record.tokens if record else None,
             "source_losses": {name: loss / MICRO for name, loss in losses.items()},
@@ -146,7 +161,6 @@ class Board:
             "device": self.last(events.Equipped, "device"),
             "hardware": self.last(events.Equipped, "hardware"),
             "precision": self.last(events.Equipped, "precision"),
-            "round": self.round,
             **self._outlook(),
             "decided_round": self.record.round if self.record else 0,
             "progress": self.record.learned if self.record else 0,
@@ -175,7 +189,7 @@ class Board:
 
         A UID's earlier holders are left out, since their verdicts are not this hotkey's.
         """
-        shares = weights(self.record) if self.record else {}
+        shares = self._shares
 
         def row(uid: int, hotkey: str) -> dict[str, Any]:
             past = (each["reasons"].get(uid, (None, None)) for each in self._rounds)

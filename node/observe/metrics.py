@@ -61,6 +61,7 @@ class _Metrics(Collector):
             ("progress_rounds", "The run's rounds that are used up.", status["progress"]),
             ("run_tokens", "In all the updates that the weights hold.", status["tokens"]),
             ("run_paused", "1 if the owner has paused the run.", status["run_paused"]),
+            ("run_closing", "1 while the run's last updates are judged.", status["closing"]),
             ("run_left_seconds", "Until the run ends, by estimate.", status["seconds_left"]),
             ("learning_rate", "At the start of this round.", status["learning_rate"]),
             ("amendments", "Those that the run has adopted.", len(status["amendments"])),
@@ -71,7 +72,7 @@ class _Metrics(Collector):
             ("uids", "UIDs by their status in the newest record.", board.statuses(), "status"),
             ("verdict", "1 for this node's status.", {s: s is verdict for s in Status}, "status"),
             ("weight_ratio", "This node's share of the pay.", board.last(events.Judged, "weight")),
-            ("credit_tokens", "In the newest record.", board.last(events.Judged, "credit")),
+            ("credit_tokens", "For the last judged update.", board.last(events.Judged, "credit")),
             ("published_timestamp_seconds", "The last checkpoint.", board.when(events.Published)),
             ("weights_timestamp_seconds", "The last weights set.", board.when(events.WeightsSet)),
         ]

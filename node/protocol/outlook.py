@@ -36,6 +36,10 @@ class Outlook:
     learning_rate: float
     resting: bool
     amendments: tuple[Change, ...]
+    last_round: int | None = None
+    """The number of the last round that trains, if all until then learn."""
+    closing: bool = False
+    """Whether training is over, and only the last updates are still to be judged and paid."""
 
 
 def outlook_of(head: Head, round_number: int) -> Outlook:
@@ -44,10 +48,18 @@ def outlook_of(head: Head, round_number: int) -> Outlook:
     left = last.spec.rounds - head.progress
     if last.spec.ended:
         left = min(left, last.first - round_number)
-    left = 0 if head.final else max(0, left)
+    left = 0 if head.is_trained else max(0, left)
     blocks = run.round(round_number + left).opens - run.round(round_number).opens
-    rate = rules.learning_rate(head, 0)
-    return Outlook(last.spec.rounds, left, blocks, rate, rules.rests(head), changes_of(run))
+    return Outlook(
+        rounds=last.spec.rounds,
+        rounds_left=left,
+        blocks_left=blocks,
+        learning_rate=rules.learning_rate(head, 0),
+        resting=rules.rests(head),
+        amendments=changes_of(run),
+        last_round=head.shown_round if head.is_trained else round_number + max(0, left - 1),
+        closing=head.is_trained and not head.final,
+    )
 
 
 def changes_of(run: Run) -> tuple[Change, ...]:

@@ -46,6 +46,7 @@ function drawStatus() {
     [status.in_sync ? "in sync" : "not in sync", status.in_sync],
     status.paused && ["paused", false],
     status.run_paused && ["run paused by its owner", false],
+    status.closing && ["judging the last round", true],
     status.reachable === false && ["port closed", false],
   );
   const figures = {
@@ -181,7 +182,7 @@ async function get(route) {
 async function refresh() {
   try {
     status = await get("status");
-    const version = `${status.pid} ${status.decided_round}`;
+    const version = `${status.pid} ${status.decided_round} ${status.closing}`;
     if (version !== drawn) {
       past = await get("history");
       for (const draw of [drawLoss, drawTraffic, drawUids]) draw();
