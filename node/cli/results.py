@@ -103,11 +103,12 @@ def export(options: Options) -> None:
     with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
         head = run_async(_export(options, Path(scratch)))
         (Path(scratch) / "model").replace(out)
+    number = head.shown_round
     if options.json:
-        facts = {"run": head.run.id, "round": head.round, "dtype": options.dtype}
+        facts = {"run": head.run.id, "round": number, "dtype": options.dtype}
         print_json(facts | {"folder": str(out)})
     else:
-        print(f"Wrote round {head.round} of run {head.run.id[:12]} to {out}, as {options.dtype}.")
+        print(f"Wrote round {number} of run {head.run.id[:12]} to {out}, as {options.dtype}.")
 
 
 async def _export(options: Options, scratch: Path) -> "Head":
@@ -147,8 +148,8 @@ async def _is_wanted(node: "NodeFolder", at: tuple[int, int] | None, options: Op
     """Whether the node's own state is the one that was asked for, or else the newest to be had."""
     head = node.head()
     if at or not (head.record or head.carried):
-        return bool(head.record) and at == (head.round, 0)
-    if head.final or node.folder.in_use():
+        return bool(head.record) and at == (head.shown_round, 0)
+    if head.is_trained or node.folder.in_use():
         return True
     try:
         return (await _find_checkpoint(options, None))[2] <= (head.round, 0)

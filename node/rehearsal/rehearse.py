@@ -103,5 +103,5 @@ def _line(record: Record) -> str:
     paid = sum(entry.verdict.credit > 0 for entry in record.entries)
     return (
         f"round {record.round}  loss {record.loss / MICRO:.4f}  {record.outcome}  "
-        f"{len(record.accepted)} of {len(record.entries)} averaged, {paid} paid"
+        f"{len(record.accepted)} of {len(record.entries)} averaged, {paid} paid for earlier rounds"
     )

@@ -72,9 +72,10 @@ class Audit:
             self.head, self._digests[number] = Head(self._run, record), record.digest
             self._weights = [*self._weights[-WEIGHT_HISTORY:], (number, weights(record.body))]
         if self._run.is_current:
+            closing = f"; the last only judges and pays round {self.head.shown_round}"
             self._say(
-                f"{count} records are signed, linked, "
-                "and have the verdicts that their findings give"
+                f"{count} records are signed, linked, and have the verdicts that their findings "
+                f"give{closing * self.head.is_closing}"
             )
         else:
             self._say(f"{count} records are signed and linked")

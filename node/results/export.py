@@ -100,12 +100,13 @@ def require_room(out: Path) -> None:
 
 
 def _card(head: Head) -> str:
+    name = tag(head.run.id, head.shown_round)
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
 tags: [muster]
 ---
 
-Trained with muster in run `{head.run.id}`, and exported after `{tag(head.run.id, head.round)}`.
+Trained with muster in run `{head.run.id}`, and exported after `{name}`.
 The agreed state had a held-out loss of {head.loss / MICRO:.4f} then.
 """

@@ -70,13 +70,15 @@ class Ledger:
         return sorted(found, key=lambda line: (-line.credit, -line.tokens, line.hotkey))
 
     def as_json(self) -> dict[str, Any]:
-        lines = self.lines()
+        lines, record = self.lines(), self.head.record
+        pending = record.body.pending if record else []
         return {
             "run": self.head.run.id,
-            "round": self.head.round,
+            "round": self.head.shown_round,
             "final": self.head.final,
             "tokens": sum(line.tokens for line in lines),
             "credit": sum(line.credit for line in lines),
+            "to_judge": sum(entry.verdict.claimed or 0 for entry in pending),
             "hotkeys": list(map(asdict, lines)),
         }
 
@@ -89,7 +91,11 @@ class Ledger:
     def table(self) -> Iterator[str]:
         totals, head = self.as_json(), self.head
         when = "which is complete" if head.final else "so far"
-        yield f"Run {head.run.id[:12]} ({head.run.spec.name}), {when}: up to round {head.round}\n"
+        number = head.shown_round
+        yield f"Run {head.run.id[:12]} ({head.run.spec.name}), {when}: up to round {number}"
+        if waiting := totals["to_judge"]:
+            yield f"That round's claims of {waiting:,} tokens are still to be judged and credited."
+        yield ""
         header, rows = [field.name for field in fields(Line)], []
         for line in self.lines():
             counts = (f"{count:,}" for count in astuple(line)[1:-1])
