@@ -117,7 +117,7 @@ def genesis(options: Options) -> None:
     progress(privacy.readers(recipe, devnet_is_open), 1000)
     from node.data.report import summary_lines
     from node.runs.genesis import create, publish
-    from node.runs.provable import obstacle_to_proof
+    from node.runs.provable import obstacle_to_proof, untested_note
 
     with tempfile.TemporaryDirectory() as name:
         say("Reading the data, building the model and measuring its loss")
@@ -126,8 +126,7 @@ def genesis(options: Options) -> None:
         for line in summary_lines(created.data, recipe):
             say(line)
         if recipe.scoring.test_work and not run.spec.scoring.test_work:
-            why = obstacle_to_proof(recipe, created.data)
-            progress(f"Work is not tested, as {why}. Each partner is paid what it claims.", 1000)
+            progress(untested_note(obstacle_to_proof(recipe, created.data.sources)), 1000)
         if model.revision != recipe.model.revision:
             say(f"Starting from the checkpoint {model.revision} of {model.pretrained}")
         if options.network.startswith("http"):

@@ -14,6 +14,7 @@ from node.devnet.access import Change
 from node.protocol import subnet_fit
 from node.protocol.adoption import adopt, next_amendment
 from node.protocol.amendments import (
+    DATA_PIN,
     NOTICE_ROUNDS,
     Amendment,
     changes_between,
@@ -27,13 +28,17 @@ from node.protocol.tally import eligible
 from node.protocol.timeline import amended_spec
 from node.protocol.wire import Signed, seal
 from node.publishing import notices, shared_data
-from node.runs import blocking, privacy
+from node.runs import blocking, privacy, provable
 from node.runs.data_sharing import ONLY_TOKENS, saved
 from node.runs.live import Live
 from node.runs.opened_run import OpenedRun
 from node.runs.owner_data import require_end_token
 
 NOTABLE_RATE_CHANGE = 0.02
+_BEARS_ON_PROOF = (
+    *("data.", DATA_PIN, "public", "scoring.trusted"),
+    *("training.inner_steps", "training.batch_size"),
+)
 
 
 @dataclass(frozen=True)
@@ -65,13 +70,11 @@ async def draft(
         raise ConfigError(f"--at {at} is in the past, as round {live.round} is open")
     old = _written(live.run, live.run.stages[-1].first)
     recipe = subnet_fit.sized_for_immunity(recipe, live.settings)  # As `muster genesis` did.
-    if "test_work" not in recipe.scoring.model_fields_set:  # It stays as `muster genesis` set it.
-        scoring = recipe.scoring.model_copy(update={"test_work": old.scoring.test_work})
-        recipe = recipe.model_copy(update={"scoring": scoring})
     if recipe.public is None and await _stays_private(opened, old, recipe, same_data):
         recipe = recipe.model_copy(update={"public": False})
     try:
         new, sources = await asyncio.to_thread(_as_published, opened, recipe, old, same_data)
+        new, notes = _with_pay_settled(live.run, old, new, sources)
         if at is not None and not changes_between(old, new):  # Planned changes come forward.
             old = _written(live.run, max(at, live.round + NOTICE_ROUNDS))
         if not (changes := changes_between(old, new)):
@@ -86,7 +89,7 @@ async def draft(
         await opened.hub.refuse_public(opened.run.spec.genesis.repo)
     if any(name.startswith("validators.") or name == "blocked" for name in changes):
         _check_validators(after, live, first)
-    notes = list(_notes(live, after, first, at))
+    notes += _notes(live, after, first, at)
     if any(name.startswith(("schedule.", "scoring.average_rounds")) for name in changes):
         found = [
             *subnet_fit.to_schedule(new, live.settings),
@@ -179,6 +182,27 @@ def _as_published(
     require_end_token(data, old.genesis.byte_tokens or old.genesis.separator is not None)
     genesis = old.genesis.model_copy(update={"data": data.corpus.digest})
     return new.model_copy(update={"data": data.spec, "genesis": genesis}), data.sources
+
+
+def _with_pay_settled(
+    run: Run, old: RunSpec, new: RunSpec, sources: list[PinnedSource]
+) -> tuple[RunSpec, list[str]]:
+    """Unless the owner sets it, `scoring.test_work` changes only with what a proof depends on.
+
+    It is then settled as `muster genesis` would. The notes tell the owner if the tests end.
+    """
+    if "test_work" in new.scoring.model_fields_set:
+        return new, []
+    obstacle, was_tested = provable.obstacle_to_proof(new, sources), old.scoring.test_work
+    if not any(key.startswith(_BEARS_ON_PROOF) for key in changes_between(old, new)):
+        scoring = new.scoring.model_copy(update={"test_work": was_tested})
+    else:
+        if not (obstacle or sources or was_tested):
+            obstacle = "the data was not read, and may still be too small for a proof"
+        is_private = new.is_private or (run.is_private and not new.public)
+        scoring = provable.settled(new.scoring, obstacle, is_private)
+    notes = [provable.untested_note(obstacle)] if was_tested and not scoring.test_work else []
+    return new.model_copy(update={"scoring": scoring}), notes
 
 
 def _check_hotkeys(spec: RunSpec) -> None:

@@ -23,7 +23,7 @@ from node.results import description
 from node.results.finding_runs import BASE_TAG
 from node.runs import starting_model
 from node.runs.owner_data import read_data, require_end_token, save_tokenizer
-from node.runs.provable import with_pay_settled
+from node.runs.provable import obstacle_to_proof, settled
 from node.store import checkpoint
 from node.store.files import digest_file, write_bytes
 from node.store.weights import ADAPTER, plan_shards, stored_as, write_weights
@@ -68,11 +68,13 @@ def create(
         stock, tokenizer = save_tokenizer(start.spec, folder)
         data = read_data(recipe, tokenizer, hub)
         require_end_token(data, stock.eos_token_id is not None)
-        recipe = with_pay_settled(recipe, data)
+        obstacle = obstacle_to_proof(recipe, data.sources)
+        scoring = settled(recipe.scoring, obstacle, recipe.is_private)
         source = fresh.starting_model(start.spec, stock, recipe.seed)
         state = State.at_rest(source.layout, source.weights())
     named = recipe.model.model_copy(update={"revision": start.revision})
-    recipe = _without_paths(recipe.model_copy(update={"data": data.spec, "model": named}))
+    pinned = {"data": data.spec, "model": named, "scoring": scoring}
+    recipe = _without_paths(recipe.model_copy(update=pinned))
     fresh.require_positions(source.module, recipe.data.sequence_length)
 
     plain.require_causal(source.module)

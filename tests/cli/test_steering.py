@@ -160,6 +160,42 @@ def test_each_edit_becomes_an_amendment_with_just_its_differences(lab):
     assert lab.live().run.spec_in(3).training.learning_rate == 0.003
 
 
+def test_an_amendment_that_leaves_too_little_for_a_proof_ends_the_tests_of_work(lab):
+    code, shown, _ = lab.amend(training={"inner_steps": 2})
+    assert code == 0 and "scoring.test_work: true -> false" in shown
+    assert "Work is not tested, as a miner's round has only 8 sequences" in shown
+    assert "test_work" not in lab.amend(rounds=50)[1]
+    code, _, error = lab.amend(public=True)
+    assert code == 78 and "pay would be a matter of chance" in error
+    del lab.spec["public"]
+    assert "test_work" not in lab.amend("--yes", "--same-data", training={"inner_steps": 3})[1]
+    assert "scoring.test_work: false -> true" in lab.amend(training={"inner_steps": 15})[1]
+    shown = lab.amend(training={"inner_steps": 2}, scoring={"test_work": True})[1]
+    assert "training.inner_steps: 15 -> 2" in shown and "test_work" not in shown
+
+
+@pytest.mark.parametrize(
+    ("changes", "outcome", "told"),
+    [
+        ({}, True, ""),
+        ({"training": {"inner_steps": 2}}, False, "round has only 8 sequences"),
+        ({"training": {"batch_size": 40}}, False, "sequences, and a proof needs 1,200"),
+        ({"training": {"inner_steps": 2}, "scoring": {"trusted": [OWNER.hotkey]}}, True, ""),
+        ({"training": {"inner_steps": 2}, "public": True}, None, "a matter of chance"),
+        ({"public": True, "scoring": {"test_work": False}}, False, ""),
+    ],
+)
+def test_genesis_does_not_let_a_run_pay_by_chance(
+    lab, devnet_thread, monkeypatch, changes, outcome, told
+):
+    monkeypatch.setenv("MUSTER_HUB__TOKEN", devnet_thread[1].host)
+    lab.write_spec(**changes)
+    where = "--repo", f"lab/{lab.folder.name}", "--network", lab.address, "--json"
+    code, shown, said = in_process(lab.capsys, "genesis", lab.folder / "run.toml", *where)
+    assert told in said and ("Work is not tested" in said) == (outcome is False and bool(told))
+    assert code == 78 if outcome is None else json.loads(shown)["tests_work"] is outcome
+
+
 def test_nothing_is_published_without_a_yes(lab, monkeypatch):
     for answer, expected in (("", 1), ("no\n", 1), (" Yes\r\n", 0)):
         monkeypatch.setattr("sys.stdin", io.StringIO(answer))
