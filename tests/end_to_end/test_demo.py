@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,10 @@ from node.devnet.repos import Repos
 from node.protocol.record import Record
 from node.protocol.wire import seal, unseal
 from node.store import history
+from tests.stored.reopening import muster_json
 from tests.support import muster, processes_mentioning
 
-ROUNDS, ROUND_BLOCKS = 7, 115
+ROUNDS, ROUND_BLOCKS = 7, 101
 
 
 @pytest.fixture(scope="module")
@@ -181,9 +183,10 @@ def test_the_audit_replays_and_rejudges_the_whole_run_without_a_wallet(demo):
     assert (full.returncode, blind.returncode) == (0, 0), full.stderr + blind.stderr
     assert "7 of 7 rounds" in full.stdout and "not checked" not in full.stdout
     assert (
-        "votes decided this record of round 7" in full.stdout
-        and "are those of round 7" in full.stdout
+        "votes decided this record of round 8" in full.stdout
+        and "are those of round 8" in full.stdout
     )
+    assert "the last only judges and pays round 7" in full.stdout
     assert "not checked: the chain's votes" in blind.stdout
 
 
@@ -246,11 +249,36 @@ def test_explain_and_the_miners_own_log_say_the_same(demo):
             )
             == told
         )
-    text = " ".join(muster("explain", 1, "--dir", folder).stdout.split())
+    own = muster_json("explain", 1, "--dir", folder)
     events = map(json.loads, (folder / "nodes/1/log.jsonl").read_text().splitlines())
-    logged = [event["message"] for event in events if event["event"] == "judged"]
-    assert len(logged) == ROUNDS and all(message in text for message in logged)
+    logged = [event for event in events if event["event"] == "judged"]
+    assert [event["closing"] for event in logged] == [False] * ROUNDS + [True]
+    for each, (now, later) in zip(own, pairwise(logged), strict=True):
+        assert f"round {each['round']}: {each['status']} ({each['reason']})." in now["message"]
+        assert "Still to judge" in now["message"] and not each["to_judge"]
+        assert (each["credit"], each["weight"]) == (later["credit"], later["weight"])
+        assert each["evidence"].rpartition("; norm")[0] in later["message"]
+    assert "Still to judge" not in logged[-1]["message"] and "rests" not in logged[-1]["message"]
     assert "UID 99 is in no record" in muster("explain", 99, "--config", config).stderr
+
+
+def test_the_last_round_is_paid_and_the_closing_record_is_no_round(demo, tmp_path):
+    folder, summary = demo
+    ledger = muster_json("ledger", "--dir", folder)
+    assert (ledger["round"], ledger["final"], ledger["to_judge"]) == (ROUNDS, True, 0)
+    paid = {str(line["uid"]): line["credit"] for line in ledger["hotkeys"]}
+    for uid in "123":
+        credits = [played["credit"][uid] for played in summary["rounds"]]
+        assert [each["credit"] for each in muster_json("explain", uid, "--dir", folder)] == credits
+        assert credits[-1] > 0 and paid[uid] == sum(credits)
+    shares = {uid: credit / ledger["credit"] for uid, credit in paid.items() if credit}
+    assert summary["weights"] == pytest.approx(shares, abs=1e-4)
+    (last,) = muster_json("explain", 1, "--dir", folder, "--last", 1)
+    assert (last["round"], last["status"]) == (ROUNDS, "SUCCESS")
+    for name, flags in ("newest", ()), ("named", ("--round", ROUNDS)):
+        written = muster_json("export", "--dir", folder, "--out", tmp_path / name, *flags)
+        assert written["round"] == ROUNDS
+        assert summary["checkpoint_source"]["tag"] in (tmp_path / name / "README.md").read_text()
 
 
 def test_no_secret_reaches_a_log_or_the_hub(demo):

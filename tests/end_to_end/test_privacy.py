@@ -36,6 +36,6 @@ async def test_every_repo_is_private_and_a_blocked_miner_is_put_out(tmp_path):
 
         assert [seat.process.returncode for seat in swarm.seats] == [0, 0, 78]
         assert "host has withdrawn" in (swarm.home(2) / "output.txt").read_text()
-        assert [record.round for record in swarm.records()] == [1, 2, 3]
+        assert [record.round for record in swarm.records()] == [1, 2, 3, 4]
         repos = GENESIS_REPO, swarm.repo(0), swarm.repo(1)
         assert [await swarm.hub.is_private(repo) for repo in repos] == [True] * 3

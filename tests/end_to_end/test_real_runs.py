@@ -82,9 +82,10 @@ async def test_a_lora_run_on_hub_data(tmp_path):
         assert [seat.process.wait() for seat in seats] == [0, 0, 0]
         assert not processes_mentioning(tmp_path / "nodes")
 
-        records = swarm.records()
+        *records, closing = decided = swarm.records()
+        assert [e.verdict.review.round for e in closing.entries[1:]] == [3, 3]
         assert [len(record.accepted) for record in records] == [2, 2, 2]
-        assert [set(s.values()) for s in swarm.states().values()] == [{r.state} for r in records]
+        assert [set(s.values()) for s in swarm.states().values()] == [{r.state} for r in decided]
         assert records[-1].loss < run.spec.genesis.loss - 50_000
         assert len(list(swarm.home(0).glob("state-*"))) == 2 and not swarm.events(1, "restored")
         for uid in swarm.daemons:

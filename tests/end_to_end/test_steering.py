@@ -73,7 +73,9 @@ async def test_a_partner_follows_new_data_and_then_the_successor(tmp_path):
         await swarm.play(4)
         await swarm.connection.close()
         await swarm.until(lambda: partners("lingering") and swarm.events(0, "lingering"))
-        assert [event["status"] for event in partners("judged")] == ["SUCCESS"] * 4
+        *verdicts, closing = partners("judged")
+        assert [event["status"] for event in verdicts] == ["SUCCESS"] * 4
+        assert closing["closing"] and closing["credit"] > 0
         copies = load_config(partner).data
         said = await muster("audit", *owner, "--repo", swarm.repo(0), "--data", copies)
         assert "4 of 4 rounds judge the same again" in said
@@ -87,7 +89,7 @@ async def test_a_partner_follows_new_data_and_then_the_successor(tmp_path):
         settings = tomllib.loads(owner[1].read_text()) | {"data": str(data / "new.txt")}
         owner[1].write_text(tomli_w.dumps(settings))
         await muster("successor", *owner, "--run-repo", "owner/next", "--run-id", following)
-        await swarm.until(lambda: len(partners("judged")) > 4)
+        await swarm.until(lambda: len(partners("judged")) > 5)
         swarm.start(1)
         await swarm.until(lambda: swarm.events(1, "started")[-1]["run"] == following)
 

@@ -35,7 +35,7 @@ def test_the_folders_open_without_a_chain_or_a_hub(name, tmp_path):
     said = said_by_release_2(name)["folders"]
     assert answers.of_folders(unpack(name, tmp_path)) == said
     miner = "--config", tmp_path / "nodes/1/config.toml"
-    assert muster_json("ledger", *miner) == said["ledger"]
+    assert answers.ledger(*miner) == said["ledger"]
     assert answers.explained(tmp_path, *miner) == said["explain"]
     assert "one miner's own weights" in audit(tmp_path / "miner_checkpoint")
 
