@@ -19,11 +19,11 @@ import pytest
 from node.chain.keys import Key
 from node.cli.main import run
 from node.observe.events import Applied, Judged, Trouble
-from node.protocol.figures import Probe, WorkTest
+from node.protocol.deciding import Decision, Facts
+from node.protocol.figures import Probe, Trial, WorkTest
 from node.protocol.head import Head
 from node.protocol.messages import Stretch
-from node.protocol.record import Finding, Outcome, Record
-from node.protocol.rules import Rules
+from node.protocol.record import Finding, Outcome, Panel
 from node.protocol.run import Run
 from node.protocol.spec import Genesis, RunSpec
 from node.protocol.units import MICRO, NORM_UNIT
@@ -51,7 +51,7 @@ def make_run(validators=("v",), **changes):
 
 
 def probed(uid, effect=3.0, *, steps=15, batch=4, gain=0.01, curvature=0.02, norm=1.0):
-    """With effect=None, the work was not tested."""
+    """An update, with the probe that it will get. With effect=None, the work is not tested."""
     work = effect is not None and WorkTest(
         deviations=round(min(effect / ERROR, 9) * MICRO),
         effect=round(effect * MICRO),
@@ -73,27 +73,28 @@ def arrival(uid, hotkey=None, registered=0, **fields):
     return Finding(uid=uid, hotkey=hotkey or key(uid).hotkey, registered=registered, **fields)
 
 
-def decide(head, findings, convicts=(), **fields):
-    """The next head, with the real judge's verdicts on these findings."""
-    rules = Rules.of(head.run, head.round + 1)
-    judged = rules.verdicts(head, findings, set(convicts))
-    values = {
-        "run": head.run.id,
-        "round": head.round + 1,
-        "signer": key("v").hotkey,
-        "parent": head.digest,
-        "parent_round": head.round,
-        "block_hash": ZEROS,
-        "data_hashes": (),
-        "accusations": (),
-        "outcome": Outcome.APPLIED,
-        "aggregate": (),
-        "trial_loss": MICRO,
-        "loss": MICRO,
-        "state": ZEROS,
-    }
-    values |= vars(rules.run_totals(head, judged.entries, fields.get("outcome", Outcome.APPLIED)))
-    return Head(head.run, seal(Record(**values | vars(judged) | fields), key("v")))
+_PROBES = {}
+"""By a record's digest, the probes that its updates will get."""
+
+
+def decide(head, findings, convicts=(), outcome=Outcome.APPLIED, **fields):
+    """The next head, by the real rules. The probes that `probed` gave enter the record after it."""
+    earlier, number = _PROBES.get(head.digest, {}), head.round + 1
+    arrivals = [each.model_copy(update={"probe": earlier.get(each.uid)}) for each in findings]
+    panel = Panel(validators=(key("v").hotkey,), reporters=(key("v").hotkey,))
+    decision = Decision(head, Facts(number, ZEROS, panel, arrivals), None)
+    vars(decision)["verdicts"] = decision.rules.verdicts(head, arrivals, set(convicts))
+    trial = Trial(MICRO, MICRO if outcome is Outcome.ROLLED_BACK else 0)
+    record = decision.record((), trial if decision.accepted else None, ZEROS)
+    after = Head(head.run, seal(record.model_copy(update=fields), key("v")))
+    _PROBES[after.digest] = {each.uid: each.probe for each in findings}
+    return after
+
+
+def settled(head):
+    """The head after a round without updates, which reviews and pays this one's."""
+    findings = (entry.finding for entry in head.record.body.entries)
+    return decide(head, [arrival(f.uid, f.hotkey, f.registered) for f in findings])
 
 
 def verdict(head, uid):

@@ -13,7 +13,8 @@ from node.protocol.errors import printable
 UPDATE_CHEATS = (
     *("malformed", "nan", "noise", "scaled", "flipped", "copier", "replay", "wrong-data", "lazy"),
     *("truncated", "overfit", "head-only", "cropped", "strided", "thinned", "rider", "shaper"),
-    *("coaster", "overclaimer", "empty-piece"),
+    *("coaster", "overclaimer", "empty-piece", "bluffer", "intruder", "boaster", "saboteur"),
+    *("swollen", "shrunk", "faint", "null", "repeater"),
 )
 KINDS = (
     *UPDATE_CHEATS,

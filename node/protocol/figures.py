@@ -104,7 +104,9 @@ class Standing(Model):
     refuted: bool = False
     """Whether its last claims were shown to be false. It is then left out until it is proven."""
     passes: Count = absent_unless_set(0)
-    """The probes that it has passed since then."""
+    """The probes that it has passed since it last failed one, or was forgiven."""
+    offences: Count = absent_unless_set(0)
+    """Its failed probes. Each doubles its probation, and many good rounds take one back."""
     discount: Annotated[int, Field(ge=0, le=MICRO)] = absent_unless_set(0)
     """By how many millionths its last probe lowers its weight in the aggregate."""
     harm: Count = 0

@@ -134,7 +134,7 @@ MEANINGS: dict[Reason, Meaning] = {
     ),
     Reason.PROBATION: Meaning(
         Status.NON_PARTICIPATING,
-        "An earlier update failed its probe, so this one is left out until the work is proven.",
+        "The update is left out, as its miner is new or has failed a probe. It is still probed.",
         "Keep training: the credit follows once the work is proven.",
     ),
     Reason.OVER_CAP: Meaning(

@@ -78,7 +78,7 @@ class Result(StrEnum):
     UNPROVEN = "unproven"
     HARMFUL = "harmful"
     OVERSHOT = "overshot"
-    """Its round was rolled back, and would have been for this update alone."""
+    """Its round was rolled back, and would have been with this update in place of all."""
 
 
 class Review(Model):

@@ -116,7 +116,7 @@ class DataSpec(Origin):
     @property
     def is_local(self) -> bool:
         """Whether a node needs a copy of some files."""
-        return not all(source.repo for source in self.mix)
+        return not all(source.repo for source in self.sources or (self,))
 
     def keys_set(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if getattr(self, key) != DataSpec.model_fields[key].default]

@@ -21,7 +21,8 @@ from node.protocol.record import Record
 from node.protocol.schedule import Round
 from node.protocol.subnet import Subnet
 from node.protocol.wire import Signed
-from node.rehearsal.cheats import CHEATS, Copier, Rider
+from node.rehearsal.cheats import Copier, Rider
+from node.rehearsal.kinds import CHEATS
 
 
 def _garbled(data: bytes) -> bytes:

@@ -11,6 +11,7 @@ from node.exchange.vectors import Ranged
 from node.miner.local_model import LocalModel
 from node.protocol.draws import draw
 from node.protocol.messages import steps_in
+from node.protocol.units import NORM_UNIT
 
 
 class Cheat(LocalModel):
@@ -43,6 +44,8 @@ class Cheat(LocalModel):
 
     @property
     def plausible_norm(self) -> float:
+        if self.head.norm:
+            return self.head.norm / NORM_UNIT
         training = self.run.spec.training
         return float(
             0.1 * training.learning_rate * np.sqrt(training.inner_steps * self.state.layout.size)
@@ -117,10 +120,12 @@ class Replay(Cheat):
 
 
 class Scaled(Cheat):
-    """Trains, and then multiplies the update by 100."""
+    """Trains, and then multiplies the update by `factor`."""
+
+    factor = 100.0
 
     def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
-        return super().forge(exchange, change * np.float32(100))
+        return super().forge(exchange, change * np.float32(self.factor))
 
 
 class Flipped(Cheat):
@@ -254,55 +259,3 @@ class HeadOnly(Cheat):
             if layer_of(name) is not None:
                 values[...] = 0
         return super().forge(exchange, change)
-
-
-class Overclaimer(Cheat):
-    """Is honest for two rounds. Then it claims the largest batch, and sends faint noise."""
-
-    effort = 0.0
-    honest_rounds = 2
-    _updates = 0
-
-    @property
-    def _lies(self) -> bool:
-        return self._updates >= self.honest_rounds
-
-    def step(self, round_number: int, block: int, block_hash: str, size: int = 0) -> float:
-        largest = self.run.spec_in(round_number).training.batch_sizes[-1]
-        return super().step(round_number, block, block_hash, largest if self._lies else size)
-
-    def batch(self, block_hash: str, counters: range) -> Batch:
-        return super().batch(block_hash, counters[:1] if self._lies else counters)
-
-    def learn(self, batch: Batch, rate: float) -> float:
-        return 0.0 if self._lies else super().learn(batch, rate)
-
-    def forge(self, exchange: Exchange, change: Vector) -> tuple[list[bytes], Vector]:
-        if self._lies:
-            self.residual, change = np.zeros_like(change), self.noise(1e-4)
-        self._updates += 1
-        return super().forge(exchange, change)
-
-
-CHEATS: dict[str, type[Cheat]] = {
-    "malformed": Malformed,
-    "empty-piece": EmptyPiece,
-    "nan": NotANumber,
-    "noise": Noise,
-    "scaled": Scaled,
-    "flipped": Flipped,
-    "copier": Copier,
-    "replay": Replay,
-    "wrong-data": WrongData,
-    "lazy": Lazy,
-    "truncated": Truncated,
-    "overfit": Overfit,
-    "head-only": HeadOnly,
-    "cropped": Cropped,
-    "strided": Strided,
-    "thinned": Thinned,
-    "rider": Rider,
-    "shaper": Shaper,
-    "coaster": Coaster,
-    "overclaimer": Overclaimer,
-}

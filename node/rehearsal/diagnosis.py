@@ -14,7 +14,7 @@ from node.protocol.record import Entry, Outcome, Record
 from node.protocol.spec import RunSpec
 from node.protocol.units import BLOCK_SECONDS, MICRO
 from node.protocol.verdicts.pay import OPENING_EVIDENCE
-from node.rehearsal.cheats import CHEATS
+from node.rehearsal.kinds import CHEATS
 
 MINER = "miner"
 PATIENCE_ROUNDS = 8

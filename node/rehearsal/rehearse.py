@@ -13,9 +13,9 @@ from node.protocol.figures import Probe
 from node.protocol.record import Record
 from node.protocol.spec import Recipe
 from node.protocol.units import MICRO
-from node.rehearsal.cheats import CHEATS
 from node.rehearsal.diagnosis import MINER, Played, problems_of
 from node.rehearsal.in_process import Rehearsal, key_of
+from node.rehearsal.kinds import CHEATS
 from node.rehearsal.summary import round_summaries
 from node.training.devices import any_device, free_memory, has_bf16
 

@@ -5,10 +5,12 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import mean
 
-from node.rehearsal.cheats import CHEATS
-from support.incentive_runs import FULL, MIXES, NO_WORK, SHORT_CHEAT, SOME_WORK, THIRDS, Json
+from node.rehearsal.kinds import CHEATS
+from support.incentive_runs import FULL, NO_WORK, SHORT_CHEAT, SOME_WORK, THIRDS, Json
 
 HONEST = ("honest", *THIRDS)
+HONEST_ROUNDS = {"replay": 1, "overclaimer": 2, "bluffer": 2}
+"""These cheats begin with real work, whose pay is not counted."""
 POWER_TARGETS = {("2bit", 4020): 5, ("2bit", 18420): 2, ("thin", 4020): 3, ("thin", 18420): 1}
 
 
@@ -18,11 +20,12 @@ def label(run: Json) -> str:
 
 def credits(rounds: list[Json]) -> dict[str, int]:
     total: dict[str, int] = defaultdict(int)
-    for number, played in enumerate(rounds):
+    for played in rounds:
         for name, entry in played["miners"].items():
-            # The update that `replay` sends again was honest work the first time.
-            if number or name != "replay":
-                total[name] += entry["verdict"]["credit"]
+            total[name] += entry["verdict"]["credit"]
+    for name in HONEST_ROUNDS.keys() & total.keys():
+        claims = (each["miners"][name]["verdict"] for each in rounds[: HONEST_ROUNDS[name]])
+        total[name] = max(0, total[name] - sum(claim.get("claimed", 0) for claim in claims))
     total["split"] = sum(total[name] for name in THIRDS[1:])
     return total
 
@@ -49,29 +52,51 @@ def report_pay(runs: list[Json]) -> list[str]:
 
 
 def report_honest(runs: list[Json]) -> list[str]:
-    missed, verdicts = [], []
+    missed, reviews = [], []
     for run in runs:
         rounds = run.get("before", []) + run["played"]
-        paid = [credits(rounds[:10])[name] for name in FULL]
-        if (gap := 1 - min(paid) / max(1, *paid)) > 0.05:
-            missed.append(f"equal pay at {label(run)}")
-        print(f"Equal miners' pay after ten rounds differs by {gap:.1%} at {label(run)}")
+        names = [name for name in rounds[0]["miners"] if name.startswith("honest")]
+        # The eleventh record pays for the tenth round.
+        paid = [credits(rounds[:11])[name] for name in names]
+        claimed = sum(each["miners"][names[0]]["verdict"]["claimed"] for each in rounds[:10])
+        gap = 1 - min(paid) / max(1, *paid)
+        missed += [f"equal pay at {label(run)} beside {run['cheat']}"] * (gap > 0.02)
+        if not run["cheat"]:
+            print(
+                f"Equal miners' pay after ten rounds differs by {gap:.1%}, and is at least "
+                f"{min(paid) / claimed:.1%} of their claims, at {label(run)}"
+            )
         entries = (entry for played in rounds for entry in played["miners"].items())
-        verdicts += [entry["verdict"] for name, entry in entries if name.startswith(HONEST)]
-    out = [verdict["reason"] for verdict in verdicts if verdict["status"] != "SUCCESS"]
-    print(f"Of {len(verdicts)} honest miner-rounds, these were left out: {out}")
-    if len(verdicts) < 2000 or len(out) > 0.001 * len(verdicts):
-        missed.append("at most 0.1% of 2,000 honest miner-rounds left out")
+        reviews += [e["verdict"].get("review") for name, e in entries if name.startswith(HONEST)]
+    results = [review["result"] for review in reviews if review]
+    failed = [result for result in results if result != "passed"]
+    print(f"Of {len(results)} honest updates, these did not pass: {failed}")
+    if len(results) < 2000 or len(failed) > 0.001 * len(results):
+        missed.append("at most 0.1% of 2,000 honest updates fail")
     return missed
 
 
 def report_loss(runs: list[Json]) -> list[str]:
-    missed, alone = [], {label(run): run["loss"] for run in runs if not run["mix"]}
+    """Beside a minority, the loss is to be that of the honest miners alone. Else it is to fall."""
+
+    def setting(run: Json) -> str:
+        return f"{label(run)}, {run['rounds']} rounds"
+
+    missed, alone = [], {setting(run): run["loss"] for run in runs if not run["cheat"]}
     for run in runs:
-        if run["mix"] and (without := alone.get(label(run))):
-            found, cheats = run["loss"], ", ".join(MIXES[run["mix"] - 1])
-            print(f"| {label(run)} | {cheats} | {without:.3f} | {found - without:+.3f} |")
-            missed += [f"loss with {cheats} at {label(run)}"] * (found - without > 0.02)
+        if run["cheat"] and (without := alone.get(setting(run))):
+            cheats, gap = f"{run['cheats']} {run['cheat']}", run["loss"] - without
+            losses = [played["loss"] for played in run["played"]]
+            fall = losses[len(losses) // 2] - losses[-1]
+            undone = sum(played["outcome"] == "rolled_back" for played in run["played"])
+            paid = credits(run["played"])
+            pay = paid["cheat-0"] / max(1, paid["honest-0"])
+            print(
+                f"| {setting(run)} | {cheats} | {without:.3f} | {gap:+.3f} | fell {fall:.3f} in "
+                f"the second half | {undone} rolled back | paid {pay:.0%} |"
+            )
+            is_met = gap <= 0.02 if run["cheats"] < run["miners"] else fall > 0
+            missed += [f"loss with {cheats} at {label(run)}"] * (not is_met)
     return missed
 
 
@@ -80,7 +105,7 @@ def report_sizes(runs: list[Json]) -> list[str]:
     for run in runs:
         paid, rounds = credits(run["played"]), [played["miners"] for played in run["played"]]
         shares = {
-            name: paid[name] / sum(miners[name]["verdict"]["claimed"] for miners in rounds)
+            name: paid[name] / sum(miners[name]["verdict"].get("claimed", 0) for miners in rounds)
             for name in rounds[0]
         }
         print(f"Pay for each token at {label(run)}:", {k: f"{v:.1%}" for k, v in shares.items()})
@@ -92,7 +117,7 @@ def report_sizes(runs: list[Json]) -> list[str]:
 def report_power(runs: list[Json]) -> list[str]:
     missed = []
     for run in runs:
-        entries = (entry for played in run["played"] for entry in played["miners"].values())
+        entries = (entry for played in run["played"][1:] for entry in played["miners"].values())
         tests = [entry["finding"]["probe"]["work"] for entry in entries]
         found = [test["deviations"] / 1e6 for test in tests]
         effect = mean(test["effect"] / 1e6 for test in tests)

@@ -11,10 +11,11 @@ import torch
 from node.chain.keys import Key
 from node.daemon.startup import keep_freed_memory
 from node.protocol.head import Head
+from node.protocol.record import Record
 from node.rehearsal import reference
-from node.rehearsal.cheats import CHEATS
 from node.rehearsal.in_process import Rehearsal
-from node.training.devices import has_bf16
+from node.rehearsal.kinds import CHEATS
+from node.training.devices import any_device, has_bf16
 
 Json = dict[str, Any]
 STEPS = 15
@@ -22,15 +23,13 @@ FINAL_SEQUENCES = 512
 FULL = ["honest-0", "honest-1", "honest-2", "honest-3"]
 THIRDS = ["slow", "split-0", "split-1", "split-2"]
 SPEEDS = [1 / 4, 1 / 4, 1, 1, 4]
-NO_WORK = ["noise", "copier", "replay", "wrong-data", "head-only", "flipped"]
+NO_WORK = ["noise", "copier", "replay", "wrong-data", "head-only", "flipped", "null", "intruder"]
+NO_WORK += ["overclaimer", "bluffer"]
 SOME_WORK = ["lazy", "truncated", "cropped", "strided", "thinned", "rider", "coaster", "overfit"]
-SOME_WORK += ["scaled", "shaper"]
+SOME_WORK += ["scaled", "shaper", "boaster", "saboteur", "swollen", "shrunk", "faint", "repeater"]
 SHORT_CHEAT = "thinned, at a third of the speed"
-MIXES = [
-    ["replay", "overfit", "lazy", "head-only"],
-    ["noise", "flipped", "rider", "shaper"],
-    ["wrong-data", "copier", "scaled", "strided"],
-]
+LARGEST_BATCH = 20
+"""As a multiple of the usual one, as in llama-1b.toml."""
 WIDER = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
 MODELS: dict[str, Json] = {
     "reference": {},
@@ -53,29 +52,33 @@ class Case:
     sequences: int
     steps: int
     length: int
-    samples: int
+    samples: int | None
     rounds: int
     miners: int
     model: str
     warm_up: int
-    mix: int
+    cheat: str | None
+    cheats: int
     held_out: int
 
     def rehearsal(self, sequences: int, steps: int, **training: int) -> Rehearsal:
         torch.set_num_threads(1)
         keep_freed_memory()
         data = {"include": ["*.txt"], "held_out": self.held_out, "sequence_length": self.length}
+        sizes = {"batch_size": sequences // steps, "inner_steps": steps}
+        sizes["max_batch_size"] = LARGEST_BATCH * sizes["batch_size"]
         changes = {
             "data": data,
-            "training": {"batch_size": sequences // steps, "inner_steps": steps} | training,
+            "training": sizes | training,
             "exchange": {"codec": self.codec},
-            "scoring": {"samples": self.samples},
+            "scoring": {"samples": self.samples} if self.samples else {},
         }
         validators = [Key.from_phrase("validator").hotkey]
         changes = reference.amended(changes, MODELS[self.model])
-        recipe = reference.recipe(self.data, validators, 30, self.seed, **changes)
+        rounds = max(30, self.warm_up + self.rounds)
+        recipe = reference.recipe(self.data, validators, rounds, self.seed, **changes)
         with tempfile.TemporaryDirectory() as folder:
-            game = Rehearsal(recipe, Path(folder), bf16=has_bf16(torch.device("cpu")))
+            game = Rehearsal(recipe, Path(folder), bf16=has_bf16(any_device()), seed=self.seed)
         # At these lengths, it is the quicker on a CPU.
         game.model.module.set_attn_implementation("eager")
         return game
@@ -86,9 +89,13 @@ def honest(count: int) -> list[str]:
 
 
 def play(game: Rehearsal) -> Json:
-    for player in game.players.values():
-        player.model.trainer.micro_batch = 16
-    record = game.play()
+    if game.model.device.type == "cpu":
+        for player in game.players.values():
+            player.model.trainer.micro_batch = 16
+    return noted(game, game.play())
+
+
+def noted(game: Rehearsal, record: Record) -> Json:
     print(f"round {record.round}: loss {record.loss / 1e6:.4f}", file=sys.stderr, flush=True)
     entries = zip(game.players, record.entries, strict=True)
     miners = {name: entry.model_dump(mode="json") for name, entry in entries}
@@ -96,8 +103,9 @@ def play(game: Rehearsal) -> Json:
 
 
 def play_out(game: Rehearsal, rounds: int) -> list[Json]:
+    """These rounds, and the record that judges the last of them."""
     game.last_round = game.head.round + rounds
-    return [play(game) for _ in range(rounds)]
+    return [*(play(game) for _ in range(rounds)), noted(game, game.close())]
 
 
 def pay(case: Case) -> Json:
@@ -115,12 +123,12 @@ def pay(case: Case) -> Json:
 
 
 def loss(case: Case) -> Json:
-    """Honest miners, with one mix of cheats. Mix 0 has none."""
+    """Honest miners, alone or with several cheats of one kind."""
     game = case.rehearsal(case.sequences, case.steps)
     for name in honest(case.miners):
         game.join(name)
-    for name in MIXES[case.mix - 1] if case.mix else ():
-        game.join(name, CHEATS[name])
+    for index in range(case.cheats if case.cheat else 0):
+        game.join(f"cheat-{index}", CHEATS[case.cheat or ""])
     played = play_out(game, case.rounds)
     # The run's own held-out set is small by default, to save time in every round.
     unseen = game.corpus.draw(FINAL_SEQUENCES, "final loss", "").batch
@@ -148,7 +156,7 @@ def power(case: Case) -> Json:
     rate = old.rate(case.warm_up * STEPS, game.run.spec.rounds)
     changes = {"batch_size": case.sequences // case.steps, "inner_steps": case.steps}
     changes |= {"learning_rate": rate, "warmup_steps": 0, "final_fraction": 1}
-    changes["overlap_steps"] = case.steps // 5
+    changes |= {"overlap_steps": case.steps // 5, "max_batch_size": None}
     spec = game.run.spec.model_copy(update={"training": old.model_copy(update=changes)})
     game.run = replace(game.run, spec=spec)
     game.head = Head(game.run, game.head.record)

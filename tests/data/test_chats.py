@@ -12,8 +12,8 @@ from node.data.report import spans
 from node.data.tokens import Tokenizer
 from node.protocol.errors import ConfigError
 from node.rehearsal import reference
-from node.rehearsal.cheats import CHEATS
 from node.rehearsal.in_process import Rehearsal
+from node.rehearsal.kinds import CHEATS
 from tests.data.samples import (
     CHATML,
     END,

@@ -10,8 +10,9 @@ from node.proof.judge import Judge
 from node.protocol.errors import Malformed
 from node.protocol.record import Outcome
 from node.rehearsal import reference
-from node.rehearsal.cheats import CHEATS, Cheat
+from node.rehearsal.cheats import Cheat
 from node.rehearsal.in_process import Rehearsal
+from node.rehearsal.kinds import CHEATS
 from node.training.gradients import GradientMeter
 from node.training.row_gradients import RowGradients
 from tests.support import STDLIB, key

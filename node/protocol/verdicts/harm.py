@@ -25,10 +25,13 @@ def assess(scoring: ScoringSpec, probe: Probe, earlier: int) -> tuple[int, bool]
     return round(total * MICRO), harm >= CLEARLY or (harm > 0 and total >= REPEATED_HARM)
 
 
-def overshoots(scoring: ScoringSpec, probe: Probe) -> bool:
-    """Whether a whole step along this update alone would have been rolled back."""
-    # A step s gains slope * s - curvature * s * s, and `gain` is that of a quarter step.
-    return 3 * probe.curvature / 4 - 4 * probe.gain > scoring.max_loss_rise * MICRO
+def rise(probe: Probe, step: float) -> float:
+    """What this share of the clipped update adds to the loss, in nats.
+
+    A step s gains slope * s - curvature * s * s, and `gain` is that of a quarter step.
+    """
+    slope = 4 * probe.gain + probe.curvature / 4
+    return (probe.curvature * step - slope) * step / MICRO
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,13 @@ class Norms:
     """Of an update that takes all of the round's steps."""
 
 
-def norms_of(parent: Head, round_number: int, said: Sequence[tuple[int, int]]) -> Norms:
-    """`said` has the norm of each update that has a say, with that say."""
+def norms_of(
+    parent: Head, round_number: int, said: Sequence[tuple[int, int]], has_culprit: bool
+) -> Norms:
+    """`said` has the norm of each update that has a say, with that say.
+
+    A round that was rolled back for a culprit is tried again at full size, without that miner.
+    """
     run, record = parent.run, parent.record and parent.record.body
     pace = _pace(run, round_number, parent.round, parent.progress)
     floor = LEAST_MOVE * pace * sqrt(run.spec.genesis.parameters) * NORM_UNIT
@@ -46,7 +51,7 @@ def norms_of(parent: Head, round_number: int, said: Sequence[tuple[int, int]]) -
         if low and high:
             usual = min(max(min(max(usual, low), high), MOST_FALL * usual), MOST_RISE * usual)
     usual = round(max(usual, floor)) if usual else 0
-    limit = _limit(parent)
+    limit = None if has_culprit else _limit(parent)
     least = FAINT * min(floor, high or 0)
     return Norms(limit, True, least) if limit and limit < usual else Norms(usual, False, least)
 

@@ -8,15 +8,15 @@ from node.protocol.head import Head
 from node.protocol.messages import steps_in
 from node.protocol.record import Entry, Finding, Outcome, Record, Result, Review
 from node.protocol.spec import RunSpec
-from node.protocol.units import MICRO
+from node.protocol.units import FACTOR_UNIT, MICRO
 from node.protocol.verdicts import credit, harm, shares
 from node.protocol.verdicts.credit import Claim, FullWork
 
 KNOWN_TO_WORK = 2.5
 """The evidence from earlier rounds with which a hotkey helps to set the standard of work. This
 round's own would pick the lucky ones, and so raise the standard."""
-PROBATION_ROUNDS = 2
-"""The probes in a row that a refuted hotkey must pass, or it could idle in every other round."""
+MOST_OFFENCES = 6
+FORGIVING_PASSES = 100
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Reviewed:
     review: Review | None = None
     estimate: int = 0
     confidence: int = 0
+    is_culprit: bool = False
+    """Whether this update is why its round was rolled back."""
 
 
 @dataclass(frozen=True)
@@ -66,14 +68,15 @@ def review_all(
     everyone = [(case, 1) for case in cases.values()]
     probes = [(case.probe, say) for case, say in models or everyone if case.probe]
     usual = harm.usual_step(spec.scoring, probes)
+    culprits = _culprits(spec, record, cases)
     for hotkey, case in cases.items():
         standing, result, estimate = _review(spec, record, case, full, usual)
+        result = Result.HARMFUL if hotkey in culprits else result
         confidence = round(standing.account.confidence * MICRO)
         if result in (Result.UNPROVEN, Result.HARMFUL):
-            lost = {"account": credit.forfeited(case.before.account), "refuted": True, "passes": 0}
-            standing = standing.model_copy(update=lost)
+            standing = _after_a_failure(case.before, standing.harm)
         review = Review(round=record.round, claimed=case.tokens, result=result)
-        reviewed[hotkey] = Reviewed(standing, review, estimate, confidence)
+        reviewed[hotkey] = Reviewed(standing, review, estimate, confidence, hotkey in culprits)
     return reviewed
 
 
@@ -104,6 +107,22 @@ def _models(cases: Mapping[str, _Case]) -> list[tuple[_Case, int]]:
     return [(cases[hotkey], say) for hotkey, say in shares.voices(known).items()]
 
 
+def _culprits(spec: RunSpec, record: Record, cases: Mapping[str, _Case]) -> set[str]:
+    """The updates whose own part of a step that was rolled back does much of the damage.
+
+    If those are most of the aggregate, the step was too long, and nobody is to blame.
+    """
+    found = {
+        hotkey: share
+        for hotkey, case in cases.items()
+        if record.outcome is Outcome.ROLLED_BACK and case.probe
+        if (share := case.entry.verdict.share / FACTOR_UNIT)
+        # With its momentum, the outer step is up to twice as long as the aggregate.
+        if 2 * harm.rise(case.probe, min(1, 2 * share)) > spec.scoring.max_loss_rise
+    }
+    return set(found) if sum(found.values()) <= 1 / 2 else set()
+
+
 def _review(
     spec: RunSpec, record: Record, case: _Case, full: FullWork | None, usual: harm.UsualStep
 ) -> tuple[Standing, Result, int]:
@@ -114,25 +133,45 @@ def _review(
 
     account, estimate, refuted = _with_work(case, full)
     recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
-    overshot = record.outcome is Outcome.ROLLED_BACK and harm.overshoots(spec.scoring, probe)
+    was_undone = record.outcome is Outcome.ROLLED_BACK and case.entry.is_accepted
+    overshot = was_undone and harm.rise(probe, 1) > spec.scoring.max_loss_rise
     if overshot:
         claimed = max(account.paid, account.claimed - case.tokens)
         account = account.model_copy(update={"claimed": claimed})
     weight = harm.restraint(probe, usual)
     if not case.trusted:
         weight *= harm.helpfulness(probe, usual) * credit.paid_share(account)
-    is_proven = case.trusted or account.is_proven
-    on_probation = before.refuted and not (is_proven and before.passes + 1 >= PROBATION_ROUNDS)
-    changes = {
-        "account": account,
-        "harm": recent_harm,
-        "discount": round((1 - weight) * MICRO),
-        "refuted": on_probation,
-        "passes": before.passes + 1 if on_probation else 0,
-    }
+    changes = {"account": account, "harm": recent_harm, "discount": round((1 - weight) * MICRO)}
     failures = {Result.HARMFUL: harmful, Result.UNPROVEN: refuted, Result.OVERSHOT: overshot}
     result = next((each for each, holds in failures.items() if holds), Result.PASSED)
-    return before.model_copy(update=changes), result, estimate
+    return _after_a_pass(before.model_copy(update=changes), case.trusted), result, estimate
+
+
+def _after_a_pass(standing: Standing, trusted: bool) -> Standing:
+    """Probation lasts two probes, and twice as long after each further offence.
+
+    A miner is probed only after it has been averaged, and could otherwise do harm every few rounds.
+    """
+    passes, offences = standing.passes + 1, standing.offences
+    has_served = passes >= 2**offences and (trusted or standing.account.is_proven)
+    if passes >= FORGIVING_PASSES:
+        passes, offences = 0, max(0, offences - 1)
+    refuted = standing.refuted and not has_served
+    changes = {"refuted": refuted, "offences": offences, "passes": passes if offences else 0}
+    return standing.model_copy(update=changes)
+
+
+def _after_a_failure(before: Standing, recent_harm: int) -> Standing:
+    """A failure is a further offence only if a probe has passed since the last."""
+    is_further = before.passes or not before.refuted
+    changes = {
+        "account": credit.forfeited(before.account),
+        "harm": recent_harm,
+        "refuted": True,
+        "passes": 0,
+        "offences": min(before.offences + bool(is_further), MOST_OFFENCES),
+    }
+    return before.model_copy(update=changes)
 
 
 def _unprobed(case: _Case) -> Account:

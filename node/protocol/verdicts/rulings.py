@@ -116,13 +116,17 @@ def _weigh(
     # Until the run pays, most honest miners may be unproven, and one small claim must not rule.
     established = proven if pays or any(candidates[key].trusted for key in proven) else set()
     says = shares.voices({key: weights[key] for key in established or weights})
-    norms = norms_of(parent, round_number, [(candidates[k].norm, say) for k, say in says.items()])
+    said = [(candidates[key].norm, say) for key, say in says.items()]
+    norms = norms_of(parent, round_number, said, any(r.is_culprit for r in reviewed.values()))
     for key, candidate in candidates.items():
         steps_taken = min(1, candidate.steps / spec.training.allowance(rounds))
         if candidate.norm < norms.least * steps_taken:
             reasons[key] = Reason.FAINT
             weights.pop(key, None)
     established &= weights.keys()
+    for key in [key for key in weights if established and not candidates[key].has_shown_work]:
+        reasons[key] = Reason.PROBATION
+        del weights[key]
     tokens = sum(weights[key] for key in established) // rounds
     return _Aggregate(reasons, shares.with_unproven_bounded(weights, established), norms, tokens)
 

@@ -2,6 +2,7 @@
 
 A claim costs nothing to make, and is tested only after it has been averaged. So a proven hotkey
 counts for little more than it has been proven at, and the others share a small part between them.
+Even a small part can wreck a step, so one that has shown no sign of work gets none.
 """
 
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from node.protocol.figures import Account, Standing
 from node.protocol.spec import RunSpec
 from node.protocol.units import MICRO
+from node.protocol.verdicts.credit import IDLE
 
 GROWTH = 2
 """How many times its proven size a claim may count for."""
@@ -31,6 +33,10 @@ class Candidate:
     def is_proven(self) -> bool:
         return self.trusted or self.standing.account.is_proven
 
+    @property
+    def has_shown_work(self) -> bool:
+        return self.trusted or self.standing.account.confidence >= IDLE
+
 
 def most_tokens(spec: RunSpec, account: Account, rounds: int) -> int:
     """What a claim can count for before it is probed, this many rounds after the parent record.
@@ -38,7 +44,9 @@ def most_tokens(spec: RunSpec, account: Account, rounds: int) -> int:
     An unproven one counts for no more than the spec's usual update, whatever others claim.
     """
     usual = spec.training.inner_steps * spec.step_tokens
-    size = GROWTH * account.size if account.is_proven else usual
+    size = GROWTH * account.size
+    if not account.is_proven:
+        size = min(size, usual) if account.confidence >= IDLE else usual
     return size * min(rounds, spec.training.carry_rounds)
 
 

@@ -1,0 +1,35 @@
+"""The cheats, by the names that `--adversary` takes."""
+
+from node.rehearsal import cheats, extremes
+
+CHEATS: dict[str, type[cheats.Cheat]] = {
+    "malformed": cheats.Malformed,
+    "empty-piece": cheats.EmptyPiece,
+    "nan": cheats.NotANumber,
+    "noise": cheats.Noise,
+    "scaled": cheats.Scaled,
+    "flipped": cheats.Flipped,
+    "copier": cheats.Copier,
+    "replay": cheats.Replay,
+    "wrong-data": cheats.WrongData,
+    "lazy": cheats.Lazy,
+    "truncated": cheats.Truncated,
+    "overfit": cheats.Overfit,
+    "head-only": cheats.HeadOnly,
+    "cropped": cheats.Cropped,
+    "strided": cheats.Strided,
+    "thinned": cheats.Thinned,
+    "rider": cheats.Rider,
+    "shaper": cheats.Shaper,
+    "coaster": cheats.Coaster,
+    "overclaimer": extremes.Overclaimer,
+    "bluffer": extremes.Bluffer,
+    "intruder": extremes.Intruder,
+    "boaster": extremes.Boaster,
+    "saboteur": extremes.Saboteur,
+    "swollen": extremes.Swollen,
+    "shrunk": extremes.Shrunk,
+    "faint": extremes.Faint,
+    "null": extremes.Null,
+    "repeater": extremes.Repeater,
+}
