@@ -20,6 +20,11 @@ _TO_JUDGE = (
     "the work behind this round's {:,} tokens. The validators probe it while the next round is "
     "trained, and the next record has its verdict and its credit."
 )
+_FAILURES = {
+    Result.UNPROVEN: Reason.UNPROVEN,
+    Result.HARMFUL: Reason.HARMFUL,
+    Result.OVERSHOT: Reason.HARMFUL,
+}
 _NO_CREDIT = {
     Result.UNPROVEN: "It showed far less work than its peers', so all unpaid claims are forfeited.",
     Result.HARMFUL: "A step along it raised the loss, so all unpaid claims are forfeited.",
@@ -97,7 +102,16 @@ def with_review(record: Record, entry: Entry, after: Record | None) -> Explanati
         return told
     standings = renamed(after.standings, after.swaps(e.finding for e in record.entries))
     paid = record.model_copy(update={"standings": standings, "pays": after.pays})
-    return replace(explain(paid, own), banned_until=told.banned_until)
+    return replace(explain(paid, own), banned_until=told.banned_until, remedy=_remedy(own, told))
+
+
+def _remedy(reviewed: Entry, told: Explanation) -> str:
+    """The advice to wait for a proof no longer holds once the update is paid, or has failed."""
+    verdict = reviewed.verdict
+    if verdict.review and (failure := _FAILURES.get(verdict.review.result)):
+        return MEANINGS[failure].remedy
+    waited = verdict.reason in (Reason.GRACE, Reason.PROBATION)
+    return "" if waited and verdict.credit else told.remedy
 
 
 def explain(record: Record, entry: Entry, pay: PayInWords | None = None) -> Explanation:
@@ -105,6 +119,9 @@ def explain(record: Record, entry: Entry, pay: PayInWords | None = None) -> Expl
     standing = record.standings.get(finding.hotkey)
     pending, weight = _pending(entry, standing), weights(record).get(finding.uid, 0.0)
     banned_until = standing.banned_until if standing else 0
+    is_banned = banned_until >= record.round
+    # The review of its last update can ban a hotkey that is sitting a round out.
+    advice = Reason.BANNED if is_banned and verdict.reason is Reason.BACKED_OFF else verdict.reason
     return Explanation(
         round=record.round,
         uid=finding.uid,
@@ -119,8 +136,8 @@ def explain(record: Record, entry: Entry, pay: PayInWords | None = None) -> Expl
         credit=verdict.credit,
         pending=pending,
         weight=weight,
-        banned_until=banned_until if banned_until >= record.round else None,
-        remedy=MEANINGS[verdict.reason].remedy,
+        banned_until=banned_until if is_banned else None,
+        remedy=MEANINGS[advice].remedy,
         pay=f"{(pay or _pay)(record, entry, standing, pending)} {_share(entry, weight)}",
         to_judge=_TO_JUDGE.format(verdict.claimed) if verdict.pending else "",
     )
