@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from node.cli.common import Commands, Options, add, add_json, path, print_json, progress, run_async
-from node.cli.source import add_data, add_source, connection_for, data_of, open_run
+from node.cli.source import add_data, add_source, connection_for, data_of, hub_for, open_run
 from node.protocol.errors import ConfigError, Malformed, Unavailable, printable
 
 if TYPE_CHECKING:
-    from node.ports import Chain
+    from node.ports import Chain, Hub
     from node.protocol.head import Head
     from node.results.audit_checkpoint import Say
 
@@ -48,7 +48,7 @@ async def _checkpoint(options: Options, say: "Say") -> None:
     head = audit_checkpoint(options.folder, say, options.run)
     async with connection_for(options) as connection:
         chain = SubtensorChain(connection, head.run.spec.netuid, head.run.id)
-        await _votes(chain if options.network else None, head, say)
+        await _votes(chain if options.network else None, hub_for(options), head, say)
 
 
 async def _run(options: Options, say: "Say") -> None:
@@ -59,18 +59,18 @@ async def _run(options: Options, say: "Say") -> None:
         await review.replay(data_of(options))
         await review.checkpoints()
         review.report_weights()
-        if await _votes(chain, review.head, say) and chain:
+        if await _votes(chain, published.hub, review.head, say) and chain:
             await review.compare_weights(chain)
 
 
-async def _votes(chain: "Chain | None", head: "Head", say: "Say") -> bool:
+async def _votes(chain: "Chain | None", hub: "Hub", head: "Head", say: "Say") -> bool:
     from node.results.audit_run import compare_votes
 
     if not head.record:
         return False
     try:
         if chain:
-            await compare_votes(chain, head, say)
+            await compare_votes(chain, hub, head, say)
             return True
         cause = "give --network"
     except Unavailable as error:

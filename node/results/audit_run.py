@@ -1,15 +1,19 @@
 """Replays a published run from its starting weights, and checks all that it claims."""
 
 import shutil
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from node.chain.keys import verify
 from node.data.opening import DataAccess
 from node.exchange.state import State
 from node.following.decisions import newest_decision
 from node.old_formats import reading
-from node.ports import Chain
+from node.ports import Chain, Hub
 from node.proof.inputs import Updates
 from node.protocol.adoption import check_adoption
+from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Pruned, Unavailable
 from node.protocol.head import Head
 from node.protocol.record import Record
@@ -21,7 +25,7 @@ from node.results.audit_checkpoint import Say, audit_checkpoint
 from node.results.audit_judges import Judges
 from node.results.audit_record import check_aggregate, check_derivation, updates_in
 from node.results.audit_tolerances import check_probes
-from node.results.published import Published, require_parent
+from node.results.published import Published, require_parent, validators_repos
 from node.store import history
 
 WEIGHT_HISTORY = 32
@@ -152,7 +156,7 @@ class Audit:
             self._say(f"the weights that UID {neuron.uid} has on chain {verdict}")
 
 
-async def compare_votes(chain: Chain, head: Head, say: Say) -> None:
+async def compare_votes(chain: Chain, hub: Hub, head: Head, say: Say) -> None:
     run = head.run
     block = await chain.head()
     if run.round(head.round).tally > block:
@@ -162,8 +166,25 @@ async def compare_votes(chain: Chain, head: Head, say: Say) -> None:
         found = tally(run, subnet, head.round)
     except Pruned:
         found = (await newest_decision(chain, run, run.round_at(block).number - 1, 0)).record
+        if found and found.round > head.round and await _closes(chain, hub, head, found):
+            found = head.pointer
         if not found or found.round > head.round:
             return say(f"not checked: the chain no longer shows the votes of round {head.round}")
     if found != head.pointer:
         raise Malformed(f"the chain's votes did not decide this record of round {head.round}")
     say(f"the chain's votes decided this record of round {head.round}")
+
+
+async def _closes(chain: Chain, hub: Hub, head: Head, decided: Pointer) -> bool:
+    """Whether the decided record is the closing one, on top of this head.
+
+    Its votes stay on chain, and so vouch for the last checkpoint after that round's own are gone.
+    """
+    if not head.is_trained:
+        return False
+    with TemporaryDirectory() as scratch, suppress(Unavailable, Malformed):
+        published = Published(hub, head.run, Path(scratch))
+        await published.add_those_that_answer(await validators_repos(chain, head.run))
+        record = await published.record(decided.round)
+        return (record.digest, record.body.parent_pointer) == (decided.digest, head.pointer)
+    return False

@@ -166,7 +166,7 @@ def test_one_changed_byte_fails_the_audit_of_a_checkpoint(
 
 
 def test_the_audit_replays_and_rejudges_the_whole_run_without_a_wallet(demo):
-    folder, _ = demo
+    folder, summary = demo
     with devnet_again(folder) as address:
         full = muster(
             "audit",
@@ -180,6 +180,8 @@ def test_the_audit_replays_and_rejudges_the_whole_run_without_a_wallet(demo):
         blind = muster(
             "audit", "--repo", "uid-0/model", "--hub", address, "--network", "http://127.0.0.1:1"
         )
+        last = muster_json("audit", summary["checkpoint"], "--network", address)
+    assert last["checked"][-1] == "the chain's votes decided this record of round 7"
     assert (full.returncode, blind.returncode) == (0, 0), full.stderr + blind.stderr
     assert "7 of 7 rounds" in full.stdout and "not checked" not in full.stdout
     assert (
