@@ -9,13 +9,14 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
+from node.daemon.status import describe
 from node.observe import events, http
 from node.observe.board import Board
 from node.protocol.head import Head
 from node.protocol.messages import Presence
-from node.protocol.outlook import Change, Outlook
-from node.protocol.reasons import Reason
-from tests.support import arrival, decide, key, make_run, probed, require_program
+from node.protocol.outlook import Change, Outlook, outlook_of
+from node.protocol.reasons import Reason, Status
+from tests.support import arrival, decide, key, make_run, probed, require_program, settled
 
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 
@@ -98,6 +99,33 @@ async def test_256_uids_are_legible_and_a_peers_text_stays_text(browser):
     async with http.serving(board, IPv4Address("127.0.0.1"), 0) as address:
         await asyncio.to_thread(look, address)
     WebDriverWait(browser, 60).until(lambda _: "does not answer" in find("#badges")[0].text)
+
+
+def test_the_closing_record_pays_the_last_round_and_is_no_round_of_its_own():
+    board, head = (
+        Board("miner", key(1).hotkey, lambda: True, lambda: False),
+        Head(make_run(rounds=1)),
+    )
+    head = decide(head, [probed(1), probed(2)])
+    board(events.Recorded(head.record.body, head.is_closing))
+    board(events.Judged(1, Status.SUCCESS, Reason.GRACE, 0, 0.0, "No credit yet."))
+    board(events.Opened(200, outlook_of(head, 2)))
+    board(events.Entered(2, events.Phase.WAITING))
+    shown = "\n".join(describe(board.status() | {"page": ""}))
+    assert "1 of 1, waiting" in shown and "the last round is being judged" in shown
+    assert "paused" not in shown
+
+    head = settled(head)
+    board(events.Recorded(head.record.body, head.is_closing))
+    board(events.Judged(2, Status.NON_PARTICIPATING, Reason.RUN_RESTS, 7, 0.5, "Paid.", True))
+    board(events.Opened(300, outlook_of(head, 3)))
+    board(events.Entered(3, events.Phase.SYNCING))
+    status, past = board.status(), board.history()
+    assert (status["round"], status["decided_round"], status["closing"]) == (1, 1, False)
+    verdict = status["last_verdict"]
+    assert (verdict["round"], verdict["status"], verdict["credit"]) == (1, "SUCCESS", 7)
+    assert board.verdicts == {Status.SUCCESS: 1} and status["peers"]["statuses"]["SUCCESS"] == 2
+    assert past["rounds"] == [1] and [row["weight"] for row in past["uids"]] == [0.5, 0.5]
 
 
 def test_the_time_left_goes_by_the_recent_pace_of_blocks(monkeypatch):

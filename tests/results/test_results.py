@@ -123,8 +123,12 @@ def runs(tmp_path_factory):
             )
             files = checkpoint.files_in(out)
             asyncio.run(hub.push(PUBLISHED_REPO, files, "Round", tag(game.run.id, number)))
-        game.model.set_weights(game.state.weights)
         source = "--repo", PUBLISHED_REPO, "--network", address
+        unclosed = muster_json("ledger", *source), muster("explain", 1, *source)
+        closing, place = game.play(), history.path(game.run.id, 3, history.RECORD)
+        write_bytes(folder / place, game.head.record.raw)
+        asyncio.run(hub.push(PUBLISHED_REPO, {place: folder / place}, "Close"))
+        game.model.set_weights(game.state.weights)
         yield SimpleNamespace(**locals())
 
 
@@ -219,12 +223,24 @@ def test_a_tag_is_measured_on_the_data_of_its_round(runs, tmp_path):
 
 def test_the_ledger_adds_up_the_records(runs):
     found = muster_json("ledger", *runs.source)
-    assert (found["tokens"], found["final"]) == (runs.records[-1].tokens, True)
+    assert (found["tokens"], found["final"], found["round"]) == (runs.closing.tokens, True, 2)
     assert [line["tokens"] for line in found["hotkeys"]] == [2 * 24 * 16, 24 * 16]
-    credits = {hotkey: each.credit for hotkey, each in runs.records[-1].standings.items()}
+    credits = {hotkey: each.credit for hotkey, each in runs.closing.standings.items()}
     assert {line["hotkey"]: line["credit"] for line in found["hotkeys"]} == credits
     (line,) = muster_json("ledger", *runs.source, "--run", FIRST)["hotkeys"]
     assert (line["tokens"], line["credit"], line["share"]) == (19_200, 19_200, 1)
+
+
+def test_the_newest_round_is_still_to_be_judged_until_the_closing_record(runs):
+    ledger, told = runs.unclosed
+    assert (ledger["round"], ledger["final"], ledger["to_judge"]) == (2, False, 36 * 16)
+    first, second = told.split("round 2:")
+    assert "Evidence" in first and "Still to judge" not in first
+    assert "Still to judge: the work behind this round's 192 tokens" in second
+    assert "Evidence" not in second
+    rounds = muster_json("explain", 1, *runs.source)
+    assert [(each["round"], each["to_judge"]) for each in rounds] == [(1, ""), (2, "")]
+    assert all(each["evidence"] for each in rounds)
 
 
 def test_a_nodes_folder_gives_the_ledger_as_a_table_and_as_csv(tmp_path):
