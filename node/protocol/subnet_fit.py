@@ -96,9 +96,12 @@ def _to_budget(spec: Recipe, settings: SubnetSettings) -> Iterator[Objection]:
 
 
 def rounds_within_immunity(spec: Recipe, settings: SubnetSettings) -> int:
-    """How many of a newcomer's rounds the chain is sure to pay by before its immunity ends."""
+    """How many of a newcomer's rounds the chain is sure to pay by before its immunity ends.
+
+    It may just miss one round, and each round is credited in the next.
+    """
     blocks = settings.immunity - settings.pay_delay - START_UP_BLOCKS
-    return max(0, blocks // spec.schedule.round_blocks - 1)
+    return max(0, blocks // spec.schedule.round_blocks - 2)
 
 
 def _to_immunity(spec: Recipe, settings: SubnetSettings) -> Iterator[Objection]:
