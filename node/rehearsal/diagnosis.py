@@ -59,6 +59,8 @@ class Played:
     """Of one round's probes."""
     sequences: int | None
     """In the data, if they have been counted."""
+    obstacle: str | None = None
+    """Why no work is tested, if the owner did not ask for that."""
 
     @property
     def records(self) -> Sequence[Record]:
@@ -148,6 +150,11 @@ def _leaving_out(played: Played) -> Iterator[str]:
 
 def _proving(played: Played) -> Iterator[str]:
     spec, proof = played.spec, played.proof
+    if played.obstacle:
+        yield (
+            f"{played.obstacle.capitalize()}, so work is not tested, and every claim is paid. "
+            f"Add data or change the batches; or, {_TRUST}."
+        )
     patience = min(PATIENCE_ROUNDS, spec.rounds)
     needed = proof.rounds_needed or 10**6
     still_to_come = len(played.records) < patience and needed <= patience
@@ -172,7 +179,7 @@ def _proving(played: Played) -> Iterator[str]:
 
 
 def _paying(played: Played) -> Iterator[str]:
-    if not played.proof.round:
+    if not (played.proof.round and played.spec.scoring.test_work):
         return
     pays = [played.pay(uid) for uid in played.miners]
     if min(pays) < 0.9 * max(pays):

@@ -68,7 +68,7 @@ class Rehearsal:
         if seed is not None:
             # The id assigns the data, and a real one hashes a loss that differs between machines.
             self.run = replace(self.run, id=digest_of(canonical(["rehearsal", seed])))
-        self.model, self.corpus = made.model, made.corpus
+        self.model, self.corpus, self.sources = made.model, made.corpus, made.data.sources
         self.head, self._bf16 = Head(self.run), bf16
         self._seed = recipe.seed if seed is None else seed
         self.meter = GradientMeter(self.model, bf16)

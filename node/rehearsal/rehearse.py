@@ -17,6 +17,7 @@ from node.rehearsal.diagnosis import MINER, Played, problems_of
 from node.rehearsal.in_process import Rehearsal, key_of
 from node.rehearsal.kinds import CHEATS
 from node.rehearsal.summary import round_summaries
+from node.runs.provable import obstacle_to_proof
 from node.training.devices import any_device, free_memory, has_bf16
 
 BYTES_PER_PARAMETER = 20
@@ -57,7 +58,9 @@ def rehearse(recipe: Recipe, cast: Cast, data_hub: HubClient, say: Say) -> dict[
         seconds.append(monotonic() - started)
     records.append(game.close(probes))
     sequences = len(game.corpus) if isinstance(game.corpus, Sized) else None
-    played = Played(spec, kinds, records, min(seconds), sequences)
+    is_untested = recipe.scoring.test_work and not spec.scoring.test_work
+    obstacle = obstacle_to_proof(recipe, game.sources) if is_untested else None
+    played = Played(spec, kinds, records, min(seconds), sequences, obstacle)
     return {
         "nodes": {str(uid): kind for uid, kind in enumerate(kinds)},
         "initial_loss": spec.genesis.loss / MICRO,
