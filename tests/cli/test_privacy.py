@@ -43,7 +43,7 @@ def devnet_thread(tmp_path_factory):
     assert ready.wait(120)
     hub = HubClient(found["address"], Tokens.in_folder(folder).host)
     for repo in ("lab/code", "lab/secrets"):
-        push_data_set(hub, repo, {"code.txt": STDLIB / "bisect.py"})
+        push_data_set(hub, repo, {"code.txt": STDLIB / "shlex.py"})
     hub.api.update_repo_settings("lab/secrets", repo_type="dataset", private=True)
     yield folder, hub
     found["loop"].call_soon_threadsafe(found["over"].set)
@@ -107,7 +107,7 @@ class Lab:
 
 @pytest.fixture
 def lab(devnet_thread, tmp_path, capsys, monkeypatch):
-    shutil.copy(STDLIB / "colorsys.py", tmp_path / "code.txt")
+    shutil.copy(STDLIB / "cmd.py", tmp_path / "code.txt")
     OWNER.save(tmp_path, "lab", "default")
     return Lab(tmp_path, *devnet_thread, capsys, monkeypatch)
 

@@ -36,11 +36,11 @@ def stopped(world, kind, phase, signals, timeout=240):
 @pytest.mark.parametrize("phase", [Phase.JUDGING, Phase.VOTING])
 def test_a_validator_casts_its_vote_and_then_goes(world, phase):
     did = stopped(world, "validator", phase, [signal.SIGTERM])
-    assert Finishing in did and did[-1] is Voted
+    assert Finishing in did and did[-2:] == [Voted, Entered]
 
 
 def test_the_wait_is_bounded(world):
-    assert stopped(world, "validator", Phase.VOTING, [signal.SIGTERM], 3) == [Finishing, Trouble]
+    assert stopped(world, "validator", Phase.JUDGING, [signal.SIGTERM], 3) == [Finishing, Trouble]
 
 
 def test_a_second_signal_ends_the_wait(world):

@@ -29,12 +29,12 @@ from tests.support import ZEROS, in_process, key, make_run, usual_settings
 OWNER = key("owner").hotkey
 SHIPPED = sorted((Path(__file__).parents[2] / "configs/runs").glob("*.toml"))
 FATAL = {
-    "tempo": ({"tempo": 7200}, "has 63 rounds, but .* lasts for only 19 votes"),
+    "tempo": ({"tempo": 7200}, "has 72 rounds, but .* lasts for only 19 votes"),
     "lag": ({"finality_lag": 5}, "6 blocks to become final, and schedule.lead_blocks is 5"),
     "burn": ({"burn_commitments": True}, "charges for commitments"),
 }
 DOUBTFUL = {
-    "tempo": ({"tempo": 720}, "changed votes and restarts can use up"),
+    "tempo": ({"tempo": 720}, "long commitments and restarts can use up"),
     "lag": ({"finality_lag": 4}, "5 blocks to become final"),
     "immunity": ({"immunity": 1000}, "a full subnet evicts it first"),
     "cutoff": ({"activity_cutoff": 90}, "ignores a validator 90 blocks after"),

@@ -22,13 +22,14 @@ def test_the_card_tells_where_the_run_stands_and_an_owners_text_stays_text():
         run=run.id,
         round=55,
         learned=50,
+        parent_round=54,
         outcome=Outcome.APPLIED,
         loss=2_000_000,
         source_losses={"_chats_": 1_500_000},
         tokens=1_234_567,
         amendments=amended.amendments,
     )
-    card = model_card(Head(run, Signed(record, ZEROS, b"")), None)
+    card = model_card(Head(run, Signed(record, ZEROS, b"", key("v").hotkey)), None)
     page = MarkdownIt().render(card.split("---\n", 2)[2])
 
     blocks = 100 * run.spec.schedule.round_blocks
