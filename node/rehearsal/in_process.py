@@ -76,8 +76,8 @@ class Rehearsal:
         self.validator = key_of(self._seed, "validator")
         self.players: dict[str, Player] = {}
         self._joined = 0
-        self._decided: Updates | None = None
-        """The head's updates and aggregate, until they are probed."""
+        self.decided: Updates | None = None
+        """The head's updates and aggregate."""
         self.last_round: int | None = None
         """If known, it saves the overlapped steps that no update would hold."""
 
@@ -107,9 +107,9 @@ class Rehearsal:
 
     def probe(self) -> dict[int, Probe]:
         """The probes of the last record's updates, by UID."""
-        if not (self._decided and self.head.record and self.head.record.body.pending):
+        if not (self.decided and self.head.record and self.head.record.body.pending):
             return {}
-        return self.judge.prober(self.head, self.state, self._decided, self.head.round).probe_all()
+        return self.judge.prober(self.head, self.state, self.decided, self.head.round).probe_all()
 
     def inputs(
         self, on_step: OnStep = lambda name, steps: None, probes: dict[int, Probe] | None = None
@@ -183,7 +183,7 @@ class Rehearsal:
         record, self.state = draft.conclude(self.judge.trial(draft) if draft.pieces else None)
         self.head = Head(self.run, seal(record, self.validator))
         updates, aggregate = inputs.updates, dict(zip(draft.digests, draft.pieces, strict=True))
-        self._decided = Updates(updates.manifests, lambda d: aggregate.get(d) or updates.read(d))
+        self.decided = Updates(updates.manifests, lambda d: aggregate.get(d) or updates.read(d))
         for player in self.players.values():
             player.model.move_to(self.head, self.state)
         return record

@@ -4,10 +4,12 @@ import cProfile
 
 from node.chain.keys import verify
 from node.miner.local_model import LocalModel
-from node.proof.inputs import RoundInputs
+from node.proof.inputs import RoundInputs, Updates
 from node.proof.judge import Judge
+from node.protocol.deciding import Facts
 from node.protocol.head import Head
-from node.protocol.wire import digest_of
+from node.protocol.record import Panel
+from node.protocol.wire import digest_of, seal
 from tests.sim import toy
 from tests.support import ZEROS, arrival, key
 
@@ -24,10 +26,15 @@ def calls_for_each_update(folder, count):
         stored |= {digest_of(piece): piece for piece in pieces}
         manifests[submission.manifest.digest] = submission.manifest.body
         arrivals.append(arrival(uid, manifest=submission.manifest.digest))
-    inputs = RoundInputs(Head(run), state, 1, ZEROS, arrivals, manifests, stored.get, {4: ZEROS})
+    panel = Panel(validators=(validator,), reporters=(validator,))
+    facts, updates = Facts(1, ZEROS, panel, arrivals, ((4, ZEROS),)), Updates(manifests, stored.get)
+    judge = Judge(corpus, toy.Bigram(), verify)
     with cProfile.Profile() as profile:
-        record = Judge(corpus, toy.Bigram(), verify).draft(inputs, validator).record
-    assert all(entry.finding.probe for entry in record.entries)
+        draft = judge.draft(RoundInputs(Head(run), state, facts, updates))
+        record, state = draft.conclude(judge.trial(draft))
+        stored |= zip(draft.digests, draft.pieces, strict=True)
+        head = Head(run, seal(record, key("v")))
+        assert len(judge.prober(head, state, updates, 2).probe_all()) == count
     return sum(entry.callcount for entry in profile.getstats()) / count
 
 

@@ -6,16 +6,21 @@ import pytest
 import torch
 
 from node.chain.keys import verify
+from node.exchange.exchange import exchange_stepping
 from node.proof.judge import Judge
 from node.protocol.errors import Malformed
+from node.protocol.head import Head
 from node.protocol.record import Outcome
+from node.protocol.reports import Report, Reports, Sighting
 from node.rehearsal import reference
 from node.rehearsal.cheats import Cheat
 from node.rehearsal.in_process import Rehearsal
 from node.rehearsal.kinds import CHEATS
+from node.results.audit_record import check_aggregate, check_derivation
+from node.results.audit_tolerances import check_probes
 from node.training.gradients import GradientMeter
 from node.training.row_gradients import RowGradients
-from tests.support import STDLIB, key
+from tests.support import STDLIB, decide, key, make_run, probed
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
 ATTENTION = SMALL | {"intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -29,7 +34,7 @@ FAMILIES = {
 QUICK = {
     "data": {"include": ["*.py"], "held_out": 8, "sequence_length": 16},
     "training": {"inner_steps": 4, "batch_size": 6, "warmup_steps": 0},
-    "scoring": {"samples": 24},
+    "scoring": {"samples": 24, "test_work": True},
 }
 
 LARGER = {
@@ -53,7 +58,8 @@ def family(name):
 
 
 def credits(game, rounds):
-    records = [game.play() for _ in range(rounds)]
+    """For the updates of this many rounds. One round more is played, to review the last of them."""
+    records = [game.play() for _ in range(rounds + 1)][1:]
     paid = np.sum([[entry.verdict.credit for entry in r.entries] for r in records], axis=0)
     offered = rounds * game.run.spec.training.inner_steps * game.run.spec.step_tokens
     return dict(zip(game.players, paid / offered, strict=True))
@@ -110,60 +116,114 @@ def game(tmp_path_factory):
 
 
 def test_no_cheat_earns_more_than_its_compute(game):
-    kinds = ["noise", "copier", "lazy", "truncated", "cropped", "strided", "rider"]
+    kinds = ["noise", "copier", "lazy", "truncated", "cropped", "strided", "rider", "thinned"]
     for kind in kinds:
         game.join(kind, CHEATS[kind])
-    paid = credits(game, 3)
+    paid = credits(game, 8)
     game.leave(kinds)
-    assert min(paid[name] for name in "abc") > 0.9
+    assert min(paid[name] for name in "abc") == 1
     assert {kind: paid[kind] for kind in kinds if paid[kind] > 1.1 * CHEATS[kind].effort} == {}
 
 
-def test_validators_of_other_precisions_and_kernels_accept_each_others_records(game):
-    game.join("idle", CHEATS["copier"])
-    inputs, other = game.inputs(), deepcopy(game.model)
-    game.leave(["idle"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_validators_that_measure_differently_make_one_record(tmp_path, bf16):
+    """LayerNorm cancels the null update, so its scores are each device's own rounding errors."""
+    game = rehearsal(tmp_path, "a", "b", model=family("gpt2"), data=LARGER["data"])
+    game.join("null", CHEATS["null"])
+    other = deepcopy(game.model)
     other.module.set_attn_implementation("eager")
-    judge = Judge(game.corpus, GradientMeter(other, bf16=True), verify)
-    ours, theirs = (each.draft(inputs, key("v").hotkey).record for each in (game.judge, judge))
-    assert ours.entries[0].finding.probe != theirs.entries[0].finding.probe
-    assert judge.check(inputs, ours).record == ours
-    assert game.judge.check(inputs, theirs).record == theirs
+    judges = {"a": game.judge, "b": Judge(game.corpus, GradientMeter(other, bf16), verify)}
+    stakes = {key(name).hotkey: 1 for name in judges}
+    stamp = {"run": game.run.id, "round": 1, "parent": game.run.id}
+    game.play()
+    for _ in range(3):
+        probes = {
+            name: judge.prober(game.head, game.state, game.decided, game.head.round).probe_all()
+            for name, judge in judges.items()
+        }
+        assert probes["a"] != probes["b"]
+        said = [
+            Report(
+                **stamp,
+                signer=key(name).hotkey,
+                sightings=tuple(Sighting(uid=uid, probe=probe) for uid, probe in found.items()),
+            )
+            for name, found in probes.items()
+        ]
+        inputs = game.inputs(probes={uid: Reports(stakes, said).probe(uid) for uid in range(3)})
+        ours, theirs = (judge.draft(inputs) for judge in judges.values())
+        trial = game.judge.trial(ours)
+        assert ours.conclude(trial)[0] == theirs.conclude(trial)[0]
+        game.decide(inputs)
+    paid = [game.head.standing(p.model.signer.hotkey, 0).credit for p in game.players.values()]
+    assert paid[0] == paid[1] > 0 == paid[2]
 
 
-def test_a_slanted_record_is_refused(game):
-    inputs = game.inputs()
-    record = game.judge.draft(inputs, key("v").hotkey).record
+def test_the_probe_works_out_the_weights_that_the_updates_were_trained_on(game):
+    before, record = game.state, game.play()
+    stepping = exchange_stepping(game.run, record.round, record.entries)
+    weights, momentum = stepping.undone(
+        game.state, lambda i: game.decided.read(record.aggregate[i])
+    )
+    whole = slice(0, before.layout.size)
+    np.testing.assert_allclose(weights[whole], before.weights, atol=1e-6)
+    np.testing.assert_allclose(momentum[whole], 0.6 * before.momentum, atol=1e-6)
+
+
+def test_an_audit_refuses_a_slanted_record(game):
+    parent, state, probes = game.head, game.state, game.probe()
+    record = game.decide(game.inputs(probes=probes))
+
+    def audit(record):
+        check_probes(record, probes)
+        check_aggregate(game.judge, parent, state, record, game.decided)
+        check_derivation(parent, record)
+
+    audit(record)
     first, probe = record.entries[0], record.entries[0].finding.probe
     work = probe.work.model_copy(update={"effect": probe.work.effect // 2})
     finding = first.finding.model_copy(update={"probe": probe.model_copy(update={"work": work})})
     slants = {
         "measurements of UID 0": {"finding": finding},
-        "entries": {"verdict": first.verdict.model_copy(update={"credit": 0})},
+        "wrong norm for UID 0": {"finding": first.finding.model_copy(update={"norm": 5})},
+        "verdict on UID 0": {"verdict": first.verdict.model_copy(update={"credit": 0})},
     }
     for cause, change in slants.items():
         entries = (first.model_copy(update=change), *record.entries[1:])
         with pytest.raises(Malformed, match=cause):
-            game.judge.check(inputs, record.model_copy(update={"entries": entries}))
+            audit(record.model_copy(update={"entries": entries}))
     for field, value, cause in (
         ("loss_rise", 10**6, "rise in loss"),
         ("loss_rise", None, "rise in loss"),
         ("trial_loss", 1, "held-out loss"),
-        ("state", "0" * 64, "state"),
-        ("standings", {}, "standings"),
+        ("standings", {}, "running totals"),
         ("aggregate", (), "aggregate"),
         ("format", 1, "format"),
     ):
         with pytest.raises(Malformed, match=cause):
-            game.judge.check(inputs, record.model_copy(update={field: value}))
+            audit(record.model_copy(update={field: value}))
+
+
+def test_an_audit_allows_figures_to_differ_a_little_but_not_by_a_slant():
+    def audit(*findings):
+        record = decide(decide(Head(make_run()), findings), findings).record.body
+        check_probes(record, {uid: probed(uid, 1.0).probe for uid in range(8)})
+
+    audit(*(probed(uid, 1.0 + 0.1 * (-1) ** uid) for uid in range(8)))
+    for slant in ({"effect": 1.2}, {"gain": 0.0}, {"curvature": 0.03}, {"effect": None}):
+        with pytest.raises(Malformed, match="UID 0"):
+            audit(probed(0, **{"effect": 1.0} | slant))
+    with pytest.raises(Malformed, match="lean one way"):
+        audit(*(probed(uid, 1.1) for uid in range(8)))
 
 
 def test_an_aggregate_that_raises_the_loss_is_rolled_back(game):
     inputs = game.inputs()
     runaway = replace(inputs.state, momentum=np.full_like(inputs.state.momentum, 0.2))
-    draft = game.judge.draft(replace(inputs, state=runaway, block_hash="1" * 64), key("v").hotkey)
-    assert draft.record.outcome is Outcome.ROLLED_BACK
-    assert np.array_equal(draft.state.weights, runaway.weights) and not draft.state.momentum.any()
+    draft = game.judge.draft(replace(inputs, state=runaway))
+    record, state = draft.conclude(game.judge.trial(draft))
+    assert record.outcome is Outcome.ROLLED_BACK
+    assert np.array_equal(state.weights, runaway.weights) and not state.momentum.any()
 
 
 class HeldOutLearner(Cheat):
@@ -185,13 +245,19 @@ def test_training_on_the_held_out_set_and_then_stopping_rolls_nothing_back(tmp_p
     assert {record.outcome for record in records} == {Outcome.APPLIED}
 
 
-def test_an_overclaimer_earns_nothing_and_the_run_learns_as_before(tmp_path):
+@pytest.mark.parametrize("kind", ["overclaimer", "bluffer"])
+def test_an_overclaimer_earns_nothing_and_the_run_learns_as_before(tmp_path, kind):
     game = rehearsal(tmp_path, "a", "b", training={"max_batch_size": 120}, data=LARGER["data"])
-    game.join("sly", CHEATS["overclaimer"])
+    game.join("sly", CHEATS[kind])
     before = [game.play() for _ in range(2)][-1]
-    assert credits(game, 3) == {
-        "a": pytest.approx(1, abs=0.1),
-        "b": pytest.approx(1, abs=0.1),
-        "sly": 0,
-    }
+    assert credits(game, 3) == {"a": 1, "b": 1, "sly": 0}
     assert game.head.loss < before.loss - 100_000 and game.head.norm > before.norm / 2
+
+
+def test_a_run_learns_beside_a_majority_that_scales_its_updates_up(tmp_path):
+    game = rehearsal(tmp_path, "a", data=LARGER["data"])
+    for name in "XY":
+        game.join(name, CHEATS["swollen"])
+    records = [game.play() for _ in range(8)]
+    assert sum(record.outcome is Outcome.ROLLED_BACK for record in records) <= 2
+    assert records[-1].loss < records[3].loss - 100_000

@@ -8,14 +8,13 @@ from node.protocol.errors import Malformed
 from node.protocol.head import Head
 from node.protocol.messages import Attestation, Manifest, Stretch
 from node.protocol.rules import Rules
-from node.protocol.verdicts.admission import passed_over
-from node.protocol.verdicts.tolerances import check_findings
+from node.protocol.verdicts.admission import passed_over, probing_order
 from node.protocol.wire import seal
 from tests.support import ZEROS, arrival, decide, key, make_run, probed
 
 START = Head(make_run(scoring={"max_updates": 2}))
 CLAIMED = probed(0).model_copy(update={"claim": (Stretch(block=120, steps=15),)})
-PARENT = decide(decide(START, []), [CLAIMED], aggregate=("a" * 64,))  # Round 2: blocks 116 to 231.
+PARENT = decide(decide(START, []), [CLAIMED], aggregate=("a" * 64,))  # Round 2: blocks 102 to 203.
 
 
 def fault(claim, uid=0, number=3, **changes):
@@ -32,13 +31,13 @@ def fault(claim, uid=0, number=3, **changes):
 
 
 def test_fresh_ascending_blocks_within_the_allowance_pass():
-    assert fault([(121, 5), (291, 10)]) is None
-    assert fault([(116, 1)], uid=1) is None
+    assert fault([(121, 5), (263, 10)]) is None
+    assert fault([(102, 1)], uid=1) is None
 
 
 @pytest.mark.parametrize(
     "claim",
-    [[], [(120, 1)], [(130, 1), (130, 1)], [(131, 1), (130, 1)], [(292, 1)], [(130, 8), (131, 8)]],
+    [[], [(120, 1)], [(130, 1), (130, 1)], [(131, 1), (130, 1)], [(264, 1)], [(130, 8), (131, 8)]],
     ids=[
         "empty",
         "claimed before",
@@ -53,7 +52,7 @@ def test_a_bad_block_list_fails(claim):
 
 
 def test_blocks_from_before_the_parents_round_are_too_old():
-    assert fault([(115, 1)], uid=1) == "bad_block_list"
+    assert fault([(101, 1)], uid=1) == "bad_block_list"
 
 
 def test_void_rounds_add_to_the_allowance_up_to_a_bound():
@@ -97,7 +96,21 @@ def test_only_a_signed_wrong_piece_of_the_parent_convicts():
             convict(PARENT, framed, verify)
 
 
-def test_what_is_not_measured_must_match_a_proposers_exactly():
-    ours = [probed(uid) for uid in range(8)]
-    with pytest.raises(Malformed, match="wrong norm for UID 0"):
-        check_findings([probed(0, norm=2), *ours[1:]], ours)
+@pytest.mark.parametrize(
+    ("sequences", "fault"),
+    [(29, "bad_block_list"), (30, None), (120, None), (121, "bad_block_list")],
+)
+def test_a_claims_batches_must_lie_within_the_runs_bounds(sequences, fault):
+    run = make_run(training={"min_batch_size": 2, "max_batch_size": 8})
+    claim = (Stretch(block=1, steps=15, sequences=sequences),)
+    manifest = Manifest(
+        run=run.id, round=1, signer=key(0).hotkey, parent=run.id, claim=claim, pieces=()
+    )
+    assert Rules.of(run, 1).manifest_fault(Head(run), arrival(0), manifest) == fault
+
+
+def test_doubtful_hotkeys_are_probed_first_but_a_crowd_of_them_starves_nobody():
+    proven = [probed(uid) for uid in range(3)]
+    head = decide(decide(Head(make_run()), proven), [*proven, *map(probed, range(3, 20))])
+    order = [entry.finding.uid for entry in probing_order(head.record.body)]
+    assert sorted(order) == list(range(20)) and sorted(order[1:6:2]) == [0, 1, 2]

@@ -16,6 +16,7 @@ from node.protocol.errors import Malformed
 from node.protocol.head import Head
 from node.protocol.messages import Attestation, Heartbeat, Manifest, Presence, Receipt, Stretch
 from node.protocol.record import Record
+from node.protocol.reports import Report, Sighting, TrialReport
 from node.protocol.run import Run
 from node.protocol.wire import MAX_DOCUMENT_BYTES, canonical, seal, unseal
 from tests.support import ZEROS, decide, key, make_run, probed
@@ -26,6 +27,8 @@ DOCUMENTS = [
     Heartbeat(**STAMP, presence=Presence.TRAINING, accusations=("x",)),
     Receipt(**STAMP, manifest=ZEROS),
     Attestation(**STAMP, record=ZEROS, index=0, piece=ZEROS),
+    Report(**STAMP, parent=ZEROS, sightings=(Sighting(uid=1, holds=True, probe=probed(1).probe),)),
+    TrialReport(**STAMP, state=ZEROS, loss=1, rise=-1, source_losses={"a": 1}),
 ]
 POINTER = Pointer(7, "ab" * 32)
 FULL = Commitment(
@@ -101,7 +104,8 @@ def near_misses(value):
 
 def survives_a_lenient_reading(model, body):
     try:
-        return canonical(model.model_validate(body)) == canonical(body)
+        read = model.model_validate(body)  # A field that is left out at its default may be there.
+        return canonical(body | read.model_dump(mode="json")) == canonical(body)
     except ValidationError:
         return False
 
@@ -111,12 +115,14 @@ def survives_a_lenient_reading(model, body):
 )
 @given(data=st.data())
 def test_a_document_parses_exactly_if_it_means_what_its_bytes_say(document, data):
-    envelope = json.loads(seal(document, key(1)).raw)
+    envelope = json.loads(seal(document, key("v")).raw)
     body = envelope["body"]
     field = data.draw(st.sampled_from(sorted(body.keys() - {"format"})))
     body[field] = data.draw(st.sampled_from(near_misses(body[field])) | JSON)
     if survives_a_lenient_reading(type(document), body):
-        assert canonical(unseal(type(document), canonical(envelope), None).body) == canonical(body)
+        assert unseal(type(document), canonical(envelope), None).body == document.model_validate(
+            body
+        )
     else:
         with pytest.raises(Malformed):
             unseal(type(document), canonical(envelope), None)
@@ -147,3 +153,15 @@ def test_deep_and_large_documents_are_refused():
         unseal(Manifest, b" " * (MAX_DOCUMENT_BYTES + 1), verify)
     with pytest.raises(Malformed, match="size limit"):
         unseal(Heartbeat, b" " * 20_000, verify)
+
+
+def test_a_record_has_one_digest_whichever_of_its_validators_signs_it():
+    record = decide(Head(make_run()), [probed(0)]).record.body
+    panel = record.panel.model_copy(update={"validators": (key(1).hotkey, key(2).hotkey)})
+    record = record.model_copy(update={"panel": panel})
+    first, second = (unseal(Record, seal(record, key(name)).raw, verify) for name in (1, 2))
+    assert first.digest == second.digest and second.signer == key(2).hotkey
+    with pytest.raises(Malformed, match="cannot validate"):
+        unseal(Record, seal(record, key(3)).raw, verify)
+    with pytest.raises(Malformed, match="not signed by"):
+        unseal(Record, first.raw[:-50] + second.raw[-50:], verify)

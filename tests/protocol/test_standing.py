@@ -27,16 +27,16 @@ def test_every_uid_gets_the_first_status_that_fits():
 
 def test_mild_harm_counts_only_when_it_repeats():
     mild = probed(0, gain=-0.012)
-    assert verdict(rounds(START, 2, mild), 0).status == Status.SUCCESS
-    assert verdict(rounds(START, 4, mild), 0).reason == "harmful"
+    assert verdict(rounds(START, 3, mild), 0).status == Status.SUCCESS
+    assert verdict(rounds(START, 5, mild), 0).reason == "harmful"
 
 
 def test_three_strikes_ban_and_the_ban_expires():
     hotkey, head = key(0).hotkey, rounds(START, 5, probed(0))
-    assert not exclusions(rounds(head, 2, probed(0, gain=-1)), 8, [hotkey], set())
-    head = rounds(head, 3, probed(0, gain=-1))
-    assert exclusions(head, 28, [hotkey], set()) == {hotkey: Reason.BANNED}
-    assert not exclusions(head, 29, [hotkey], set())
+    assert not exclusions(rounds(head, 3, probed(0, gain=-1)), 9, [hotkey])
+    head = rounds(head, 4, probed(0, gain=-1))
+    assert exclusions(head, 29, [hotkey]) == {hotkey: Reason.BANNED}
+    assert not exclusions(head, 30, [hotkey])
     assert weights(head.record.body) == {}
 
 
@@ -45,7 +45,7 @@ def test_registering_again_does_not_end_a_ban():
         decide(decide(START, [arrival(0)], convicts=[key(0).hotkey]), []),
         [arrival(0, registered=99)],
     )
-    assert exclusions(head, 4, [key(0).hotkey], set())
+    assert exclusions(head, 4, [key(0).hotkey])
 
 
 @given(
@@ -81,7 +81,7 @@ def test_whoever_is_not_paid_is_told_why_and_what_to_do(effect, gain, obstacle):
     finding = (
         arrival(0, manifest=ZEROS, obstacle=obstacle) if obstacle else probed(0, effect, gain=gain)
     )
-    record = decide(START, [finding, *PEERS]).record.body
+    record = rounds(START, 2, finding, *PEERS).record.body
     told = explain(record, record.entries[0])
     text = "\n".join(told.lines())
     assert f"{told.status} ({told.reason})" in text

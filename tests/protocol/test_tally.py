@@ -1,5 +1,3 @@
-from collections import Counter
-
 import pytest
 from pydantic import ValidationError
 
@@ -10,7 +8,7 @@ from node.protocol.spec import RAO_PER_TAO, ValidatorSpec
 from node.protocol.subnet import Neuron, Subnet, commitment_for
 from node.protocol.tally import (
     named_by_majority,
-    ranked,
+    offering,
     tally,
 )
 from tests.support import ZEROS, key, make_run
@@ -47,8 +45,24 @@ def test_exactly_half_does_not():
 @pytest.mark.parametrize(
     ("vote", "counts"), [((9, NIL), True), ((5, B), True), ((4, B), False), ((99, B), False)]
 )
-def test_only_a_recent_vote_keeps_stake_in_the_count(vote, counts):
-    assert (tally(RUN, at_tally(9, voter(0, 1, (9, A)), voter(1, 9, vote)), 9) is None) == counts
+def test_above_a_floor_only_a_recent_vote_keeps_stake_in_the_count(vote, counts):
+    subnet = at_tally(9, voter(0, 1, (9, A)), voter(1, 9, vote))
+    assert (tally(with_rules(min_deciding_stake=1), subnet, 9) is None) == counts
+
+
+@pytest.mark.parametrize(
+    ("last_votes", "decides"),
+    [((5, 5), False), ((5, 6), False), ((5, 50), False), ((5, 99), True), ((98, 99), True)],
+)
+def test_by_default_a_minority_never_comes_to_decide_alone(last_votes, decides):
+    others = (voter(uid, 1, (number, A)) for uid, number in enumerate(last_votes, 1))
+    assert bool(tally(RUN, at_tally(99, voter(0, 1, (99, A)), *others), 99)) == decides
+
+
+def test_validators_that_left_one_by_one_while_the_rest_went_on_do_not_count():
+    gone = (voter(uid, 1, (10 * uid, B)) for uid in range(2, 9))
+    staying = [voter(uid, 1, (99, A)) for uid in range(2)]
+    assert tally(RUN, at_tally(99, *staying, *gone), 99)
 
 
 def test_nil_votes_decide_nothing():
@@ -57,7 +71,8 @@ def test_nil_votes_decide_nothing():
 
 def test_the_first_validators_count_before_they_have_voted():
     assert tally(RUN, at_tally(1, voter(7, 1, (1, A)), voter(0, 9)), 1) is None
-    assert tally(RUN, at_tally(5, voter(7, 1, (5, A)), voter(0, 9)), 5)
+    assert tally(RUN, at_tally(5, voter(7, 1, (5, A)), voter(0, 9)), 5) is None
+    assert tally(with_rules(min_deciding_stake=1), at_tally(5, voter(7, 1, (5, A)), voter(0, 9)), 5)
 
 
 @pytest.mark.parametrize(
@@ -74,26 +89,13 @@ def test_permit_stake_floors_and_the_allowed_list_each_bind(run, permit):
     assert tally(run, at_tally(9, voter(1, 9, (9, A), permit=permit)), 9) is None
 
 
-def test_ranks_change_with_the_block_and_put_the_active_first():
+def test_the_validators_order_changes_with_the_block_and_puts_the_active_first():
     neurons = voter(0, 1, (8, A)), voter(1, 1, (8, A)), voter(2, 1, (1, A))
     orders = {
-        tuple(n.uid for n in ranked(RUN, at_tally(9, *neurons, block_hash=str(h)), 9))
+        tuple(n.uid for n in offering(RUN, at_tally(9, *neurons, block_hash=str(h)), 9))
         for h in range(20)
     }
     assert orders == {(0, 1, 2), (1, 0, 2)}
-
-
-def rankings(run, stakes, blocks):
-    neurons = [voter(uid, stake, (8, A)) for uid, stake in enumerate(stakes)]
-    subnets = (at_tally(9, *neurons, block_hash=str(block)) for block in range(blocks))
-    return [[neuron.uid for neuron in ranked(run, subnet, 9)] for subnet in subnets]
-
-
-@pytest.mark.parametrize("stakes", [(55, 45), (30, 25, *[5] * 9), (*[5] * 11, 45), (55, 0, 45)])
-def test_a_validator_ranks_first_as_often_as_its_share_of_the_stake(stakes):
-    firsts = Counter(order[0] for order in rankings(make_run(), stakes, 2000))
-    shares = [firsts[uid] / 20 for uid in range(len(stakes))]
-    assert shares == pytest.approx(stakes, abs=3.5)  # Three standard deviations, at the most.
 
 
 def test_after_pruning_a_standing_vote_and_a_named_record_add_up():
@@ -121,13 +123,13 @@ def test_another_runs_commitment_is_ignored():
 
 def test_every_block_belongs_to_the_round_whose_tally_comes_next():
     schedule = Schedule(start_block=50)
-    assert [schedule.round_at(block).number for block in (0, 50, 149, 150)] == [1, 1, 1, 2]
-    assert schedule.round(2).opens == schedule.round(1).tally == 150
+    assert [schedule.round_at(block).number for block in (0, 50, 135, 136)] == [1, 1, 1, 2]
+    assert schedule.round(2).opens == schedule.round(1).tally == 136
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
-    [({"train_blocks": 49}, "at least 90"), ({"deliver_blocks": 154}, "forgets")],
+    [({"train_blocks": 18}, "at least 60"), ({"deliver_blocks": 154}, "forgets")],
 )
 def test_a_schedule_that_the_chain_cannot_carry_is_refused(fields, cause):
     with pytest.raises(ValidationError, match=cause):

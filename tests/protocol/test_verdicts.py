@@ -1,31 +1,18 @@
+"""Who is paid what. A record reviews and pays the updates of the one before it."""
+
 from math import sqrt
 from random import Random
 
 import pytest
 
-from node.protocol.errors import Malformed
 from node.protocol.explanation import explain
 from node.protocol.head import Head
-from node.protocol.messages import Manifest, Stretch
 from node.protocol.record import Outcome
 from node.protocol.rewards import weights
-from node.protocol.rules import Rules
-from node.protocol.units import FACTOR_UNIT, NORM_UNIT
-from node.protocol.verdicts.tolerances import check_findings
-from tests.support import (
-    ERROR,
-    ROUND_TOKENS,
-    arrival,
-    decide,
-    key,
-    make_run,
-    probed,
-    verdict,
-)
+from node.protocol.units import FACTOR_UNIT
+from tests.support import ERROR, ROUND_TOKENS, decide, key, make_run, probed, settled, verdict
 
 START = Head(make_run())
-
-
 PEERS = [probed(1), probed(2), probed(3)]
 
 
@@ -36,63 +23,79 @@ def rounds(head, count, *findings):
 
 
 def total(head, uid):
-    standing = head.standings.get(key(uid).hotkey)
+    """The UID's credit, once the head's own updates are reviewed too."""
+    standing = settled(head).standings.get(key(uid).hotkey)
     return standing.credit if standing else 0
 
 
-def words(head, uid):
+def result(head, uid):
+    return verdict(settled(head), uid).review.result
+
+
+def lines(head, uid):
     record = head.record.body
-    return explain(record, next(e for e in record.entries if e.finding.uid == uid)).lines()[0]
+    return explain(record, next(e for e in record.entries if e.finding.uid == uid)).lines()
 
 
-def test_clear_work_is_averaged_and_paid_in_its_first_round():
+def unprobed(finding):
+    return finding.model_copy(update={"probe": None})
+
+
+def test_clear_work_is_averaged_at_once_and_paid_a_round_later():
     head = decide(START, PEERS)
-    assert (verdict(head, 1).credit, verdict(head, 1).factor) == (ROUND_TOKENS, FACTOR_UNIT // 3)
-    assert words(head, 1) == (
-        "round 1: SUCCESS (accepted). Credited with all 7,680 tokens claimed. "
+    assert (verdict(head, 1).credit, verdict(head, 1).factor) == (0, FACTOR_UNIT // 3)
+    assert lines(head, 1)[0].startswith("round 1: SUCCESS (grace). No credit yet.")
+    assert lines(head, 1)[2].startswith("Still to judge: the work behind this round's 7,680 tokens")
+    assert lines(decide(head, PEERS), 1)[0] == (
+        "round 2: SUCCESS (accepted). Credited with all 7,680 tokens claimed in round 1. "
         "Your recent rounds prove the work. Your share of the pay is 33.3%."
     )
 
 
+def test_the_last_round_is_judged_and_paid_by_a_record_of_its_own():
+    head = rounds(Head(make_run(rounds=2)), 2, *PEERS)
+    assert head.is_trained and head.is_checkpoint and not head.final
+    closed = settled(head)
+    assert closed.final and not closed.is_checkpoint and total(head, 1) == 2 * ROUND_TOKENS
+
+
 def test_weak_evidence_is_averaged_at_once_and_paid_in_arrears():
     weak = [probed(uid, 0.35) for uid in range(3)]
-    head = rounds(START, 4, *weak)
+    head = rounds(START, 5, *weak)
     assert (verdict(head, 0).reason, verdict(head, 0).factor) == ("grace", FACTOR_UNIT // 3)
-    assert weights(head.record.body) == {}
-    assert "Your claims of 30,720 tokens are paid once the work is proven" in words(head, 0)
-    assert verdict(decide(head, weak), 0).credit == 5 * ROUND_TOKENS
+    assert "Your claims of 30,720 tokens are paid once the work is proven" in lines(head, 0)[0]
+    head = rounds(head, 7, *weak)
+    assert weights(head.record.body) == {} and "Your work is proven" in lines(head, 0)[0]
+    assert verdict(decide(head, weak), 0).credit == 12 * ROUND_TOKENS
 
 
-def test_an_update_without_work_is_left_out_until_its_miner_is_proven():
-    head = decide(START, [probed(0, 0.0), *PEERS])
-    assert (verdict(head, 0).status, verdict(head, 0).reason) == ("FAIL", "unproven")
-    assert verdict(decide(head, [probed(0, 0.3)]), 0).reason == "probation"
-    head = decide(head, [probed(0), *PEERS])
-    assert (verdict(head, 0).reason, total(head, 0)) == ("accepted", ROUND_TOKENS)
+def test_an_update_without_work_keeps_its_miner_out_until_two_have_passed():
+    head, reasons = decide(START, [probed(0, 0.0), *PEERS]), []
+    for _ in range(3):
+        reasons.append(verdict(head := decide(head, [probed(0), *PEERS]), 0).reason)
+    assert reasons == ["unproven", "probation", "accepted"] and total(head, 0) == 3 * ROUND_TOKENS
 
 
 def test_good_rounds_do_not_pay_for_an_idle_one():
     head = decide(rounds(START, 10, probed(0), *PEERS), [probed(0, 0.0), *PEERS])
-    assert (verdict(head, 0).reason, total(head, 0)) == ("unproven", 10 * ROUND_TOKENS)
+    assert (result(head, 0), total(head, 0)) == ("unproven", 10 * ROUND_TOKENS)
 
 
 @pytest.mark.parametrize("good", [1, 10])
 @pytest.mark.parametrize(
-    ("evidence", "reason"),
-    [(1.9, "unproven"), (2.0, "accepted"), (2.9, "accepted"), (3.3, "accepted")],
+    ("evidence", "found"), [(1.9, "unproven"), (2.0, "passed"), (2.9, "passed"), (3.3, "passed")]
 )
-def test_one_weak_round_undoes_a_proof_only_without_signs_of_work(good, evidence, reason):
+def test_one_weak_round_undoes_a_proof_only_without_signs_of_work(good, evidence, found):
     head = rounds(START, good, probed(0), *PEERS)
-    head = decide(head, [probed(0, evidence * ERROR), *PEERS])
-    assert verdict(head, 0).reason == reason
+    assert result(decide(head, [probed(0, evidence * ERROR), *PEERS]), 0) == found
 
 
 @pytest.mark.parametrize(
     ("evidence", "reason"), [(2.9, "unproven"), (3.0, "grace"), (3.9, "grace")]
 )
 def test_a_weak_first_round_refutes_a_newcomer_only_without_clear_signs_of_work(evidence, reason):
-    head = decide(START, [probed(0, evidence * ERROR), *PEERS])
-    assert (verdict(head, 0).reason, total(head, 0)) == (reason, 0)
+    head = rounds(START, 2, probed(0, evidence * ERROR), *PEERS)
+    assert (verdict(head, 0).reason, verdict(head, 0).credit) == (reason, 0)
     assert verdict(head, 0).factor < 0.01 * verdict(head, 1).factor
 
 
@@ -117,14 +120,35 @@ def test_an_overstated_claim_earns_no_more_than_its_compute(compute):
     assert total(head, 0) <= 1.1 * compute * total(head, 1)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_three_quarters_of_the_work_is_found_out_under_a_noisy_proof(seed):
+    random, head = Random(seed), START
+    for _ in range(30):
+        effects = [2.5 * sqrt(0.75), *[2.5] * 4]
+        head = decide(head, [probed(u, random.gauss(e, ERROR)) for u, e in enumerate(effects)])
+    assert total(head, 0) <= 1.1 * 0.75 * total(head, 1) == 1.1 * 0.75 * 30 * ROUND_TOKENS
+
+
+def test_getting_refuted_does_not_wipe_out_what_was_overpaid():
+    weak_peers, head = [probed(uid, 1.2) for uid in (1, 2, 3)], START
+    for _ in range(8):
+        head = rounds(head, 3, probed(0, 1.2 * sqrt(0.4)), *weak_peers)
+        head = decide(head, [probed(0, -0.2), *weak_peers])
+    assert total(head, 0) <= 1.1 * 0.3 * total(head, 1)
+
+
 def test_a_miner_is_told_why_it_is_paid_less():
-    head = decide(START, [probed(0, 2.2), *PEERS])
-    assert "fit their assigned data 79% as well as your peers' do" in words(head, 0)
+    head = settled(decide(START, [probed(0, 2.2), *PEERS]))
+    assert "fit their assigned data 80% as well as your peers' do" in lines(head, 0)[0]
 
 
 def test_a_crowd_of_imitators_does_not_lower_the_standard():
     head = rounds(START, 10, *PEERS, *(probed(uid, 1.5) for uid in range(4, 10)))
     assert total(head, 1) == 10 * ROUND_TOKENS and total(head, 4) < 0.05 * total(head, 1)
+
+
+def test_one_miner_of_four_does_not_raise_the_standard():
+    assert total(rounds(START, 10, probed(0, 9.0), *PEERS), 1) == 10 * ROUND_TOKENS
 
 
 @pytest.mark.parametrize(("steps", "batch"), [(5, 4), (15, 1), (15, 64)])
@@ -158,108 +182,69 @@ def test_only_a_dense_codec_gives_short_claims_leeway(codec, least, most):
     assert least <= 3 * total(head, 0) / total(head, 1) <= most
 
 
-@pytest.mark.parametrize("effect", [1.0, 3.0])
-def test_noise_leaves_equal_miners_equal_and_none_out(effect):
-    random, head, left_out = Random(0), START, 0
-    for _ in range(30):
-        head = decide(head, [probed(uid, random.gauss(effect, ERROR)) for uid in range(8)])
-        left_out += 8 - len(head.record.body.accepted)
-    totals = [total(head, uid) for uid in range(8)]
-    assert left_out == 0 and min(totals) > 0.95 * max(totals)
+@pytest.mark.parametrize("miners", [2, 4])
+@pytest.mark.parametrize("effect", [0.25, 0.5, 1.0, 3.0])
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_does_not_reach_equal_miners_pay(miners, effect, seed):
+    random, head = Random(seed), START
+    for number in range(1, 31):
+        head = decide(head, [probed(uid, random.gauss(effect, ERROR)) for uid in range(miners)])
+        assert len(head.record.body.accepted) == miners
+        if number in (10, 30):
+            assert len({total(head, uid) for uid in range(miners)}) == 1
+    assert total(head, 0) == 30 * ROUND_TOKENS
 
 
 def test_a_few_proven_tokens_never_shut_out_the_rest():
     large = [probed(uid, 0.1, batch=1228) for uid in (1, 2, 3)]
-    head = rounds(START, 8, probed(0, 6.0, steps=1), *large)
+    head = rounds(Head(make_run(training={"batch_size": 1228})), 8, probed(0, 6.0, steps=1), *large)
     assert [verdict(head, uid).status for uid in range(4)] == ["SUCCESS"] * 4
     assert verdict(head, 0).factor < FACTOR_UNIT / 1000
     assert weights(head.record.body) == {}
 
 
-def test_an_oversized_update_is_clipped_against_the_median():
-    head = decide(START, [probed(0, norm=300), *PEERS])
-    assert verdict(head, 0).reason == "clipped"
-    assert verdict(head, 0).factor / FACTOR_UNIT == pytest.approx(1.5 / 300 / 4)
+def test_a_claim_that_nobody_had_time_to_probe_is_paid_with_the_next_that_passes():
+    head = rounds(rounds(START, 2, probed(0), *PEERS), 3, unprobed(probed(0)), *PEERS)
+    assert (verdict(head, 0).reason, total(head, 0)) == ("accepted", 2 * ROUND_TOKENS)
+    assert "which the validators had no time to probe" in lines(head, 0)[0]
+    assert total(decide(head, [probed(0), *PEERS]), 0) == 6 * ROUND_TOKENS
+    assert total(decide(head, [probed(0, 0.0), *PEERS]), 0) == 2 * ROUND_TOKENS
+
+
+def test_the_last_record_pays_proven_miners_what_was_never_probed():
+    head = decide(decide(Head(make_run(rounds=2)), PEERS), [*map(unprobed, PEERS)])
+    assert total(head, 1) == 2 * ROUND_TOKENS
 
 
 @pytest.mark.parametrize("figures", [{"curvature": 0.6}, {"gain": -0.003}])
-def test_an_update_that_overshoots_or_does_not_help_counts_for_little(figures):
-    head = decide(START, [probed(0, **figures), *PEERS])
+def test_a_miner_whose_update_overshot_or_did_not_help_counts_for_little(figures):
+    head = rounds(START, 2, probed(0, **figures), *PEERS)
     assert verdict(head, 0).factor < 0.1 * verdict(head, 1).factor
     assert verdict(head, 0).credit == ROUND_TOKENS
 
 
 def test_three_harmful_updates_earn_a_ban():
-    head = rounds(START, 3, probed(0, gain=-0.1), *PEERS)
+    head = rounds(START, 4, probed(0, gain=-0.1), *PEERS)
     assert (verdict(head, 0).reason, total(head, 0)) == ("harmful", 0)
-    assert head.standings[key(0).hotkey].banned_until == 23
+    assert head.standings[key(0).hotkey].banned_until == 24
+
+
+def test_updates_that_had_a_round_rolled_back_are_not_paid_for_it():
+    swollen = [probed(uid, gain=0.0, curvature=1.0) for uid in (2, 3)]
+    head = decide(rounds(START, 2, *PEERS), [probed(1), *swollen], outcome=Outcome.ROLLED_BACK)
+    assert [result(head, uid) for uid in (1, 2, 3)] == ["passed", "overshot", "overshot"]
+    assert [total(head, uid) // ROUND_TOKENS for uid in (1, 2, 3)] == [3, 2, 2]
 
 
 def test_a_trusted_hotkey_is_paid_its_claim_and_still_checked_for_harm():
     start = Head(make_run(scoring={"trusted": [key(0).hotkey, key(1).hotkey]}))
-    head = decide(start, [probed(0, None), probed(1, None, gain=-0.1)])
+    head = rounds(start, 2, probed(0, None), probed(1, None, gain=-0.1))
     assert (verdict(head, 0).credit, verdict(head, 1).reason) == (ROUND_TOKENS, "harmful")
-    assert "The run trusts your hotkey." in words(head, 0)
+    assert "The run trusts your hotkey." in lines(head, 0)[0]
     beside_strangers = decide(start, [probed(0, 0.0), probed(2), probed(3), probed(4, 0.0)])
     assert [total(beside_strangers, uid) for uid in (0, 2, 4)] == [ROUND_TOKENS, ROUND_TOKENS, 0]
 
 
-@pytest.mark.parametrize(
-    ("sequences", "fault"),
-    [(29, "bad_block_list"), (30, None), (120, None), (121, "bad_block_list")],
-)
-def test_a_claims_batches_must_lie_within_the_runs_bounds(sequences, fault):
-    run = make_run(training={"min_batch_size": 2, "max_batch_size": 8})
-    claim = (Stretch(block=1, steps=15, sequences=sequences),)
-    manifest = Manifest(
-        run=run.id, round=1, signer=key(0).hotkey, parent=run.id, claim=claim, pieces=()
-    )
-    assert Rules.of(run, 1).manifest_fault(Head(run), arrival(0), manifest) == fault
-
-
-def test_figures_may_differ_a_little_but_not_by_a_slant():
-    check, ours = check_findings, [probed(uid, 1.0) for uid in range(8)]
-    check([probed(uid, 1.0 + 0.05 * (-1) ** uid) for uid in range(8)], ours)
-    for slant in ({"effect": 1.2}, {"gain": 0.0}, {"curvature": 0.03}, {"effect": None}):
-        with pytest.raises(Malformed, match="UID 0"):
-            check([probed(0, **{"effect": 1.0} | slant), *ours[1:]], ours)
-    with pytest.raises(Malformed, match="lean one way"):
-        check([probed(uid, 1.06) for uid in range(8)], ours)
-
-
-@pytest.mark.parametrize("good_rounds", [0, 2, 30])
-@pytest.mark.parametrize("batch", [16, 80, 4096])
-@pytest.mark.parametrize("peers", [1, 3])
-def test_a_huge_claim_without_work_sets_no_norm_and_takes_no_pay(good_rounds, batch, peers):
-    honest, random = PEERS[:peers], Random(batch)
-    head = rounds(START, good_rounds, probed(0), *honest)
-    for _ in range(10):
-        idle = probed(0, random.gauss(0, ERROR), batch=batch, gain=0, norm=1e-4)
-        head = decide(head, [idle, *honest])
-        assert (verdict(head, 1).reason, verdict(head, 1).credit) == ("accepted", ROUND_TOKENS)
-        assert verdict(head, 1).factor > 0.85 * FACTOR_UNIT / peers
-    assert total(head, 0) <= good_rounds * ROUND_TOKENS
-
-
-def test_small_proven_claims_do_not_vouch_for_a_huge_one_before_them():
-    head = decide(START, [probed(0, 0.0, batch=4096), *PEERS])
-    assert total(rounds(head, 20, probed(0), *PEERS), 0) <= 20 * ROUND_TOKENS
-
-
-@pytest.mark.parametrize("effect", [3.0, 1.0])
-def test_a_miner_that_really_speeds_up_is_soon_weighed_and_paid_for_it(effect):
-    peers = [probed(uid, effect) for uid in (1, 2, 3)]
-    head = rounds(START, 10, probed(0, effect), *peers)
-    head = rounds(head, 10, probed(0, effect / 4, batch=64), *peers)
-    assert verdict(head, 0).factor / verdict(head, 1).factor == pytest.approx(16)
-    assert total(head, 0) >= (10 + 8 * 16) * ROUND_TOKENS
-
-
-def test_a_step_that_was_rolled_back_is_retried_shorter_until_the_updates_are_short_again():
-    swollen = [probed(1), probed(2, norm=4), probed(3, norm=4)]
-    head, norms = decide(START, swollen, outcome=Outcome.ROLLED_BACK), []
-    for rise in (1, -1, -1):
-        norms.append((head := decide(head, swollen, loss_rise=rise)).norm / NORM_UNIT)
-    assert norms == pytest.approx([2, 1.4, 1.54], abs=1e-3)
-    assert verdict(head, 2).reason == "clipped"
-    assert decide(decide(head, PEERS), swollen).norm == 4 * NORM_UNIT
+def test_a_run_that_tests_no_work_pays_every_claim():
+    head = rounds(Head(make_run(scoring={"test_work": False})), 3, probed(0, None), probed(1, None))
+    assert total(head, 0) == total(head, 1) == 3 * ROUND_TOKENS

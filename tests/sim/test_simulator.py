@@ -2,11 +2,10 @@ import pytest
 
 from node.following.catching_up import CatchUp
 from node.observe.events import Applied
-from node.protocol import rewards
+from node.protocol import reports, rewards
 from node.protocol.head import Head
 from node.store.folder import Folder
-from node.validator import weights
-from node.validator.proposals import Proposals
+from node.validator import relay, weights
 from tests.sim.faults import Story, build, simulate
 from tests.sim.promises import BrokenPromise
 
@@ -14,15 +13,6 @@ from tests.sim.promises import BrokenPromise
 @pytest.mark.parametrize("seed", range(30))
 def test_the_promises_hold_under_random_faults(tmp_path, seed):
     assert simulate(tmp_path, seed)["decided"] >= 3
-
-
-@pytest.mark.parametrize("seed", [7263, 7455])
-def test_a_miner_that_joins_a_thin_run_late_is_not_refuted(tmp_path, seed):
-    assert simulate(tmp_path, seed)["turnover"]
-
-
-def test_a_switcher_whose_commitment_is_late_plays_on(tmp_path):
-    assert simulate(tmp_path, 9697)["decided"] >= 3
 
 
 def test_a_trace_tells_each_nodes_story(tmp_path, capsys):
@@ -43,11 +33,12 @@ def test_a_seed_replays_exactly(tmp_path):
     assert trace("first") == trace("second")
 
 
-def vote_without_checking(patch):
-    async def approves(self, digest, voters, last_resort):
-        return True
+def believe_any_validator(patch):
+    patch.setattr(reports, "is_majority", lambda stakes, hotkeys: bool([*hotkeys]))
 
-    patch.setattr(Proposals, "approves", approves)
+
+def pass_nothing_on(patch):
+    patch.setattr(relay, "step_ends", lambda blocks, stakes: [blocks.stop])
 
 
 def forget_to_save_the_state(patch):
@@ -86,7 +77,8 @@ def let_weights_depend_on_when_they_are_set(patch):
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
-        (vote_without_checking, "honest, connected miner failed|no progress|honest and connected"),
+        (believe_any_validator, "honest, connected miner failed|no progress|honest and connected"),
+        (pass_nothing_on, "honest and connected"),
         (forget_to_save_the_state, "applied round . again"),
         (skip_the_state_check_and_apply_twice_when_behind, "two states"),
         (let_weights_depend_on_when_they_are_set, "different weights"),

@@ -120,7 +120,7 @@ def with_evidence(account: Account, claim: Claim, most: int) -> Account:
     is_proven = account.is_proven
     if not is_proven and SHRINKAGE * claim.tokens < account.size:
         account = forfeited(account)
-    kept = MEMORY if is_proven else 1
+    kept = MEMORY if is_proven and account.paid else 1  # Claims that wait for pay must not fade.
     evidence, chance = (kept * account.size * each for each in (account.evidence, account.chance))
     evidence += claim.tokens * claim.test.deviations
     chance = sqrt(chance * chance + float(claim.tokens * MICRO) * (claim.tokens * MICRO))
