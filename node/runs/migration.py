@@ -64,7 +64,7 @@ class Migration:
         yield f"  {len(old.run.amendments)} adopted amendments, and {ahead} that lie ahead"
         yield "Miners prove their work anew, and their optimizers start afresh."
         accounts = (standing.account for standing in old.standings.values())
-        if unproven := sum(account.claimed - account.paid for account in accounts):
+        if unproven := sum(max(0, account.claimed - account.paid) for account in accounts):
             yield f"Claims of {unproven:,} tokens that were not proven yet stay unpaid."
         yield OTHER_HELD_OUT
         yield f"The new run is {'private' if self.run.is_private else 'public'}."
