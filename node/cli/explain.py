@@ -34,7 +34,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def explain(options: Options) -> None:
-    from node.old_formats import reading
+    from node.old_formats import format_2, reading
     from node.protocol import explanation
     from node.protocol.head import Head
 
@@ -49,6 +49,8 @@ def explain(options: Options) -> None:
     records = [each.body for each in signed]
     since = records[0].parent_round if records else 0
     voids = [void for void in voids if void.round > since][-options.last :]
+    if run and not run.is_current:
+        voids = [format_2.EarlierVoid(**vars(void)) for void in voids]
     found = [
         reading.explain(r, e, children.get(r.digest))
         for r in signed

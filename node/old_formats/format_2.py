@@ -5,12 +5,13 @@ from typing import Any
 
 from pydantic import Field
 
-from node.protocol import explanation
+from node.protocol import explanation, voids
 from node.protocol.explanation import Explanation
 from node.protocol.figures import Standing
 from node.protocol.reasons import Reason
 from node.protocol.record import Entry, Panel, Record
 from node.protocol.verdicts import credit
+from node.protocol.voids import Cause, VoidRound
 from node.protocol.wire import Document, Signed, Verify, unseal
 
 _PROVEN, _FULL = 4.0, 0.95
@@ -23,6 +24,28 @@ _MEANINGS = {
     Reason.OVER_CAP: "There were more updates than a round judges, and this one was not drawn.",
 }
 """The reasons that meant something else than they do today."""
+_VOIDS = {
+    Cause.NO_VOTES: (
+        "too much of the stake did not vote in time",
+        "Those validators are down, cannot write to the chain, or judge too slowly for the "
+        "schedule. Their logs say which.",
+    ),
+    Cause.SPLIT: (
+        "the validators voted for different records",
+        "They could not reach each other, refused each other's records, or ran out of time to "
+        "check them. Their logs say which.",
+    ),
+    Cause.SLOW_JUDGING: (
+        "judging took longer than the schedule allows",
+        "Judge on a faster device, or make a run with a longer schedule or fewer scoring.samples.",
+    ),
+}
+
+
+class EarlierVoid(VoidRound):
+    """A void round of an earlier protocol, in the words that were true of it."""
+
+    meanings = voids.MEANINGS | _VOIDS
 
 
 class _Record(Record, Document):

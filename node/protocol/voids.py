@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import ClassVar
 
 from node.protocol.commitment import NIL
 from node.protocol.run import Run
@@ -56,14 +57,15 @@ class VoidRound:
     round: int
     cause: Cause
     detail: str
+    meanings: ClassVar[dict[Cause, tuple[str, str]]] = MEANINGS
 
     @property
     def meaning(self) -> str:
-        return f"{MEANINGS[self.cause][0]} ({self.detail})"
+        return f"{self.meanings[self.cause][0]} ({self.detail})"
 
     @property
     def remedy(self) -> str:
-        return MEANINGS[self.cause][1]
+        return self.meanings[self.cause][1]
 
 
 def diagnose(run: Run, subnet: Subnet, round_number: int) -> VoidRound:
