@@ -4,15 +4,16 @@ A record that finds the round unfit adds a sizing, which holds two rounds later,
 does. The spec's own values are those of the smallest round.
 """
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field
 
 from node.protocol.amendments import NOTICE_ROUNDS, Amendments
 from node.protocol.schedule import KEPT_BLOCKS, MOST_RELAY_STEPS, Schedule
-from node.protocol.spec import Recipe, RunSpec, TrainingSpec
+from node.protocol.spec import Recipe, TrainingSpec
 from node.protocol.wire import Model, absent_unless_set
 
+R = TypeVar("R", bound=Recipe)
 MAX_SIZINGS = 1024
 FEWEST_STEPS, MOST_STEPS = 1 / 16, 4
 """As multiples of the spec's `inner_steps`."""
@@ -70,7 +71,7 @@ def fitting(spec: Recipe, demand: Demand, holds_from: int = 1) -> Sizing:
     )
 
 
-def with_next(sizings: Sizings, spec: RunSpec, round_number: int, demand: Demand) -> Sizings:
+def with_next(sizings: Sizings, spec: Recipe, round_number: int, demand: Demand) -> Sizings:
     """A record's sizings, from its parent's. `spec` is the amended one, without any sizing.
 
     A round grows as soon as it must. Any other change waits, and the longer the more there have
@@ -115,7 +116,16 @@ def sized(schedule: Schedule, sizing: Sizing) -> Schedule:
 
 
 def stepped(training: TrainingSpec, sizing: Sizing) -> TrainingSpec:
+    """The warm-up keeps its length in rounds, so that new steps make no jump in the rate."""
     if not (training.swarm_batch_tokens and (steps := sizing.inner_steps)):
         return training
-    overlap = -(-training.overlap_steps * steps // training.inner_steps)
-    return training.model_copy(update={"inner_steps": steps, "overlap_steps": overlap})
+    scaled = {
+        key: -(-getattr(training, key) * steps // training.inner_steps)
+        for key in ("inner_steps", "overlap_steps", "warmup_steps")
+    }
+    return training.model_copy(update=scaled)
+
+
+def resized(spec: R, sizing: Sizing) -> R:
+    schedule, training = sized(spec.schedule, sizing), stepped(spec.training, sizing)
+    return spec.model_copy(update={"schedule": schedule, "training": training})

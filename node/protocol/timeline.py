@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from node.protocol.amendments import Adopted, differences, is_about_data, with_changes
-from node.protocol.sizing import Course, sized, stepped
+from node.protocol.sizing import Course, resized
 from node.protocol.spec import RunSpec
 
 
@@ -46,8 +46,7 @@ def stages_of(published: RunSpec, course: Course) -> tuple[Stage, ...]:
             spec = amended_spec(published, course.amendments, first)
             changed, before = differences(before, spec), spec
         if sizing := sizings.get(first, sizing):
-            schedule, training = sized(spec.schedule, sizing), stepped(spec.training, sizing)
-            spec = spec.model_copy(update={"schedule": schedule, "training": training})
+            spec = resized(spec, sizing)
         opens = last.spec.schedule.round(first).opens
         moved = {"start_block": opens - (first - 1) * spec.schedule.round_blocks}
         new_work = any(is_about_data(key) or "batch_size" in key for key in changed)
