@@ -117,7 +117,14 @@ class HubConfig(Section):
     token: Annotated[SecretStr | None, _token("hub.token")] = None
     publish_updates: bool = False
     keep_checkpoints: int | None = Field(None, ge=1)
+    keep_aggregates: bool = True
     timeout: Seconds = 60
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if not (self.keep_aggregates or self.keep_checkpoints):
+            raise ValueError("keep_aggregates = false needs keep_checkpoints")
+        return self
 
 
 class P2pConfig(Section):

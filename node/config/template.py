@@ -36,6 +36,10 @@ _TEMPLATE = """\
 
 [hub]  # Where to push checkpoints. The token is `hf auth login`'s, or MUSTER_HUB__TOKEN.
 #repo = "you/model"
+# A validator's repo grows with every round, as `muster plan` shows. These two bound it, but then
+# the run can no longer be audited from this repo alone.
+#keep_checkpoints = 2
+#keep_aggregates = false
 # A devnet's token for this node.
 #token = "..."
 # Another Hub than huggingface.co or the devnet, for models and for the run's data sets.

@@ -194,7 +194,7 @@ class HubClient:
             for tag in tags:
                 self.api.delete_tag(repo, tag=tag)
             if deletions := [CommitOperationDelete(name) for name in files]:
-                self.api.create_commit(repo, deletions, commit_message="Remove old updates")
+                self.api.create_commit(repo, deletions, commit_message="Remove old files")
             self.api.super_squash_history(repo)
 
         await self._run(repo, forget, essential=True)

@@ -18,7 +18,10 @@ from node.protocol.errors import NeedsOperator, Refused, Unavailable, printable
 from node.proxies import proxy_note
 
 NEW_TOKEN = "Set hub.token or MUSTER_HUB__TOKEN to a valid token, or run `hf auth login`."
-_FREE_STORAGE = "Free storage on the Hub or buy more. hub.keep_checkpoints bounds what is kept."
+_FREE_STORAGE = (
+    "Free storage on the Hub or buy more. "
+    "hub.keep_checkpoints, with hub.keep_aggregates = false, bounds what is kept."
+)
 _SETUP_FAULTS: dict[type[BaseException], str] = {
     errors.OfflineModeIsEnabled: "Unset HF_HUB_OFFLINE.",
     errors.EgressLimitError: "Use the token of an account that has download allowance left.",

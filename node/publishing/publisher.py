@@ -172,12 +172,21 @@ class Publisher:
         ]
 
     async def _forget_all_but(self, keep: int) -> None:
-        """Records, aggregates and the starting checkpoint stay, so the run can be replayed."""
+        """Records and the starting checkpoint stay, and so do the aggregates unless told otherwise.
+
+        Even then, those since the newest deleted checkpoint stay, for nodes that are catching up.
+        """
         hub, run_id = self.hub, self.run.id
         found = [
             at for at in history.checkpoints(run_id, await hub.tags(self._repo)) if at != (0, 0)
         ]
         if old := found[:-keep]:
-            rounds = history.rounds_with(run_id, history.UPDATES, await hub.files(self._repo))
-            files = [history.path(run_id, r, history.UPDATES) for r in rounds if r <= old[-1][0]]
+            parts = [history.UPDATES] + [history.AGGREGATE] * (not self.config.keep_aggregates)
+            held = await hub.files(self._repo)
+            files = [
+                history.path(run_id, number, part)
+                for part in parts
+                for number in history.rounds_with(run_id, part, held)
+                if number <= old[-1][0]
+            ]
             await hub.forget(self._repo, [tag(run_id, *at) for at in old], files)
