@@ -94,11 +94,14 @@ def _doubts(notes: tuple[str, ...]) -> str:
 def _report(found: Any) -> None:
     import tomli_w
 
+    from node.planning import upkeep
     from node.planning.problems import amount, figure
+    from node.protocol.schedule import COMMITMENT_BUDGET
 
     def link(node: str) -> str:
         up, down = (figure(found[f"{node}_{way}_mbit"]) for way in ("upload", "download"))
-        return f"{up} Mbit/s up, {down} down, and {found[f'{node}_disk_gb']:g} GB of disk"
+        disk, written = found[f"{node}_disk_gb"], amount(found[f"{node}_written_gb_per_day"] * 1e9)
+        return f"{up} Mbit/s up, {down} down, and {disk:g} GB of disk; writes {written} a day"
 
     speeds, hours, better = found["tokens_per_second"], found["run_hours"], found["suggested"]
     speed = " to ".join(map(figure, sorted({min(speeds), max(speeds)})))
@@ -108,17 +111,27 @@ def _report(found: Any) -> None:
         "Run": "{run}, with {parameters:,} parameters".format_map(found),
         "Swarm": f"{found['miners']} mining at {speed} tokens/s, {found['validators']} validating",
         "Goodput": "{goodput:.2f}, with {averaged_updates} updates averaged".format_map(found),
-        "Round": f"{figure(found['round_seconds'])} s, of which {found['settling_share']:.0%} is "
-        f"settling; all {found['inner_steps']} steps take "
-        f"{figure(found['needed_tokens_per_second'])} tokens/s",
+        "Round": f"{found['round_blocks']:,} blocks or {figure(found['round_seconds'])} s, "
+        f"of which {found['settling_share']:.0%} is settling",
+        "Steps": f"{found['inner_steps']:,} a round, of {found['swarm_batch_tokens']:,} tokens "
+        f"across the swarm; taking all needs {figure(found['needed_tokens_per_second'])} tokens/s",
         "Length": f"{found['rounds']:,} rounds in {length}, for {found['run_tokens']:,} tokens",
         "Cost": "give --price-per-hour" if found["cost"] is None else f"{found['cost']:,.2f}",
-        "Judging": f"{figure(found['judge_seconds_per_update'])} s an update, {source}; "
-        f"{figure(found['judging_seconds'])} s a round",
+        "Judging": f"{figure(found['deciding_seconds'])} s before the vote; a probe takes "
+        f"{figure(found['judge_seconds_per_update'])} s, {source}, so a round has time for "
+        f"{found['probed_updates']}",
         "Update": amount(found["update_bytes"]),
         "Miner": link("miner"),
         "Validator": link("validator"),
-        "Hub": f"{amount(found['hub_storage_gb'] * 1e9)} for each validator that publishes",
+        "Chain": f"a hotkey commits at most {found['commitment_bytes_per_epoch']:,} bytes "
+        f"an epoch, of the usual budget of {COMMITMENT_BUDGET:,}",
+        "Hub": f"{amount(found['hub_storage_gb'] * 1e9)} for each validator that publishes, or "
+        f"{amount(found['hub_bounded_storage_gb'] * 1e9)} with hub.keep_checkpoints = "
+        f"{upkeep.KEPT_CHECKPOINTS} and hub.keep_aggregates = false",
+        "Hub calls": f"{found['hub_commits_per_hour']:g} commits an hour of "
+        f"{upkeep.HUB_COMMITS_PER_HOUR}; in five minutes, {found['hub_api_calls_per_5_minutes']:,} "
+        f"calls of {upkeep.HUB_API_CALLS:,} and {found['hub_downloads_per_5_minutes']:,} "
+        f"downloads of {upkeep.HUB_DOWNLOADS:,}",
     }
     print(*(f"{name:11}{text}" for name, text in rows.items()), "", sep="\n")
     for each in found["hardware"]:
@@ -132,7 +145,7 @@ def _report(found: Any) -> None:
     print(*([f"Problem: {each}" for each in found["problems"]] or ["No problems found."]), sep="\n")
     print(
         f"\nSuggested, for a goodput of {better['goodput']:.2f} in rounds of "
-        f"{figure(better['round_seconds'])} s:\n\n{tomli_w.dumps(better['spec']).strip()}"
+        f"{better['round_blocks']:,} blocks:\n\n{tomli_w.dumps(better['spec']).strip()}"
     )
     for problem in better["problems"]:
         print(f"\nA problem even so: {problem}")

@@ -1,6 +1,6 @@
 """Goodput: the tokens in the aggregates, over those that the miners could have trained meanwhile.
 
-This is the steady state of a run of honest miners, from its second round on.
+This is the steady state of a run of honest miners, once its records have sized the round.
 """
 
 from statistics import fmean
@@ -9,7 +9,9 @@ import numpy as np
 
 from node.miner.pacing import SPARE_STEPS
 from node.planning.links import bytes_after_tally, seconds_to_carry
-from node.planning.scenario import Scenario
+from node.planning.scenario import WRITE_BLOCKS, Scenario
+from node.protocol.relay import step_ends
+from node.protocol.schedule import STEP_BLOCKS
 
 _ARRIVING = (0.65, 1.05), (0, 1)
 """The share of updates that arrive whole, by the share that a validator's link could carry. They
@@ -48,22 +50,28 @@ def work(scenario: Scenario, speed: float, overlaps: bool = True) -> tuple[int, 
     return steps, min(filled, steps * sizes[-1]) * length
 
 
+def _trial_is_due(scenario: Scenario) -> int:
+    """The block after which a round is void. A lone validator need not pass its trial on."""
+    now, validators = scenario.round, scenario.swarm.validators
+    if validators == 1:
+        return now.tally - WRITE_BLOCKS
+    return step_ends(range(now.judged, now.agreed), [1] * validators)[0] - STEP_BLOCKS
+
+
 def averaged_updates(scenario: Scenario) -> int:
-    """Those that arrive in time, are under the cap, and are judged in time."""
-    now, swarm, judging = scenario.round, scenario.swarm, scenario.judging
+    """Those that arrive in time and are under the cap, unless the round is decided too late."""
+    now, swarm = scenario.round, scenario.swarm
     uploading = scenario.seconds(now.deliver - now.commit)
     if seconds_to_carry(scenario, "miner", scenario.update_bytes) > uploading:
         return 0
     receiving = scenario.seconds(now.offered - now.commit) if swarm.validators > 1 else uploading
-    updates = swarm.miners * scenario.update_bytes
+    updates = scenario.delivered * scenario.update_bytes
     room = receiving / seconds_to_carry(scenario, "validator", updates)
-    arrived = round(swarm.miners * float(np.interp(room, *_ARRIVING)))
+    arrived = round(scenario.delivered * float(np.interp(room, *_ARRIVING)))
     if (count := min(scenario.judged, arrived)) < scenario.spec.scoring.min_miners:
         return 0
-    if judging.after > scenario.seconds(now.tally - now.judged):
-        return 0
-    in_time = (scenario.seconds(now.judged - now.shared) - judging.before) / judging.update
-    return min(count, max(0, int(in_time)))
+    in_time = scenario.judging.deciding <= scenario.seconds(_trial_is_due(scenario) - now.shared)
+    return count if in_time else 0
 
 
 def averaged_tokens(scenario: Scenario, speed: float) -> float:

@@ -51,10 +51,10 @@ def bytes_after_tally(scenario: Scenario) -> float:
 
 
 def published_bytes(scenario: Scenario) -> float:
-    """What a validator pushes to the Hub in the whole run. A checkpoint holds the momentum too."""
+    """What a validator pushes to the Hub in the whole run."""
     spec = scenario.spec
     checkpoints = -(-spec.rounds // spec.checkpoint_every)
-    return spec.rounds * scenario.aggregate_bytes + checkpoints * 8 * scenario.trained.size
+    return spec.rounds * scenario.aggregate_bytes + checkpoints * scenario.checkpoint_bytes
 
 
 def transfers(scenario: Scenario) -> list[Transfer]:
@@ -93,10 +93,10 @@ def _of_miners(scenario: Scenario) -> list[Transfer]:
 
 def _of_validators(scenario: Scenario) -> list[Transfer]:
     now, seconds, spec = scenario.round, scenario.seconds, scenario.spec
-    count, others = scenario.swarm.miners, scenario.swarm.validators - 1
+    count, others = scenario.delivered, scenario.swarm.validators - 1
     repeated = REPEATED if others else 1.0
     updates, what = repeated * count * scenario.update_bytes, f"{count} updates"
-    # Miners are spread over the validators, who share updates until they sign their inventories.
+    # Miners are spread over the validators, who share updates until they sign their reports.
     time = seconds((now.offered if others else now.deliver) - now.commit)
     sent, key = updates * others / (others + 1), "schedule.deliver_blocks"
     return [
@@ -114,19 +114,30 @@ def _of_validators(scenario: Scenario) -> list[Transfer]:
 
 
 def _of_data(scenario: Scenario) -> list[Transfer]:
-    spec, now, time = scenario.spec, scenario.round, scenario.round_seconds
-    mix = spec.data.mix
-    remote = sum(source.weight for source in mix if source.repo) / sum(s.weight for s in mix)
-    most = spec.training.inner_steps * spec.training.batch_sizes[-1] * spec.data.sequence_length
-    text = remote * BYTES_PER_TOKEN * min(most, max(scenario.swarm.speeds) * time)
-    samples = remote * scenario.judged * min(spec.scoring.samples, SAMPLED_GROUPS) * GROUP_BYTES
-    judging, key = now.judged - now.shared, "schedule.judge_blocks"
+    """A validator's samples must leave its link free for the next round's updates."""
+    training = scenario.seconds(scenario.spec.schedule.train_blocks)
+    text, samples = (GROUP_BYTES * groups for groups in groups_downloaded(scenario))
     return [
-        Transfer("miner", ("download",), "its training data", text, time, ""),
+        Transfer("miner", ("download",), "its training data", text, scenario.round_seconds, ""),
         Transfer(
-            "validator", ("download",), "samples of data", samples, scenario.seconds(judging), key
+            "validator",
+            ("download",),
+            "samples of data",
+            samples,
+            training,
+            "schedule.train_blocks",
         ),
     ]
+
+
+def groups_downloaded(scenario: Scenario) -> tuple[float, float]:
+    """Of data on the Hub in one round, by the fastest miner and by a validator."""
+    spec, mix = scenario.spec, scenario.spec.data.mix
+    remote = sum(source.weight for source in mix if source.repo) / sum(s.weight for s in mix)
+    most = spec.training.inner_steps * spec.training.batch_sizes[-1] * spec.data.sequence_length
+    tokens = min(most, max(scenario.swarm.speeds) * scenario.round_seconds)
+    samples = scenario.probed * min(spec.scoring.samples, SAMPLED_GROUPS)
+    return remote * tokens * BYTES_PER_TOKEN / GROUP_BYTES, remote * samples
 
 
 def needed_mbit(scenario: Scenario) -> dict[str, float]:

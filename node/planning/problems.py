@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator
 
+from node.planning import upkeep
 from node.planning.goodput import own_seconds, work
 from node.planning.links import seconds_to_carry, transfers
 from node.planning.scenario import WRITE_BLOCKS, Scenario
 
 LEAST_BUSY_SHARE = 0.5
 """A device that trains for less of the time than this is a problem, and not just a cost."""
+LEAST_PROBED_SHARE = 0.25
+"""An update that is not probed is paid for later. With fewer probes, that takes too long."""
 
 
 def problems(scenario: Scenario) -> list[str]:
-    checks = _of_numbers, _of_links, _of_judging, _of_training
+    checks = _of_numbers, _of_links, _of_judging, _of_training, _of_the_hub
     return [problem for check in checks for problem in check(scenario)]
 
 
 def amount(size: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1e9, "GB"), (1e6, "MB")) if size >= s), (1e3, "kB"))
+    scale, unit = next(
+        ((s, u) for s, u in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if size >= s), (1e3, "kB")
+    )
     return f"{figure(size / scale)} {unit}"
 
 
@@ -28,8 +33,13 @@ def _of_numbers(scenario: Scenario) -> Iterator[str]:
     miners, scoring = scenario.swarm.miners, scenario.spec.scoring
     if miners > scoring.max_updates:
         yield (
-            f"Only {scoring.max_updates} of the {miners} updates are judged and averaged. "
+            f"Only {scoring.max_updates} of the {miners} updates are averaged. "
             "Raise scoring.max_updates."
+        )
+    elif miners > scenario.delivered:
+        yield (
+            f"The longest round that the chain allows has room for {scenario.delivered} of the "
+            f"{miners} updates. Raise schedule.miners."
         )
     if miners < scoring.min_miners:
         yield f"The run waits for {scoring.min_miners} miners. Lower scoring.min_miners."
@@ -47,17 +57,23 @@ def _of_links(scenario: Scenario) -> Iterator[str]:
 
 
 def _of_judging(scenario: Scenario) -> Iterator[str]:
-    schedule = scenario.spec.schedule
-    if scenario.probing > (allowed := scenario.seconds(schedule.judge_blocks)):
+    schedule, judging = scenario.spec.schedule, scenario.judging
+    if judging.deciding > (allowed := scenario.seconds(schedule.judge_blocks)):
         yield (
-            f"Judging {scenario.judged} updates takes {figure(scenario.probing)} s, and has "
-            f"{figure(allowed)} s. Raise schedule.judge_blocks, or lower scoring.samples."
+            f"Summing {scenario.judged} updates and trying their step take "
+            f"{figure(judging.deciding)} s, and have {figure(allowed)} s. "
+            "Raise schedule.judge_blocks, or lower data.held_out."
         )
-    taken = scenario.judging.after + scenario.seconds(WRITE_BLOCKS)
-    if taken > scenario.seconds(schedule.slot_blocks):
+    if schedule.slot_blocks <= WRITE_BLOCKS:
         yield (
-            f"Computing the next state and voting take {figure(taken)} s, and a slot has "
-            f"{figure(scenario.seconds(schedule.slot_blocks))} s. Raise schedule.slot_blocks."
+            f"A vote takes {WRITE_BLOCKS} blocks to become final, and has {schedule.slot_blocks}. "
+            "Raise schedule.slot_blocks."
+        )
+    if scenario.probed < LEAST_PROBED_SHARE * scenario.judged:
+        yield (
+            f"A validator has the time to probe {scenario.probed} of {scenario.judged} updates a "
+            "round, so pay and strikes come late. Lower scoring.samples, or raise "
+            "schedule.train_blocks."
         )
 
 
@@ -87,4 +103,29 @@ def _of_training(scenario: Scenario) -> Iterator[str]:
         yield (
             f"At {figure(max(speeds))} tokens/s, a miner trains for {busy:.0%} of the time. "
             f"Raise training.{keys}."
+        )
+
+
+def _of_the_hub(scenario: Scenario) -> Iterator[str]:
+    if (commits := upkeep.hub_commits_per_hour(scenario)) > upkeep.HUB_COMMITS_PER_HOUR:
+        yield (
+            f"A validator makes {figure(commits)} commits an hour, and the Hub allows about "
+            f"{upkeep.HUB_COMMITS_PER_HOUR}. Raise schedule.train_blocks."
+        )
+    if (downloads := max(upkeep.hub_downloads(scenario))) > upkeep.HUB_DOWNLOADS:
+        yield (
+            f"A node asks the Hub for data {downloads:,} times in five minutes, and it allows "
+            f"{upkeep.HUB_DOWNLOADS:,}. Give the nodes a copy of the data, with data.path."
+        )
+    if (size := upkeep.largest_file_bytes(scenario)) > upkeep.HUB_FILE_BYTES:
+        yield (
+            f"A checkpoint's momentum is a file of {amount(size)}, and without Xet the Hub takes "
+            f"{amount(upkeep.HUB_FILE_BYTES)}. Train fewer parameters, as with a [lora] table."
+        )
+    size = upkeep.bounded_hub_bytes(scenario)
+    if scenario.spec.is_private and size > upkeep.HUB_PRIVATE_BYTES:
+        yield (
+            f"A validator's private repo grows to {amount(size)} even if it deletes old files, and "
+            f"a free account has {amount(upkeep.HUB_PRIVATE_BYTES)}. Lower checkpoint_every, or "
+            "buy storage."
         )

@@ -1,51 +1,57 @@
-"""Settings under which a swarm's rounds fit, and its miners are kept busy."""
+"""Settings that give a swarm short rounds that fit, and keep its miners busy."""
 
 from dataclasses import replace
 from math import ceil
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from node.planning.goodput import busy_seconds
 from node.planning.links import seconds_to_carry, transfers
+from node.planning.problems import LEAST_PROBED_SHARE
 from node.planning.scenario import WRITE_BLOCKS, Scenario
-from node.protocol.schedule import KEPT_BLOCKS, LEAST_SHARE_BLOCKS, STEP_BLOCKS, Schedule
+from node.protocol.schedule import KEPT_BLOCKS, LEAST_SHARE_BLOCKS, Schedule
 
 MARGIN = 1.25
 """Each phase gets this much more than its estimate."""
-SETTLING_SHARE, PAUSE_SHARE = 1 / 5, 1 / 50
+SETTLING_SHARE, PAUSE_SHARE = 1 / 2, 1 / 50
 """The most of a round that may go to deciding it, and to a device's pauses."""
+SHORTEST_ROUND = 72
+"""Five rounds in an epoch leave a part of the commitment budget for restarts."""
+SLOT_BLOCKS = WRITE_BLOCKS + 2
 BATCH_LEEWAY = 2
 """The bounds also suit miners that are this many times slower or faster than any expected."""
-LARGEST_BATCH = 100_000
+LARGEST_BATCH = MOST_STEPS = 100_000
 
 
 def suggest(scenario: Scenario) -> Scenario:
-    """The rounds keep their steps, and are not made shorter."""
-    spec = scenario.spec
-    cap = max(spec.scoring.max_updates, scenario.swarm.miners)
-    scoring = spec.scoring.model_copy(update={"max_updates": cap})
-    scenario = _with(scenario, scoring=scoring)
-    scenario = _with(scenario, schedule=_schedule(scenario, spec.schedule.round_blocks))
-    return _with(scenario, training=spec.training.model_copy(update=_training(scenario)))
+    """The round has room for just this swarm, and records lengthen it for a larger one."""
+    recipe = scenario.recipe
+    cap = max(recipe.scoring.max_updates, scenario.swarm.miners)
+    scoring = recipe.scoring.model_copy(update={"max_updates": cap})
+    for_all = recipe.schedule.model_copy(update={"miners": None})
+    scenario = _with(scenario, scoring=scoring, schedule=for_all)
+    for _ in range(2):  # The samples of data that a validator downloads depend on the schedule.
+        scenario = _with(scenario, schedule=_schedule(scenario))
+    return _with(scenario, training=recipe.training.model_copy(update=_training(scenario)))
 
 
 def settings(scenario: Scenario) -> dict[str, Any]:
     """The keys that `suggest` sets, as a run spec has them."""
-    spec = scenario.spec
+    recipe = scenario.recipe
     return {
-        "protocol": spec.protocol,
-        "training": {key: getattr(spec.training, key) for key in _training(scenario)},
-        "scoring": {"max_updates": spec.scoring.max_updates},
-        "schedule": spec.schedule.model_dump(exclude={"start_block"}),
+        "protocol": recipe.protocol,
+        "training": {key: getattr(recipe.training, key) for key in _training(scenario)},
+        "scoring": {"max_updates": recipe.scoring.max_updates},
+        "schedule": recipe.schedule.model_dump(exclude={"start_block"}),
     }
 
 
 def _with(scenario: Scenario, **changes: Any) -> Scenario:
-    return replace(scenario, spec=scenario.spec.model_copy(update=changes))
+    return replace(scenario, recipe=scenario.recipe.model_copy(update=changes))
 
 
-def _schedule(scenario: Scenario, least_round_blocks: int) -> Schedule:
-    swarm, usual, slots = scenario.swarm, Schedule(), scenario.spec.schedule.slots
+def _schedule(scenario: Scenario) -> Schedule:
+    swarm, judging = scenario.swarm, scenario.judging
 
     def blocks(seconds: float) -> int:
         return ceil(MARGIN * seconds / swarm.block_seconds)
@@ -54,43 +60,46 @@ def _schedule(scenario: Scenario, least_round_blocks: int) -> Schedule:
         found = (each for each in transfers(scenario) if each.key == f"schedule.{key}")
         return max(blocks(seconds_to_carry(scenario, each.node, each.size)) for each in found)
 
-    # After two thirds of delivery, a miner whose update has not spread uploads it again.
-    upload = seconds_to_carry(scenario, "miner", scenario.update_bytes)
-    spread = seconds_to_carry(scenario, "validator", swarm.miners * scenario.update_bytes)
-    deliver = max(usual.deliver_blocks, ceil(3 / 2 * blocks(max(upload, spread))))
-    # In the second half of sharing, validators agree in one step more than there can be liars.
-    agreeing = 2 * STEP_BLOCKS * ((swarm.validators + 1) // 2)
-    share = min(max(LEAST_SHARE_BLOCKS, agreeing, 2 * deliver // 3), KEPT_BLOCKS // 4)
-    deliver = min(deliver, KEPT_BLOCKS - 1 - share)
-    judge = max(usual.slot_blocks, blocks(scenario.probing), carrying("judge_blocks"))
-    slot = max(usual.slot_blocks, blocks(scenario.judging.after) + WRITE_BLOCKS)
-    lead = max(usual.lead_blocks, blocks(scenario.submitting) + WRITE_BLOCKS)
-
-    settling = deliver + share + judge + (slots + 1) * slot
-    pauses = (scenario.submitting + scenario.loading) / swarm.block_seconds
-    whole = max(least_round_blocks, ceil(settling / SETTLING_SHARE), ceil(pauses / PAUSE_SHARE))
-    return Schedule(
-        train_blocks=max(whole - settling, 2 * carrying("train_blocks")),
-        deliver_blocks=deliver,
-        share_blocks=share,
-        judge_blocks=judge,
-        slot_blocks=slot,
-        slots=slots,
+    # A miner's first upload has two thirds of delivery.
+    upload = ceil(3 / 2 * blocks(seconds_to_carry(scenario, "miner", scenario.update_bytes)))
+    spread = blocks(seconds_to_carry(scenario, "validator", swarm.miners * scenario.update_bytes))
+    lead = max(SLOT_BLOCKS, blocks(scenario.submitting) + WRITE_BLOCKS)
+    phases = Schedule.model_construct(
+        train_blocks=0,
+        deliver_blocks=min(max(SLOT_BLOCKS, upload, spread), KEPT_BLOCKS - 1 - LEAST_SHARE_BLOCKS),
+        share_blocks=LEAST_SHARE_BLOCKS,
+        judge_blocks=max(2, blocks(judging.deciding), carrying("judge_blocks")),
+        slot_blocks=SLOT_BLOCKS,
         lead_blocks=lead,
+        miners=swarm.miners,
+        relay_steps=scenario.relay_steps,
     )
+    settling, pauses = phases.round_blocks, scenario.submitting + scenario.loading
+    whole = max(
+        SHORTEST_ROUND,
+        ceil(settling / SETTLING_SHARE),
+        ceil(pauses / swarm.block_seconds / PAUSE_SHARE),
+    )
+    probing = blocks(judging.preparing + ceil(LEAST_PROBED_SHARE * swarm.miners) * judging.probe)
+    train = max(whole - settling, probing - phases.deliver_blocks, 2 * carrying("train_blocks"))
+    return phases.model_copy(update={"train_blocks": max(train, 2 * lead)})
 
 
 def _training(scenario: Scenario) -> dict[str, int]:
-    spec, speeds = scenario.spec, scenario.swarm.speeds
-    steps = spec.training.inner_steps
+    """Without `swarm_batch_tokens`, the rounds keep their steps."""
+    recipe, swarm, busy = scenario.recipe, scenario.swarm, busy_seconds(scenario)
+    steps, schedule = recipe.training.inner_steps, recipe.schedule
+    if wanted := recipe.training.swarm_batch_tokens:
+        steps = min(max(1, round(swarm.miners * fmean(swarm.speeds) * busy / wanted)), MOST_STEPS)
 
     def batch(speed: float) -> int:
-        filling = speed * busy_seconds(scenario) / steps / spec.data.sequence_length
-        return min(max(1, round(filling)), LARGEST_BATCH)
+        return min(max(1, round(speed * busy / steps / recipe.data.sequence_length)), LARGEST_BATCH)
 
+    stale_share = 1 - (schedule.train_blocks - schedule.lead_blocks) / schedule.round_blocks
     return {
-        "min_batch_size": batch(min(speeds) / BATCH_LEEWAY),
-        "batch_size": batch(median(speeds)),
-        "max_batch_size": max(2, batch(max(speeds) * BATCH_LEEWAY)),
-        "overlap_steps": spec.training.overlap_steps or ceil(steps * SETTLING_SHARE),
+        "inner_steps": steps,
+        "overlap_steps": ceil(steps * stale_share),
+        "min_batch_size": batch(min(swarm.speeds) / BATCH_LEEWAY),
+        "batch_size": batch(median(swarm.speeds)),
+        "max_batch_size": max(2, batch(max(swarm.speeds) * BATCH_LEEWAY)),
     }

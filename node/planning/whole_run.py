@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from node.planning import links
+from node.planning import links, upkeep
 from node.planning.goodput import (
     averaged_updates,
     busy_seconds,
@@ -49,9 +49,11 @@ def plan_run(
     speeds = swarm.speeds or tuple(each.dataset_tokens_per_second for each in known.values())
     scenario = replace(scenario, swarm=replace(swarm, speeds=speeds))
     better, judging = suggest(scenario), scenario.judging
+    probing = judging.preparing + scenario.judged * judging.probe
     hours = spec.rounds * scenario.round_seconds / 3600
     hourly = prices and swarm.miners * prices[0] + swarm.validators * prices[1]
-    stored = links.published_bytes(scenario)
+    genesis, steps = 4 * (needs.trained + needs.frozen), scenario.spec.training.inner_steps
+    miner_writes, validator_writes = upkeep.written_per_day(scenario)
     return {
         "run": spec.name,
         "parameters": parameters,
@@ -60,23 +62,34 @@ def plan_run(
         "tokens_per_second": speeds,
         **_verdict(scenario),
         "averaged_updates": averaged_updates(scenario),
-        "inner_steps": spec.training.inner_steps,
+        "probed_updates": scenario.probed,
+        "inner_steps": steps,
+        "swarm_batch_tokens": round(round_tokens(scenario) / steps),
         "needed_tokens_per_second": _speed_for_all_steps(scenario),
         "rounds": spec.rounds,
         "run_hours": round(hours, 2),
         "run_tokens": round(spec.rounds * round_tokens(scenario)),
         "cost": None if hourly is None else round(hours * hourly, 2),
-        "judge_seconds_per_update": round(judging.update, 4),
-        "judging_seconds": round(scenario.probing + judging.after, 3),
+        "judge_seconds_per_update": round(judging.probe, 4),
+        "judging_seconds": round(judging.deciding + probing, 3),
+        "deciding_seconds": round(judging.deciding, 3),
         "judging_measured": swarm.judge_seconds is not None,
         "update_bytes": scenario.update_bytes,
         "aggregate_bytes": scenario.aggregate_bytes,
         **links.needed_mbit(scenario),
         "miner_disk_gb": round(needs.disk(True, False, 1, KEPT_ROUNDS) / 1e9, 1),
         "validator_disk_gb": round(
-            needs.disk(False, True, scenario.swarm.miners, KEPT_ROUNDS) / 1e9, 1
+            needs.disk(False, True, scenario.delivered, KEPT_ROUNDS) / 1e9, 1
         ),
-        "hub_storage_gb": round((stored + 4 * (needs.trained + needs.frozen)) / 1e9, 3),
+        "miner_written_gb_per_day": round(miner_writes / 1e9, 1),
+        "validator_written_gb_per_day": round(validator_writes / 1e9, 1),
+        "commitment_bytes_per_epoch": upkeep.commitment_bytes(scenario),
+        "hub_storage_gb": round((links.published_bytes(scenario) + genesis) / 1e9, 3),
+        "hub_bounded_storage_gb": round((upkeep.bounded_hub_bytes(scenario) + genesis) / 1e9, 3),
+        "hub_largest_file_gb": round(upkeep.largest_file_bytes(scenario) / 1e9, 3),
+        "hub_commits_per_hour": round(upkeep.hub_commits_per_hour(scenario), 1),
+        "hub_api_calls_per_5_minutes": upkeep.hub_api_calls(scenario),
+        "hub_downloads_per_5_minutes": max(upkeep.hub_downloads(scenario)),
         "hardware": [asdict(each) for each in hardware(scenario, needs, known)],
         "suggested": {"spec": settings(better), **_verdict(better)},
     }
@@ -87,6 +100,7 @@ def _verdict(scenario: Scenario) -> dict[str, Any]:
     return {
         "goodput": round(goodput(scenario), 3),
         "problems": problems(scenario),
+        "round_blocks": schedule.round_blocks,
         "round_seconds": scenario.round_seconds,
         "settling_share": round(1 - schedule.train_blocks / schedule.round_blocks, 3),
     }

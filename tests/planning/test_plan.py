@@ -11,14 +11,14 @@ import pytest
 import tomli_w
 
 from node.config.files import load_recipe
-from node.planning.goodput import goodput
+from node.planning.goodput import averaged_updates, goodput, round_tokens
 from node.planning.problems import problems
 from node.planning.scenario import Swarm
 from node.planning.suggestion import settings, suggest
 from node.planning.whole_run import scenario_of
 from node.protocol.spec import Recipe
 from node.rehearsal.reference import amended
-from tests.sim.planned import simulated_goodput
+from tests.sim.planned import simulate
 from tests.support import in_process
 
 LLAMA = Path(__file__).parents[2] / "configs/runs/llama-1b.toml"
@@ -62,7 +62,7 @@ def usual():
 
 def scenario(swarm=None, **changes):
     spec = recipe(amended(SPEC, changes))
-    return replace(usual(), spec=spec, swarm=replace(SWARM, **swarm or {}))
+    return replace(usual(), recipe=spec, swarm=replace(SWARM, **swarm or {}))
 
 
 def test_the_figures_of_a_run_that_works(tmp_path, capsys):
@@ -84,6 +84,11 @@ def test_the_figures_of_a_run_that_works(tmp_path, capsys):
     assert found["miner_download_mbit"] == mbit(UPDATE * 63 / 64, 110)
     assert found["validator_download_mbit"] == mbit(1.2 * 64 * UPDATE, 40)
     assert found["validator_upload_mbit"] == mbit(1.2 * 48 * UPDATE, 40)
+    # A tag holds on to the aggregates of the two intervals before the oldest kept checkpoint's.
+    assert found["hub_bounded_storage_gb"] == pytest.approx(3 * 8.8 + 50 * 0.2922 + 4.4, 1e-3)
+    assert found["commitment_bytes_per_epoch"] == 512 and found["hub_commits_per_hour"] == 0.7
+    updates_a_day = 64 * UPDATE / 1e9 * 86_400 / ROUND
+    assert updates_a_day < found["validator_written_gb_per_day"] < 1.2 * updates_a_day
     text = in_process(capsys, *arguments)[1]
     assert "No problems" in text and "7.5 days" in text
     assert tomllib.loads(text[text.index("protocol = ") :]) == found["suggested"]["spec"]
@@ -108,12 +113,15 @@ def test_a_question_that_lacks_a_part_says_which(tmp_path, capsys, arguments, ca
     assert code == 78 and cause in error
 
 
+FAST = {"swarm": {"speeds": (1e7,)}, "training": {"inner_steps": 10_000}}
 FAULTS = {
     "scoring.max_updates": {"scoring": {"max_updates": 32}},
     "scoring.min_miners": {"scoring": {"min_miners": 65}},
-    "schedule.judge_blocks": {"swarm": {"judge_seconds": 9}, "schedule": {"slot_blocks": 30}},
-    "schedule.slot_blocks": {"schedule": {"slot_blocks": 5}},
-    "schedule.lead_blocks": {"schedule": {"lead_blocks": 4}},
+    "schedule.judge_blocks": {"schedule": {"judge_blocks": 5}},
+    "schedule.slot_blocks": {"schedule": {"slot_blocks": 3}},
+    "schedule.lead_blocks": {"schedule": {"lead_blocks": 3}},
+    "schedule.miners": {"schedule": {"miners": 4}},
+    "scoring.samples": {"scoring": {"samples": 4096}, "schedule": {"train_blocks": 150}},
     "schedule.deliver_blocks": {"swarm": {"miner_mbit": 8}},
     "training.min_batch_size": {"swarm": {"speeds": (50,)}},
     "training.max_batch_size": {"training": {"max_batch_size": 4096}},
@@ -130,6 +138,24 @@ def test_each_fault_is_one_problem_that_names_its_key(key):
         assert not problems(better := suggest(faulty)) and goodput(better) > 0.9
 
 
+def test_slow_probes_cost_no_goodput_and_a_late_trial_costs_all():
+    slow = scenario(scoring={"samples": 4096})
+    assert 16 <= slow.probed < 64 and not problems(slow) and goodput(slow) == goodput(scenario())
+    assert goodput(scenario(schedule={"judge_blocks": 2, "slots": 1, "slot_blocks": 5})) == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "changes"),
+    [
+        ("commits an hour", {"swarm": {"block_seconds": 0.05}}),
+        ("private repo", {"checkpoint_every": 100, "rounds": 1000}),
+        ("asks the Hub for data", {"data": {"path": None, "repo": "a/b"}} | FAST),
+    ],
+)
+def test_a_limit_of_the_hub_is_a_problem(limit, changes):
+    assert sum(limit in problem for problem in problems(scenario(**changes))) == 1
+
+
 def test_a_miner_that_cannot_upload_in_time_adds_nothing():
     assert goodput(scenario({"miner_mbit": 5})) == 0
 
@@ -140,7 +166,7 @@ def test_a_suggestion_is_a_valid_spec_that_works():
         keys = settings(suggest(scenario(swarm, schedule={"train_blocks": 20})))
         better = scenario(swarm, **keys)
         assert not problems(better) and goodput(better) > 0.95
-        assert better.spec.schedule.train_blocks >= 0.8 * better.spec.schedule.round_blocks
+        assert better.spec.schedule.round_blocks <= (100 if miners + validators < 70 else 250)
 
 
 def test_where_no_schedule_can_help_the_suggestion_says_so():
@@ -154,22 +180,44 @@ def test_a_spec_that_keeps_an_a100_idle_is_named_and_mended():
     training = {"inner_steps": 36, "batch_size": 512, "overlap_steps": 0}
     changes = {"scoring": {"max_updates": 32, "samples": 16}}
     spec = recipe(SPEC | changes | {"training": training, "schedule": phases})
-    old = replace(usual(), spec=spec, swarm=replace(SWARM, speeds=(24_000,)))
+    old = replace(usual(), recipe=spec, swarm=replace(SWARM, speeds=(24_000,)))
     assert goodput(old) == pytest.approx(32 * 36 * 512 * 1024 / (64 * 24_000 * 480 * 12))
     assert any("14% of the time" in problem for problem in problems(old))
     assert goodput(suggest(old)) > 0.95
 
 
-@pytest.mark.parametrize("training", [{}, {"overlap_steps": 0}], ids=["overlap", "none"])
-def test_the_simulator_bears_out_the_goodput(tmp_path, training):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"training": {"overlap_steps": 0}},
+        {"schedule": {"miners": 2}},
+    ],
+    ids=["overlap", "none", "resized"],
+)
+def test_the_simulator_bears_out_the_plan(tmp_path, changes):
     few = {"inner_steps": 25, "min_batch_size": 1024, "max_batch_size": 65_536}
-    planned = scenario({"miners": 4}, training=few | training)
-    assert simulated_goodput(tmp_path, planned, 1) == pytest.approx(goodput(planned), abs=0.02)
+    planned = scenario({"miners": 4}, **amended({"training": few}, changes))
+    played = simulate(tmp_path, planned)
+    assert played.goodput == pytest.approx(goodput(planned), abs=0.02)
+    assert (played.round_blocks, played.probed_updates) == (planned.spec.schedule.round_blocks, 4)
 
 
-@pytest.mark.parametrize(("miners", "validators"), [(64, 3), (256, 12)])
-def test_the_shipped_llama_keeps_every_gpu_busy(miners, validators):
-    shipped = replace(usual(), spec=load_recipe(LLAMA))
+def shipped(miners, validators, speed):
+    swarm = Swarm(miners, validators, (speed,))
+    return replace(usual(), recipe=load_recipe(LLAMA), swarm=swarm)
+
+
+@pytest.mark.parametrize("validators", [3, 12])
+@pytest.mark.parametrize(("miners", "blocks"), [(64, 100), (256, 200)])
+def test_the_shipped_llama_keeps_every_gpu_busy_in_short_rounds(miners, validators, blocks):
     for speed in (10_000, 24_000, 50_000, 200_000):
-        planned = replace(shipped, swarm=Swarm(miners, validators, (speed,)))
-        assert not problems(planned) and goodput(planned) >= 0.9
+        planned = shipped(miners, validators, speed)
+        assert not problems(planned) and goodput(planned) >= 0.95
+        assert planned.spec.schedule.round_blocks <= blocks and averaged_updates(planned) == miners
+
+
+@pytest.mark.parametrize(("miners", "most"), [(8, 9e6), (64, 9e6), (256, 16e6)])
+def test_the_shipped_llamas_steps_follow_a_swarm_of_a100s(miners, most):
+    planned = shipped(miners, 3, 24_000)
+    assert 7e6 < round_tokens(planned) / planned.spec.training.inner_steps < most

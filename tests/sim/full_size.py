@@ -1,7 +1,7 @@
 """One round with the full-size run's updates, links and schedule, on the toy model.
 
 A toy update stands for the 292 MB of a 1.1B model's, and the links are slowed to match. A block
-takes 12 seconds. Training, hashing, disks and averaging take next to no time.
+takes 12 seconds. Training, hashing, disks and judging take next to no time.
 """
 
 from collections.abc import Sequence
@@ -19,10 +19,6 @@ from tests.sim.world import MINER, VALIDATOR, World, cast
 
 UPDATE_BYTES = 292e6
 MINER_BITS, VALIDATOR_BITS = 100e6, 1e9
-PROBE_SECONDS = 6.0
-"""An estimate for one A100, which nobody has measured."""
-ROWS_PER_PROBE = 48
-"""The toy's: 16 assigned sequences, and 32 decoys for the test of harm."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,6 @@ def play_round(folder: Path, validators: int, miners: Sequence[str], schedule: A
     for actor in actors:
         bits = VALIDATOR_BITS if actor.validates else MINER_BITS
         actor.link.bandwidth = bits / 8 * update / UPDATE_BYTES
-        actor.sequence_seconds = PROBE_SECONDS / ROWS_PER_PROBE
         actor.config = {"p2p": {"timeout": 30}}
     judges, honest = actors[:validators], [actor for actor in actors if actor.kind == MINER]
 
