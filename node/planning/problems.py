@@ -122,10 +122,10 @@ def _of_the_hub(scenario: Scenario) -> Iterator[str]:
             f"A checkpoint's momentum is a file of {amount(size)}, and without Xet the Hub takes "
             f"{amount(upkeep.HUB_FILE_BYTES)}. Train fewer parameters, as with a [lora] table."
         )
-    size = upkeep.bounded_hub_bytes(scenario)
-    if scenario.spec.is_private and size > upkeep.HUB_PRIVATE_BYTES:
+    stored = upkeep.bounded_hub_bytes(scenario)
+    if scenario.spec.is_private and stored > upkeep.HUB_PRIVATE_BYTES:
         yield (
-            f"A validator's private repo grows to {amount(size)} even if it deletes old files, and "
-            f"a free account has {amount(upkeep.HUB_PRIVATE_BYTES)}. Lower checkpoint_every, or "
-            "buy storage."
+            f"A validator's private repo grows to {amount(stored)} even if it deletes old files, "
+            f"and a free account has {amount(upkeep.HUB_PRIVATE_BYTES)}. "
+            "Lower checkpoint_every, or buy storage."
         )
