@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from node.exchange import kernels
-from node.exchange.kernels import GROUP, LEVELS, SMALLEST, Bytes
+from node.exchange.kernels import GROUP, GROUP_WORDS, LEVELS, SMALLEST, WORD, Words
 from node.exchange.layout import Vector
 from node.protocol.errors import Malformed
 
@@ -80,41 +80,30 @@ class TwoBit:
     """
 
     def size(self, count: int) -> int:
-        return -(-count // GROUP) * (4 + GROUP // 4)
+        return -(-count // GROUP) * GROUP_WORDS * 4
 
     def encode(self, values: Vector) -> bytes:
-        raw = np.empty(self.size(len(values)), np.uint8)
-        kernels.encode(np.ascontiguousarray(values), *_sections(raw))
-        return raw.tobytes()
+        piece = np.empty(self.size(len(values)) // 4, np.uint32)
+        kernels.encode(np.ascontiguousarray(values), piece)
+        return piece.tobytes()
 
     def decode(self, data: bytes, count: int) -> Vector:
-        kernels.decode(*self._read(data, count), False, values := np.empty(count, np.float32))
+        kernels.decode(self._words(data, count), values := np.empty(count, np.float32))
         return values
 
     def add(self, data: bytes, factor: np.float32, total: Vector) -> None:
-        means, signs, classes = self._read(data, len(total))
-        kernels.decode(means * factor, signs, classes, True, total)
+        kernels.add(self._words(data, len(total)), factor, total)
 
     def extent(self, data: bytes, count: int) -> Extent:
         """Computed from the means and the size of each class, without decoding."""
-        means, _, classes = self._read(data, count)
-        high = np.bitwise_count(classes.view(np.uint64)).reshape(-1, 4) @ np.ones(4, np.int64)
-        low, last = GROUP - high, (count - 1) % GROUP + 1
-        high[-1] = np.unpackbits(classes[-GROUP // 8 :], count=last).sum()
-        low[-1] = last - high[-1]
-        members = np.stack([low, high], axis=1).ravel()
-        with np.errstate(invalid="ignore"):
-            used = np.abs(means[members > 0]).astype(np.float64)
-            squares = used * used * members[members > 0]
-            return Extent(float(used.max()), float(np.cumsum(squares)[-1]))
+        piece, words = self._words(data, count), GROUP // WORD
+        highs = np.bitwise_count(piece[-(len(piece) // GROUP_WORDS) * words :])
+        if padding := -count % GROUP:  # A stranger may have set its bits, which count for nothing.
+            last = np.unpackbits(piece[-words:].view(np.uint8))
+            last[-padding:] = 0
+            highs[-words:] = last.reshape(words, WORD).sum(1)
+        return Extent(*kernels.extent(piece, highs, count))
 
-    def _read(self, data: bytes, count: int) -> tuple[Vector, Bytes, Bytes]:
+    def _words(self, data: bytes, count: int) -> Words:
         require_size(data, self.size(count))
-        means, signs, classes = _sections(np.frombuffer(data, np.uint8))
-        return np.left_shift(means, 16, dtype=np.uint32).view(np.float32), signs, classes
-
-
-def _sections(raw: Bytes) -> tuple[kernels.Means, Bytes, Bytes]:
-    groups = len(raw) // (4 + GROUP // 4)
-    signs, classes = raw[4 * groups :].reshape(2, groups * GROUP // 8)
-    return raw[: 4 * groups].view(np.uint16), signs, classes
+        return np.frombuffer(data, np.uint32)

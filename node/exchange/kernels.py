@@ -15,16 +15,24 @@ from node.exchange.layout import Vector
 
 F = TypeVar("F", bound=Callable[..., Any])
 Bytes = NDArray[np.uint8]
-Means = NDArray[np.uint16]
+Words = NDArray[np.uint32]
 
 GROUP = 256
 LEVELS = 2**20
 """A group's magnitudes are summed as whole multiples of this fraction of the largest."""
 SMALLEST = 2.0**-100
-_PLANE = GROUP // 8
-_SPREAD = np.unpackbits(np.arange(256, dtype=np.uint8)).view(np.uint64)
-"""A byte's bits as eight bytes. Multiplying by `_GATHER` brings them back into the top one."""
-_GATHER = np.uint64(0x8040201008040201)
+WORD = 32
+"""Signs and classes are read and written so many at a time."""
+_WORDS = GROUP // WORD
+GROUP_WORDS = 1 + 2 * _WORDS
+"""What a group takes in a piece: a word for its two means, and its signs and its classes."""
+_BITS = np.packbits(np.eye(WORD, dtype=np.uint8)).view(np.uint32)
+"""Each value's bit in its word. A byte holds its first value in its highest bit."""
+
+
+def _inlined(function: F) -> F:
+    """For a kernel's helper. It allocates nothing, so its arrays need no reference counts."""
+    return cast(F, numba.njit(forceinline=True, _nrt=False, error_model="numpy")(function))
 
 
 def _compiled(*arguments: str) -> Callable[[F], F]:
@@ -45,61 +53,130 @@ def _compiled(*arguments: str) -> Callable[[F], F]:
     return compile_
 
 
-@_compiled("in float32", "out uint16", "out uint8", "out uint8")
-def encode(values: Vector, means: Means, signs: Bytes, classes: Bytes) -> None:
-    levels, flags = np.zeros(GROUP, np.int32), np.zeros(2 * GROUP, np.uint8)
-    words, scratch = flags.view(np.uint64), np.zeros(1, np.float32)
-    scratch_bits, all_bits = scratch.view(np.int32), values.view(np.int32)
-    for number in range(len(means) // 2):
-        group, bits = values[number * GROUP :][:GROUP], all_bits[number * GROUP :]
-        members, top = len(group), np.int32(0)
-        for i in range(members):
-            top = max(top, np.int32(bits[i] & 0x7FFFFFFF))
-        scratch_bits[0] = top
-        unit = np.maximum(scratch[0], np.float32(SMALLEST)) / np.float32(LEVELS)
-
-        total = high_total = high_count = np.int32(0)
-        for i in range(members):
-            levels[i] = np.int32(abs(group[i]) / unit)
-            total = np.int32(total + levels[i])
-        threshold = np.int32(total * 6 // (5 * members))
-        for i in range(members):
-            high = levels[i] > threshold
-            high_total = np.int32(high_total + (levels[i] if high else np.int32(0)))
-            high_count = np.int32(high_count + high)
-        if members < GROUP:
-            flags[:] = 0
-        for i in range(members):
-            flags[i] = group[i] < 0
-        for i in range(members):
-            flags[GROUP + i] = levels[i] > threshold
-
-        for i in range(_PLANE):
-            signs[number * _PLANE + i] = words[i] * _GATHER >> np.uint64(56)
-            classes[number * _PLANE + i] = words[_PLANE + i] * _GATHER >> np.uint64(56)
-        scratch[0] = np.float32((total - high_total) / np.maximum(members - high_count, 1)) * unit
-        means[2 * number] = (scratch_bits[0] + 0x8000) >> 16
-        scratch[0] = np.float32(high_total / np.maximum(high_count, 1)) * unit
-        means[2 * number + 1] = (scratch_bits[0] + 0x8000) >> 16
+@_inlined
+def _float(bits: np.int32) -> np.float32:
+    return np.int32(bits).view(np.float32)
 
 
-@_compiled("in float32", "in uint8", "in uint8", "boolean", "out float32")
-def decode(means: Vector, signs: Bytes, classes: Bytes, add: bool, values: Vector) -> None:
-    words = np.zeros(2 * _PLANE, np.uint64)
-    flags = words.view(np.uint8)
-    for number in range(len(means) // 2):
-        for i in range(_PLANE):
-            words[i] = _SPREAD[signs[number * _PLANE + i]]
-            words[_PLANE + i] = _SPREAD[classes[number * _PLANE + i]]
-        group, low, high = (
-            values[number * GROUP :][:GROUP],
-            means[2 * number],
-            means[2 * number + 1],
-        )
-        for i in range(len(group)):
-            size = high if flags[GROUP + i] else low
-            value = -size if flags[i] else size
-            group[i] = group[i] + value if add else value
+@_inlined
+def _magnitude(value: np.float32) -> np.int32:
+    """Its bits without the sign. They sort as the magnitudes do, with NaN above all."""
+    return np.int32(np.float32(value).view(np.int32) & 0x7FFFFFFF)
+
+
+@_inlined
+def _bfloat16(value: np.float32) -> np.uint16:
+    return np.uint16((np.float32(value).view(np.int32) + 0x8000) >> 16)
+
+
+@_inlined
+def _encode_group(
+    group: Vector, members: int, levels: NDArray[np.int32], signs: Words, classes: Words
+) -> np.uint32:
+    """Writes the group's signs and classes, and returns the word that holds its means."""
+    top = total = high_total = high_count = np.int32(0)
+    for i in range(members):
+        top = max(top, _magnitude(group[i]))
+    unit = np.maximum(_float(top), np.float32(SMALLEST)) / np.float32(LEVELS)
+    for i in range(members):
+        levels[i] = np.int32(abs(group[i]) / unit)
+        total = np.int32(total + levels[i])
+    threshold = np.int32(total * 6 // (5 * members))
+    for i in range(members):
+        high = levels[i] > threshold
+        high_total = np.int32(high_total + (levels[i] if high else np.int32(0)))
+        high_count = np.int32(high_count + high)
+    for word in range(_WORDS):
+        sign = kind = none = np.uint32(0)
+        for i in range(min(WORD, members - word * WORD)):
+            sign = np.uint32(sign | (_BITS[i] if group[word * WORD + i] < 0 else none))
+            kind = np.uint32(kind | (_BITS[i] if levels[word * WORD + i] > threshold else none))
+        signs[word], classes[word] = sign, kind
+    low_mean = np.float32((total - high_total) / np.maximum(members - high_count, 1))
+    high_mean = np.float32(high_total / np.maximum(high_count, 1))
+    return np.uint32(_bfloat16(low_mean * unit) | _bfloat16(high_mean * unit) << 16)
+
+
+@_compiled("in float32", "out uint32")
+def encode(values: Vector, piece: Words) -> None:
+    levels, groups = np.zeros(GROUP, np.int32), len(piece) // GROUP_WORDS
+    for n in range(groups):
+        group = values[n * GROUP :]
+        signs, classes = piece[groups + n * _WORDS :], piece[(groups + n) * _WORDS + groups :]
+        if len(group) >= GROUP:  # With a constant length, the loops are vectorized in full.
+            piece[n] = _encode_group(group, GROUP, levels, signs, classes)
+        else:
+            piece[n] = _encode_group(group, len(group), levels, signs, classes)
+
+
+@_inlined
+def _means(piece: Words, group: int) -> tuple[np.float32, np.float32]:
+    """A group's low and high mean, which share one word as two bfloat16s."""
+    return _float(np.int32(piece[group] << 16)), _float(np.int32(piece[group] & 0xFFFF0000))
+
+
+@_inlined
+def _expand(
+    sign: np.uint32, kind: np.uint32, low: float, high: float, count: int, add: bool, out: Vector
+) -> None:
+    for i in range(count):
+        size = high if np.uint32(kind & _BITS[i]) else low
+        value = -size if np.uint32(sign & _BITS[i]) else size
+        out[i] = out[i] + value if add else value
+
+
+@_inlined
+def _decode_group(piece: Words, group: int, factor: np.float32 | None, values: Vector) -> None:
+    """With a factor, the group's values are multiplied by it and added. Without, they are set."""
+    groups, (low, high) = len(piece) // GROUP_WORDS, _means(piece, group)
+    if factor is not None:
+        low, high = low * factor, high * factor
+    signs, classes = piece[groups + group * _WORDS :], piece[(groups + group) * _WORDS + groups :]
+    out, add = values[group * GROUP :], factor is not None
+    whole, rest = divmod(min(len(out), GROUP), WORD)
+    for word in range(whole):
+        _expand(signs[word], classes[word], low, high, WORD, add, out[word * WORD :])
+    if rest:
+        _expand(signs[whole], classes[whole], low, high, rest, add, out[whole * WORD :])
+
+
+@_compiled("in uint32", "out float32")
+def decode(piece: Words, values: Vector) -> None:
+    for group in range(len(piece) // GROUP_WORDS):
+        _decode_group(piece, group, None, values)
+
+
+@_compiled("in uint32", "float32", "out float32")
+def add(piece: Words, factor: np.float32, total: Vector) -> None:
+    for group in range(len(piece) // GROUP_WORDS):
+        _decode_group(piece, group, factor, total)
+
+
+@_compiled("in uint32", "in uint8", "int64")
+def extent(piece: Words, highs: Bytes, count: int) -> tuple[float, float]:
+    """The largest magnitude and the sum of the squares. `highs` counts each word's high values."""
+    top, square = np.int32(0), 0.0
+    for group in range(len(piece) // GROUP_WORDS):
+        (low_mean, high_mean), high = _means(piece, group), 0
+        for word in range(_WORDS):
+            high += highs[group * _WORDS + word]
+        low = min(GROUP, count - group * GROUP) - high
+        for mean, members in (low_mean, low), (high_mean, high):
+            if members:
+                top = max(top, _magnitude(mean))
+                square += np.float64(mean) * np.float64(mean) * members
+    return float(_float(top)), square
+
+
+@_compiled("in float32", "in float32", "out float32")
+def subtract(first: Vector, second: Vector, difference: Vector) -> float:
+    """Returns the difference's largest magnitude, which may be NaN."""
+    assert len(first) == len(second) == len(difference)
+    top = np.int32(0)
+    for i in range(len(difference)):
+        difference[i] = value = first[i] - second[i]
+        top = max(top, _magnitude(value))
+    return float(_float(top))
 
 
 @_compiled("in float32", "float32", "in float32", "out float32")

@@ -55,6 +55,23 @@ def test_two_bit_decodes_to_the_mean_of_each_class():
     np.testing.assert_allclose(TwoBit().decode(data, SIZE), plain_two_bit(values), rtol=2**-8)
 
 
+@pytest.mark.parametrize("count", [1, 7, 31, 32, 33, 255, 256, 257, 1000])
+def test_any_bytes_are_read_as_the_format_says_and_padding_counts_for_nothing(count):
+    groups, codec = -(-count // 256), TwoBit()
+    means = noise(0, 2 * groups).view(np.uint32) & 0xFFFF0000
+    flags = np.random.default_rng(count).integers(0, 2, (2, groups * 256), np.uint8)
+    data = (means >> 16).astype("<u2").tobytes() + np.packbits(flags).tobytes()
+    sizes = means.view(np.float32)[np.arange(groups * 256) // 256 * 2 + flags[1]]
+    values = np.where(flags[0], -sizes, sizes)[:count]
+    assert codec.decode(data, count).tobytes() == values.tobytes()
+    square = pytest.approx(np.square(values, dtype=np.float64).sum(), 1e-12)
+    assert codec.extent(data, count) == (abs(values).max(), square)
+    total, factor = noise(1, count + 1), np.float32(0.3)
+    expected = np.append(total[:-1] + values * factor, total[-1])
+    codec.add(data, factor, total[:-1])
+    assert total.tobytes() == expected.tobytes()
+
+
 @pytest.mark.parametrize("value", [0, 1e-42, -3.0, 60000.0])
 def test_two_bit_keeps_a_constant(value):
     decoded = TwoBit().decode(TwoBit().encode(np.full(300, value, np.float32)), 300)
