@@ -30,7 +30,7 @@ from node.protocol.verdicts.momentum import swarm_momentum
 T = TypeVar("T")
 MAX_VALUE = 2.0**16
 """No real update comes near this, and below it no sum can overflow."""
-_CACHED_VALUES = 1 << 15
+_CACHED_VALUES = 1 << 16
 """A change is computed so many values at a time, which then stay in the core's own cache."""
 
 

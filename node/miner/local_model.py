@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node.data.corpus import Batch, Corpus, Stream
+from node.exchange import kernels
 from node.exchange.exchange import MAX_VALUE, Encoder, Exchange, exchange_for
 from node.exchange.layout import Vector
 from node.exchange.state import State
@@ -124,8 +125,8 @@ class LocalModel:
         exchange, weights = exchange_for(self.run, round_number), self.trainer.weights()
 
         def change(where: slice) -> Vector:
-            values = self.state.weights[where] - weights[where]
-            if not max(values.max(), -values.min()) < MAX_VALUE / 4:
+            values = np.empty_like(local := weights[where])
+            if not kernels.subtract(self.state.weights[where], local, values) < MAX_VALUE / 4:
                 raise Diverged
             return values
 
@@ -155,15 +156,19 @@ class LocalModel:
         submission = self.submission
         if not (submission and head.record and averaged(submission.manifest, head.record.body)):
             self.restart(head, state)
-            return
-        self.claim = self.claim[len(submission.manifest.body.claim) :]
+        else:
+            self.carry_over(submission, head, state)
+
+    def carry_over(self, submission: Submission, head: Head, state: State) -> None:
+        """Put the steps taken since this submission on top of the state that it has gone into."""
+        since = self.claim[len(submission.manifest.body.claim) :]
+        self.residual = submission.residual  # The old one's memory can now take the local weights.
         resumed = exchange_for(self.run, head.round).resumed(self.state, state, submission.weights)
-        if self.claim:
+        if since:
             base, local, then = resumed, self.trainer.weights(), submission.weights
             resumed = Computed(len(local), lambda where: base[where] + (local[where] - then[where]))
         self.trainer.set_weights(resumed)
-        self.head, self.state = head, state
-        self.residual, self.submission = submission.residual, None
+        self.head, self.state, self.claim, self.submission = head, state, since, None
 
     def _diverged(self) -> Diverged:
         self.restart(self.head, self.state)
