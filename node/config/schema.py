@@ -145,7 +145,7 @@ class TrainingConfig(Section):
 class StorageConfig(Section):
     keep_rounds: int = Field(4, ge=1, le=10**12)
     data_cache_mb: int = Field(256, ge=1)
-    vector_mb: float = Field(128, ge=0, le=10**12, allow_inf_nan=False)
+    vector_mb: float | None = Field(None, ge=0, le=10**12, allow_inf_nan=False)
     max_gb: float = Field(200, gt=0, le=10**12, allow_inf_nan=False)
 
 

@@ -25,6 +25,7 @@ from node.protocol.wire import Verify
 from node.store import checkpoint
 from node.store.files import write_bytes
 from node.store.folder import Folder
+from node.training.needs import host_memory
 
 if TYPE_CHECKING:
     import torch
@@ -53,7 +54,9 @@ def check_ranks(config: NodeConfig, validator: bool) -> None:
 
 
 def folder_of(config: NodeConfig) -> Folder:
-    return Folder(config.folder, round(config.storage.vector_mb * 1e6))
+    if (megabytes := config.storage.vector_mb) is None:
+        return Folder(config.folder, memory=host_memory)
+    return Folder(config.folder, round(megabytes * 1e6))
 
 
 def data_hub(config: NodeConfig) -> HubClient:

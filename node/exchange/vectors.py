@@ -24,6 +24,9 @@ TENSOR = "values"
 LONG_BYTES = 8 << 20
 _PAGE = 4096
 _STRIDE = 1 << 18
+_RESERVED_VECTORS = 5
+"""Room for so many stays free, as a new vector takes no memory until it is filled, and those in
+files need the page cache."""
 
 
 _files: "weakref.WeakKeyDictionary[mmap.mmap, Path]" = weakref.WeakKeyDictionary()
@@ -41,20 +44,37 @@ class Allocator:
     folder: Path | None = None
     """Where those files go. Without one they are nameless, in the system's temporary folder."""
     above_bytes: int = 128_000_000
+    memory: Callable[[], tuple[int, int]] | None = None
+    """Gives the machine's total and available bytes. With it, a larger vector stays in memory too
+    while there is plenty, since all that is put into a file gets written to the disk."""
 
     def blank(self, size: int) -> Vector:
         """An unset vector, to be filled once and then never changed."""
-        return _in_file(size, self.folder) if 4 * size > self.above_bytes else _in_memory(size)
+        if 4 * size <= self.above_bytes or self._has_room_for(size):
+            return _in_memory(size)
+        return _in_file(size, self.folder)
+
+    def _has_room_for(self, size: int) -> bool:
+        if not self.memory:
+            return False
+        total, available = self.memory()
+        reusable = _length(size) in map(len, _spare.copy())
+        return reusable or available - 4 * size >= max(total // 2, _RESERVED_VECTORS * 4 * size)
 
 
 DEFAULT_ALLOCATOR = Allocator()
 """The allocator for tools that have no node's folder."""
 
 
+def _length(size: int) -> int:
+    """The bytes of a long vector's memory: a page for the header, and whole pages of values."""
+    return _PAGE + -(-4 * size // _PAGE) * _PAGE
+
+
 def _in_memory(size: int) -> Vector:
     if 4 * size <= LONG_BYTES:
         return np.empty(size, np.float32)
-    memory = _reused(_PAGE + -(-4 * size // _PAGE) * _PAGE)
+    memory = _reused(_length(size))
     memory[:_PAGE] = _header(size)
     vector = np.frombuffer(memory, np.float32, size, _PAGE)
     weakref.finalize(vector, _spare.append, memory)  # Every view keeps `vector` alive.

@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,8 +23,13 @@ from node.store.snapshot import Snapshot
 class Folder:
     """Names every file in the folder, locks it, and saves the state and a miner's work."""
 
-    def __init__(self, path: Path, vector_bytes: int = DEFAULT_ALLOCATOR.above_bytes) -> None:
-        """Vectors above `vector_bytes` are kept in files here, and not in memory."""
+    def __init__(
+        self,
+        path: Path,
+        vector_bytes: int = DEFAULT_ALLOCATOR.above_bytes,
+        memory: Callable[[], tuple[int, int]] | None = None,
+    ) -> None:
+        """Vectors above `vector_bytes` are kept in files here, unless `memory` shows plenty."""
         self.path = path
         self.database = path / "store.sqlite"
         self.genesis = path / "genesis"
@@ -44,7 +49,7 @@ class Folder:
         self.manifest = path / "manifest.json"
         self._scratch = path / "scratch"
         self.vectors = self._scratch / "vectors"
-        self.allocator = Allocator(self.vectors, vector_bytes)
+        self.allocator = Allocator(self.vectors, vector_bytes, memory)
         self._state = Snapshot(self.state, self.allocator)
         self._work = Snapshot(self.work, self.allocator)
 

@@ -1,6 +1,7 @@
 """Estimates of the memory and disk that a run takes. They need no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,12 +39,20 @@ def activation_bytes(
 def host_memory() -> tuple[int, int]:
     """Total and available bytes, within a container's limit if there is one."""
     memory = psutil.virtual_memory()
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
-        limit = memory.total
-    own = psutil.Process().memory_info()
-    return min(memory.total, limit), min(memory.available, limit - own.rss + own.shared)
+    limit, own = min([memory.total, *memory_limits()]), psutil.Process().memory_info()
+    return limit, min(memory.available, limit - own.rss + own.shared)
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """The limits of this process's control groups and their parents, in cgroup v1 and v2."""
+    lines: list[str] = []
+    with suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    groups = {Path(), *(Path(line.split(":", 2)[-1].lstrip("/")) for line in lines)}
+    for group in groups.union(*(group.parents for group in groups)):
+        for file in (group / "memory.max", "memory" / group / "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                yield int((root / "sys/fs/cgroup" / file).read_text())
 
 
 @dataclass(frozen=True)

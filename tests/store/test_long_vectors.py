@@ -13,8 +13,10 @@ from node.publishing.archive import read_genesis
 from node.rehearsal import reference
 from node.runs.genesis import create
 from node.store.checkpoint import write_checkpoint
+from node.store.files import write_bytes
 from node.store.folder import Folder
 from node.training.model import LanguageModel
+from node.training.needs import memory_limits
 from tests.support import STDLIB, key
 
 
@@ -64,6 +66,34 @@ def test_a_vectors_memory_is_used_again_but_not_while_a_view_of_it_lives():
     assert view.tolist() == [1, 1, 1]
     del view
     assert vectors.DEFAULT_ALLOCATOR.blank(LONG).ctypes.data == address != second.ctypes.data
+
+
+def test_a_vector_goes_into_a_file_only_when_memory_is_short(tmp_path):
+    vectors._spare.clear()
+    size = 4 * LONG
+
+    def in_file(total, available):
+        allocator = vectors.Allocator(tmp_path, 100, lambda: (total * size, available * size))
+        return vectors.file_of(allocator.blank(LONG)) is not None
+
+    assert in_file(total=100, available=50) and in_file(total=6, available=5)
+    assert not in_file(total=100, available=51)
+    assert not in_file(total=100, available=0)  # It takes the memory that the last one left.
+
+
+@pytest.mark.parametrize(
+    ("group", "files"),
+    [
+        ("0::/", {"memory.max": "7"}),
+        ("0::/a/b.service", {"a/b.service/memory.max": "max", "a/memory.max": "7"}),
+        ("4:memory:/docker/1", {"memory/memory.limit_in_bytes": "7"}),
+    ],
+)
+def test_the_memory_limit_of_a_container_or_a_unit_is_found(tmp_path, group, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": group}).items():
+        write_bytes(tmp_path / name, f"{text}\n".encode())
+    assert list(memory_limits(tmp_path)) == [7]
 
 
 @pytest.mark.parametrize("direct", [True, False])
