@@ -39,4 +39,5 @@ class Housekeeping:
         published = self.database.number(PUBLISHED) if self.publishes_history else newest
         # Files are replaced by writing a second copy, which needs room too.
         room = int(self.config.max_gb * 1e9) - 2 * self.folder.size_without_database()
-        self.database.prune(newest, self.config.keep_rounds, published, room)
+        saved = self.follower.saved.round
+        self.database.prune(newest, self.config.keep_rounds, published, room, saved)

@@ -21,6 +21,7 @@ from node.protocol.voids import VoidRound
 from node.protocol.wire import Signed, Verify
 from node.store.database import Database
 from node.store.folder import Folder
+from node.store.saved_state import SavedState
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,6 +53,8 @@ class Follower:
                 raise ConfigError(str(error)) from None
             except Malformed as error:
                 self.emit(Trouble("loading the saved state", f"{error}; it will be fetched again"))
+        self.saved = SavedState(self.folder, self.database)
+        self.head, self.state = self.saved.replayed(self.head, self.state)
         if self.head.record:
             self.database.add_decided(self.head.record)
             self.amending.learn(self.head.record, announce=False)
@@ -126,7 +129,7 @@ class Follower:
         """
         async with self._saving:
             if record := self._unsaved:
-                await asyncio.to_thread(self.folder.save_state, self.head, self.state)
+                await asyncio.to_thread(self.saved.save, self.head, self.state)
                 self._unsaved = None
                 self._report(record)
 

@@ -4,6 +4,9 @@ An update and its manifest are on disk before the miner commits to them. The opt
 the error feedback are some 30 times as large. So for a large model they are saved afterwards,
 beside the round. A miner that is killed in between still delivers its update, and goes on with the
 optimizer state of the round before and without error feedback.
+
+The largest models would wear a disk out that way. They save the optimizer's state only every few
+rounds, as one that is a little stale serves about as well, and never save the error feedback.
 """
 
 from typing import NamedTuple
@@ -19,6 +22,7 @@ from node.protocol.wire import Verify, unseal
 from node.store.database import Database
 from node.store.files import Tensors, write_bytes
 from node.store.folder import Folder
+from node.store.saved_state import rounds_between_saves
 
 SAVED_AT_ONCE_BYTES = 8 << 20
 """With weights of up to this size, saving all the work takes no longer than saving a part."""
@@ -36,18 +40,27 @@ def secure_update(folder: Folder, database: Database, model: LocalModel) -> Work
     """Makes the submission outlast a power cut. Returns the work that is left to be saved."""
     submission = model.submission
     assert submission
-    manifest = submission.manifest
-    tensors = {_OPTIMIZER + name: t for name, t in model.trainer.optimizer_state().items()}
-    tensors |= {"residual": model.residual, "next_residual": submission.residual}
-    # With any other codec, the weights can be worked out from the update and the two residuals.
-    if exchange_for(model.run, manifest.body.round).thin:
-        tensors["weights"] = submission.weights
+    manifest, spacing = submission.manifest, rounds_between_saves(submission.weights)
     database.flush(manifest.body.round)
-    if submission.weights.nbytes <= SAVED_AT_ONCE_BYTES:
-        folder.save_work(tensors, manifest.raw)
+    if spacing == 1 and submission.weights.nbytes <= SAVED_AT_ONCE_BYTES:
+        folder.save_work(_optimizer(model) | _feedback(model, submission), manifest.raw)
         return None
     write_bytes(folder.manifest, manifest.raw)
-    return Work(tensors, manifest.raw)
+    if spacing == 1:
+        return Work(_optimizer(model) | _feedback(model, submission), manifest.raw)
+    return None if manifest.body.round % spacing else Work(_optimizer(model), manifest.raw)
+
+
+def _optimizer(model: LocalModel) -> Tensors:
+    return {_OPTIMIZER + name: tensor for name, tensor in model.trainer.optimizer_state().items()}
+
+
+def _feedback(model: LocalModel, submission: Submission) -> Tensors:
+    tensors = {"residual": model.residual, "next_residual": submission.residual}
+    # With any other codec, the weights can be worked out from the update and the two residuals.
+    if exchange_for(model.run, submission.manifest.body.round).thin:
+        tensors["weights"] = submission.weights
+    return tensors
 
 
 def restore_work(folder: Folder, database: Database, verify: Verify, model: LocalModel) -> None:
@@ -65,6 +78,8 @@ def restore_work(folder: Folder, database: Database, verify: Verify, model: Loca
             if name.startswith(_OPTIMIZER)
         }
     )
+    if "next_residual" not in tensors:  # `restore_update` takes up its update.
+        return
     record, left = model.head.record, tensors["next_residual"]
     if manifest.body.parent == model.head.digest:
         weights = (

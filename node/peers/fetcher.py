@@ -80,8 +80,8 @@ class Fetcher:
         """Put the missing pieces on disk. Those that arrive stay there, even if the rest fail."""
         database, exchange = self._database, exchange_for(self._run, round_number)
 
-        async def store(_: str, data: bytes) -> None:
-            await asyncio.to_thread(database.add_pieces, [data], round_number, aggregate)
+        async def store(digest: str, data: bytes) -> None:
+            await asyncio.to_thread(database.add_piece, digest, data, round_number, aggregate)
 
         missing = await asyncio.to_thread(database.lacking, list(digests))
         await self.each_piece(

@@ -134,17 +134,30 @@ class Database:
         self, pieces: Iterable[bytes], round_number: int, aggregate: bool = False
     ) -> None:
         for data in pieces:
-            digest, shelf = digest_of(data), Shelf(round_number, aggregate)
-            with self._spooling:
-                if held := self._place(digest):  # It is kept for the longer of its two uses.
-                    shelf = Shelf(max(held[0].round, round_number), held[0].aggregate or aggregate)
-                if not held or shelf != held[0] or self._spool.read(*held) != data:
-                    row = digest, *shelf, self._spool.append(shelf, data), len(data)
-                    self._one("INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?, ?)", *row)
+            self.add_piece(digest_of(data), data, round_number, aggregate)
 
-    def flush(self, round_number: int) -> None:
-        """Make a round's updates outlast a power cut."""
-        self._spool.flush(Shelf(round_number, False))
+    def add_piece(
+        self, digest: str, data: bytes, round_number: int, aggregate: bool = False
+    ) -> None:
+        """For a caller that has just checked the digest."""
+        shelf = Shelf(round_number, aggregate)
+        with self._spooling:
+            if held := self._place(digest):  # It is kept for the longer of its two uses.
+                shelf = Shelf(max(held[0].round, round_number), held[0].aggregate or aggregate)
+            if not held or shelf != held[0] or self._spool.read(*held) != data:
+                row = digest, *shelf, self._spool.append(shelf, data), len(data)
+                self._one("INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?, ?)", *row)
+
+    def keep_as_aggregate(self, digests: Iterable[str], round_number: int) -> None:
+        """Some may be held only as an update's, or as an older aggregate's, which go sooner."""
+        for digest in digests:
+            held = self._place(digest)
+            if held and held[0] != Shelf(round_number, True) and (data := self.find_piece(digest)):
+                self.add_piece(digest, data, round_number, aggregate=True)
+
+    def flush(self, round_number: int, aggregate: bool = False) -> None:
+        """Make a round's updates or its aggregate, and all rows, outlast a power cut."""
+        self._spool.flush(Shelf(round_number, aggregate))
         self._one("PRAGMA wal_checkpoint")
 
     def _place(self, digest: str) -> tuple[Shelf, int, int] | None:
@@ -200,18 +213,22 @@ class Database:
         with self._spooling:
             return int(pages * self._one("PRAGMA page_size")) + self._spool.size()
 
-    def prune(self, newest: int, keep_rounds: int, published: int, max_bytes: int) -> None:
+    def prune(
+        self, newest: int, keep_rounds: int, published: int, max_bytes: int, saved: int = 2**62
+    ) -> None:
         """Drop old rounds, but keep a round's aggregate and record until they are published.
 
         Over the budget it drops more, oldest first: all that the Hub is not waiting for, and only
         then unpublished aggregates. The newest round is never dropped, as peers are fetching it.
+        Nor are the aggregates and records after round `saved`, from which a restart gets its state.
         """
-        last, older = newest - keep_rounds, newest - 1
+        last, older, published = newest - keep_rounds, newest - 1, min(published, saved)
         self._drop(last, min(last, published), min(published, newest - KEPT_RECORDS))
         oldest = self._one("SELECT min(round) FROM pieces") or newest
         steps = [(number, min(number, published), 0) for number in range(oldest, newest)]
         steps.append((older, min(older, published), min(older, published)))
-        steps += [(number, number, 0) for number in range(max(oldest, published + 1), newest)]
+        unpublished = range(max(oldest, published + 1), min(newest, saved + 1))
+        steps += [(number, number, 0) for number in unpublished]
         for step in steps:
             if self.size() <= max_bytes:
                 break

@@ -57,7 +57,7 @@ class HeldUpdates:
     async def add_piece(self, digest: str, data: bytes) -> None:
         """The caller has checked the piece's digest and size."""
         if digest not in self._pieces:
-            await asyncio.to_thread(self._database.add_pieces, [data], self.round)
+            await asyncio.to_thread(self._database.add_piece, digest, data, self.round)
             self._pieces.add(digest)
 
     async def add_unchecked_piece(self, digest: str, data: bytes) -> bool:
@@ -65,7 +65,7 @@ class HeldUpdates:
 
         def check_and_store() -> bool:
             if (genuine := digest_of(data) == digest) and digest not in self._pieces:
-                self._database.add_pieces([data], self.round)
+                self._database.add_piece(digest, data, self.round)
             return genuine
 
         if genuine := await asyncio.to_thread(check_and_store):

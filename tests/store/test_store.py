@@ -86,6 +86,8 @@ def test_pruning_spares_unpublished_aggregates_until_the_budget_is_hit(tmp_path)
 
     database.prune(6, keep_rounds=2, published=1, max_bytes=10**9)
     assert (held(0), held(1)) == ([5, 6], [2, 3, 4, 5, 6])
+    database.prune(6, keep_rounds=1, published=6, max_bytes=0, saved=3)
+    assert (held(0), held(1)) == ([6], [4, 5, 6])
     database.prune(6, keep_rounds=2, published=1, max_bytes=0)
     assert (held(0), held(1)) == ([6], [6])
 
