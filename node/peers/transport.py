@@ -62,6 +62,7 @@ class _Daemon(P2P):  # type: ignore[misc]
         flags["f"] = Path(__file__).with_name("p2pd.json")
         # Without a manager of its own it gets libp2p's, which cuts 193 or more connections to 160.
         flags |= {"connManager": True, "connLo": KEPT_CONNECTIONS, "connHi": 2 * KEPT_CONNECTIONS}
+        flags["noise"] = False  # That leaves TLS 1.3, whose AES the processor does in hardware.
         return P2P._make_process_args(*self.command_prefix.get(), *arguments, **flags)
 
 
@@ -94,6 +95,8 @@ class Libp2pTransport:
     async def start(self, admit: Admit, handle: Handle) -> None:
         self._admit, self._handle = admit, handle
         os.environ["LIBP2P_TCP_REUSEPORT"] = "false"  # Keeps two nodes off one port.
+        # With a thread for every core, p2pd spends a fifth of its time handing work between them.
+        os.environ.setdefault("GOMAXPROCS", str(max(1, (os.cpu_count() or 1) // 4)))
         try:
             self._guard = guard = DialGuard(lambda address: address in self._addresses.values())
             _Daemon.command_prefix.set(guard.command)
