@@ -108,7 +108,10 @@ class Fetcher:
         async def ask(hotkey: str) -> T:
             try:
                 _, body = await self._peers.call(hotkey, method, digest)
-                return await asyncio.to_thread(check, body)
+                # Hashing a piece takes less time than handing it to a thread.
+                return (
+                    check(body) if method is Method.PIECE else await asyncio.to_thread(check, body)
+                )
             except (Unavailable, _OtherBytes) as error:
                 if not isinstance(error, Refused):
                     self.failed.add(hotkey)

@@ -126,12 +126,15 @@ class AllReduce:
                 if aggregate and request.index < len(aggregate.digests):
                     await aggregate.wait_for(request.index)
         if (aggregate := self._asked_for(request)) and request.index < len(aggregate.digests):
-            piece = await asyncio.to_thread(aggregate.find, aggregate.digests[request.index])
-            if piece is not None:
-                return await asyncio.to_thread(self.attest, aggregate.record, request.index, piece)
+            if answer := await asyncio.to_thread(self._answer, aggregate, request.index):
+                return answer
             if aggregate.filling:
                 return Reply(busy=True), b""
         raise Refused("that piece is not being reduced here")
+
+    def _answer(self, aggregate: Aggregate, index: int) -> Answer | None:
+        piece = aggregate.find(aggregate.digests[index])
+        return None if piece is None else self.attest(aggregate.record, index, piece)
 
     def _asked_for(self, request: Request) -> Aggregate | None:
         aggregate = self._aggregate

@@ -70,7 +70,7 @@ class Collector:
             reply, piece = await self.peers.call(hotkey, Method.REDUCED, record.digest, index)
             if reply.busy:
                 continue
-            if await asyncio.to_thread(digest_of, piece) == self.aggregate.digests[index]:
+            if digest_of(piece) == self.aggregate.digests[index]:
                 return piece
             if reply.document and len(self.accusations) < MAX_ACCUSATIONS:
                 signer = convict(Head(self.peers.run, record), reply.document, self.verify)

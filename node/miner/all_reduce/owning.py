@@ -70,19 +70,21 @@ class Reducer:
             self._manifests[finding.hotkey] = manifest.body
 
     async def _reduce_piece(self, index: int) -> None:
-        pieces: dict[str, bytes] = {}
+        digests = {hotkey: manifest.pieces[index] for hotkey, manifest in self._manifests.items()}
+
+        def held() -> dict[str, bytes]:
+            return {key: self.database.find_piece(name) or b"" for key, name in digests.items()}
 
         async def fetch(hotkey: str) -> None:
-            digest = self._manifests[hotkey].pieces[index]
-            held = await asyncio.to_thread(self.database.find_piece, digest)
-            pieces[hotkey] = held or await self.fetcher.piece(digest, [hotkey, *self.validators])
+            pieces[hotkey] = await self.fetcher.piece(digests[hotkey], [hotkey, *self.validators])
 
-        await for_each(self._manifests, fetch)
+        pieces = await asyncio.to_thread(held)
+        await for_each([hotkey for hotkey, data in pieces.items() if not data], fetch)
         parts = [
             Part(entry.verdict.factor, entry.verdict.share, pieces[entry.finding.hotkey])
             for entry in self.aggregate.record.body.accepted
         ]
         reduced = await asyncio.to_thread(self.exchange.reduce, index, parts)
-        if await asyncio.to_thread(digest_of, reduced) != self.aggregate.digests[index]:
+        if digest_of(reduced) != self.aggregate.digests[index]:
             raise Malformed(f"piece {index} does not come out as the record says")
         await self.aggregate.add(index, reduced)
