@@ -12,7 +12,7 @@ import numpy as np
 from node.exchange import kernels
 from node.exchange.codecs import Codec
 from node.exchange.layout import piece_ranges
-from node.exchange.state import State
+from node.exchange.state import CHUNK, State
 from node.exchange.threads import THREADS, spread
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.spec import ExchangeSpec
@@ -37,20 +37,23 @@ class OuterStep:
         with self._lock:
             while pieces := _there(map(read, digests[self.done : self.done + 4 * THREADS])):
                 spread(self._step, list(enumerate(pieces, self.done)), self._piece_size)
-                self._new.hash_until(self._ranges[self.done + len(pieces) - 1].stop)
                 self.done += len(pieces)
 
     def _step(self, piece: tuple[int, bytes]) -> None:
         _require_subnormals()
-        where, old, new = self._ranges[piece[0]], self._old, self._new
-        kernels.nesterov(
-            self._codec.decode(piece[1], where.stop - where.start),
-            old.weights[where],
-            old.momentum[where],
-            *self._settings,
-            new.weights[where],
-            new.momentum[where],
-        )
+        whole, old, new = self._ranges[piece[0]], self._old, self._new
+        gradient = self._codec.decode(piece[1], whole.stop - whole.start)
+        for part in piece_ranges(len(gradient), CHUNK):
+            where = slice(whole.start + part.start, whole.start + part.stop)
+            kernels.nesterov(
+                gradient[part],
+                old.weights[where],
+                old.momentum[where],
+                *self._settings,
+                new.weights[where],
+                new.momentum[where],
+            )
+            new.hash_if_chunk(where)
 
     def finish(self, digests: Sequence[T], read: Callable[[T], bytes]) -> State:
         self.advance(digests, read)

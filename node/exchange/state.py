@@ -58,17 +58,16 @@ class State:
     def _halves(self, where: slice) -> tuple[memoryview, memoryview]:
         return _bytes(self.weights[where]), _bytes(self.momentum[where])
 
-    def hash_until(self, stop: int) -> None:
-        """Hash the chunks that are complete, once an `unfilled` state is written up to `stop`."""
-        end = stop if stop == self.layout.size else stop // CHUNK * CHUNK
-        starts = range(len(self._digests) * CHUNK, end, CHUNK)
-        found = spread(lambda at: digest_of(*self._halves(slice(at, at + CHUNK))), starts, CHUNK)
-        self._digests.update(zip(starts, found, strict=True))
+    def hash_if_chunk(self, where: slice) -> None:
+        """For a range that has just been written, and so is still in the processor's cache."""
+        if not where.start % CHUNK and where.stop == min(where.start + CHUNK, self.layout.size):
+            self._digests[where.start] = digest_of(*self._halves(where))
 
     @cached_property
     def _chunks(self) -> list[tuple[str, slice]]:
-        self.hash_until(self.layout.size)
-        return [(self._digests[w.start], w) for w in piece_ranges(self.layout.size, CHUNK)]
+        ranges = piece_ranges(self.layout.size, CHUNK)
+        spread(self.hash_if_chunk, [w for w in ranges if w.start not in self._digests], CHUNK)
+        return [(self._digests[where.start], where) for where in ranges]
 
     @cached_property
     def _index(self) -> bytes:
