@@ -11,7 +11,11 @@ import numpy as np
 from node.exchange import kernels
 from node.exchange.kernels import GROUP, GROUP_WORDS, LEVELS, SMALLEST, WORD, Words
 from node.exchange.layout import Vector
+from node.exchange.vectors import Ranged
 from node.protocol.errors import Malformed
+
+_CACHED_VALUES = 1 << 16
+"""A change is computed so many values at a time, which then stay in the core's own cache."""
 
 
 class Extent(NamedTuple):
@@ -85,6 +89,17 @@ class TwoBit:
     def encode(self, values: Vector) -> bytes:
         piece = np.empty(self.size(len(values)) // 4, np.uint32)
         kernels.encode(np.ascontiguousarray(values), piece)
+        return piece.tobytes()
+
+    def encode_carried(
+        self, change: Ranged, residual: Vector, decay: np.float32, left: Vector, where: slice
+    ) -> bytes:
+        """Encodes this range of `residual * decay + change`, and writes what it loses to `left`."""
+        piece = np.empty(self.size(where.stop - where.start) // 4, np.uint32)
+        for start in range(where.start, where.stop, _CACHED_VALUES):
+            part = slice(start, min(start + _CACHED_VALUES, where.stop))
+            first = (start - where.start) // GROUP
+            kernels.encode_carried(residual[part], decay, change[part], left[part], piece, first)
         return piece.tobytes()
 
     def decode(self, data: bytes, count: int) -> Vector:

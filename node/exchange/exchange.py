@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from node.exchange import kernels
 from node.exchange.codecs import Codec, Float32, TwoBit
 from node.exchange.layout import Vector, piece_ranges
 from node.exchange.outer import OuterStep
@@ -30,8 +29,6 @@ from node.protocol.verdicts.momentum import swarm_momentum
 T = TypeVar("T")
 MAX_VALUE = 2.0**16
 """No real update comes near this, and below it no sum can overflow."""
-_CACHED_VALUES = 1 << 16
-"""A change is computed so many values at a time, which then stay in the core's own cache."""
 
 
 CODECS: dict[str, Codec] = {"2bit": TwoBit(), "thin": Sparse(), "fp32": Float32()}
@@ -114,14 +111,14 @@ class Exchange:
         left, decay = allocator.blank(len(change)), np.float32(self._spec.error_decay)
 
         def encode(index: int) -> bytes:
-            where = self.ranges[index]
-            if encoder and self._spec.codec == "2bit":
+            where, codec = self.ranges[index], self._codec
+            if not isinstance(codec, TwoBit):
+                left[where] = residual[where] * decay + change[where]
+                codec.add(data := codec.encode(left[where]), np.float32(-1), left[where])
+                return data
+            if encoder:
                 return encoder.two_bit(change[where], residual[where], float(decay), left[where])
-            for start in range(where.start, where.stop, _CACHED_VALUES):
-                part = slice(start, min(start + _CACHED_VALUES, where.stop))
-                kernels.carry(residual[part], decay, change[part], left[part])
-            self._codec.add(data := self._codec.encode(left[where]), np.float32(-1), left[where])
-            return data
+            return codec.encode_carried(change, residual, decay, left, where)
 
         return self.per_piece(encode), left
 

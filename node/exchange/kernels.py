@@ -16,6 +16,7 @@ from node.exchange.layout import Vector
 F = TypeVar("F", bound=Callable[..., Any])
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
+Levels = NDArray[np.int32]
 
 GROUP = 256
 LEVELS = 2**20
@@ -70,8 +71,8 @@ def _bfloat16(value: np.float32) -> np.uint16:
 
 
 @_inlined
-def _encode_group(
-    group: Vector, members: int, levels: NDArray[np.int32], signs: Words, classes: Words
+def _classify(
+    group: Vector, members: int, levels: Levels, signs: Words, classes: Words
 ) -> np.uint32:
     """Writes the group's signs and classes, and returns the word that holds its means."""
     top = total = high_total = high_count = np.int32(0)
@@ -97,16 +98,28 @@ def _encode_group(
     return np.uint32(_bfloat16(low_mean * unit) | _bfloat16(high_mean * unit) << 16)
 
 
+@_inlined
+def _flags(piece: Words, group: int) -> tuple[Words, Words]:
+    """The piece from this group's signs on, and from its classes on."""
+    groups = len(piece) // GROUP_WORDS
+    return piece[groups + group * _WORDS :], piece[groups + (groups + group) * _WORDS :]
+
+
+@_inlined
+def _encode_group(values: Vector, levels: Levels, piece: Words, group: int) -> None:
+    """`values` begin with the group's own."""
+    signs, classes = _flags(piece, group)
+    if len(values) >= GROUP:  # With a constant length, the loops are vectorized in full.
+        piece[group] = _classify(values, GROUP, levels, signs, classes)
+    else:
+        piece[group] = _classify(values, len(values), levels, signs, classes)
+
+
 @_compiled("in float32", "out uint32")
 def encode(values: Vector, piece: Words) -> None:
-    levels, groups = np.zeros(GROUP, np.int32), len(piece) // GROUP_WORDS
-    for n in range(groups):
-        group = values[n * GROUP :]
-        signs, classes = piece[groups + n * _WORDS :], piece[(groups + n) * _WORDS + groups :]
-        if len(group) >= GROUP:  # With a constant length, the loops are vectorized in full.
-            piece[n] = _encode_group(group, GROUP, levels, signs, classes)
-        else:
-            piece[n] = _encode_group(group, len(group), levels, signs, classes)
+    levels = np.zeros(GROUP, np.int32)
+    for group in range(len(piece) // GROUP_WORDS):
+        _encode_group(values[group * GROUP :], levels, piece, group)
 
 
 @_inlined
@@ -126,13 +139,15 @@ def _expand(
 
 
 @_inlined
-def _decode_group(piece: Words, group: int, factor: np.float32 | None, values: Vector) -> None:
-    """With a factor, the group's values are multiplied by it and added. Without, they are set."""
-    groups, (low, high) = len(piece) // GROUP_WORDS, _means(piece, group)
+def _decode_group(piece: Words, group: int, factor: np.float32 | None, out: Vector) -> None:
+    """With a factor, the group's values are multiplied by it and added. Without, they are set.
+
+    `out` begins at the group's own place.
+    """
+    (low, high), (signs, classes) = _means(piece, group), _flags(piece, group)
     if factor is not None:
         low, high = low * factor, high * factor
-    signs, classes = piece[groups + group * _WORDS :], piece[(groups + group) * _WORDS + groups :]
-    out, add = values[group * GROUP :], factor is not None
+    add = factor is not None
     whole, rest = divmod(min(len(out), GROUP), WORD)
     for word in range(whole):
         _expand(signs[word], classes[word], low, high, WORD, add, out[word * WORD :])
@@ -143,13 +158,13 @@ def _decode_group(piece: Words, group: int, factor: np.float32 | None, values: V
 @_compiled("in uint32", "out float32")
 def decode(piece: Words, values: Vector) -> None:
     for group in range(len(piece) // GROUP_WORDS):
-        _decode_group(piece, group, None, values)
+        _decode_group(piece, group, None, values[group * GROUP :])
 
 
 @_compiled("in uint32", "float32", "out float32")
 def add(piece: Words, factor: np.float32, total: Vector) -> None:
     for group in range(len(piece) // GROUP_WORDS):
-        _decode_group(piece, group, factor, total)
+        _decode_group(piece, group, factor, total[group * GROUP :])
 
 
 @_compiled("in uint32", "in uint8", "int64")
@@ -179,10 +194,22 @@ def subtract(first: Vector, second: Vector, difference: Vector) -> float:
     return float(_float(top))
 
 
-@_compiled("in float32", "float32", "in float32", "out float32")
-def carry(residual: Vector, decay: np.float32, change: Vector, wanted: Vector) -> None:
-    for i in range(len(wanted)):
-        wanted[i] = residual[i] * decay + change[i]
+@_compiled("in float32", "float32", "in float32", "out float32", "out uint32", "int64")
+def encode_carried(
+    residual: Vector, decay: np.float32, change: Vector, left: Vector, piece: Words, first: int
+) -> None:
+    """Encodes `residual * decay + change` from group `first` on. `left` gets what that loses.
+
+    One group is finished before the next is begun, so each value comes from memory only once.
+    """
+    assert len(residual) == len(change) == len(left)
+    levels = np.zeros(GROUP, np.int32)
+    for start in range(0, len(left), GROUP):
+        carried, new, wanted = residual[start:], change[start:], left[start:]
+        for i in range(min(GROUP, len(wanted))):
+            wanted[i] = carried[i] * decay + new[i]
+        _encode_group(wanted, levels, piece, first + start // GROUP)
+        _decode_group(piece, first + start // GROUP, np.float32(-1), wanted)
 
 
 @_compiled(*["in float32"] * 3, "float32", "float32", "out float32", "out float32")
