@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
 Levels = NDArray[np.int32]
+Means = tuple[np.float32, np.float32]
 
 GROUP = 256
 LEVELS = 2**20
@@ -123,15 +124,16 @@ def encode(values: Vector, piece: Words) -> None:
 
 
 @_inlined
-def _means(piece: Words, group: int) -> tuple[np.float32, np.float32]:
+def _means(piece: Words, group: int) -> Means:
     """A group's low and high mean, which share one word as two bfloat16s."""
     return _float(np.int32(piece[group] << 16)), _float(np.int32(piece[group] & 0xFFFF0000))
 
 
 @_inlined
 def _expand(
-    sign: np.uint32, kind: np.uint32, low: float, high: float, count: int, add: bool, out: Vector
+    sign: np.uint32, kind: np.uint32, means: Means, count: int, add: bool, out: Vector
 ) -> None:
+    low, high = means
     for i in range(count):
         size = high if np.uint32(kind & _BITS[i]) else low
         value = -size if np.uint32(sign & _BITS[i]) else size
@@ -150,9 +152,9 @@ def _decode_group(piece: Words, group: int, factor: np.float32 | None, out: Vect
     add = factor is not None
     whole, rest = divmod(min(len(out), GROUP), WORD)
     for word in range(whole):
-        _expand(signs[word], classes[word], low, high, WORD, add, out[word * WORD :])
+        _expand(signs[word], classes[word], (low, high), WORD, add, out[word * WORD :])
     if rest:
-        _expand(signs[whole], classes[whole], low, high, rest, add, out[whole * WORD :])
+        _expand(signs[whole], classes[whole], (low, high), rest, add, out[whole * WORD :])
 
 
 @_compiled("in uint32", "out float32")
