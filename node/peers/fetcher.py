@@ -80,8 +80,8 @@ class Fetcher:
         """Put the missing pieces on disk. Those that arrive stay there, even if the rest fail."""
         database, exchange = self._database, exchange_for(self._run, round_number)
 
-        async def store(_: str, data: bytes) -> None:
-            await asyncio.to_thread(database.add_pieces, [data], round_number, aggregate)
+        async def store(digest: str, data: bytes) -> None:
+            await asyncio.to_thread(database.add_piece, digest, data, round_number, aggregate)
 
         missing = await asyncio.to_thread(database.lacking, list(digests))
         await self.each_piece(
@@ -108,7 +108,10 @@ class Fetcher:
         async def ask(hotkey: str) -> T:
             try:
                 _, body = await self._peers.call(hotkey, method, digest)
-                return await asyncio.to_thread(check, body)
+                # Hashing a piece takes less time than handing it to a thread.
+                return (
+                    check(body) if method is Method.PIECE else await asyncio.to_thread(check, body)
+                )
             except (Unavailable, _OtherBytes) as error:
                 if not isinstance(error, Refused):
                     self.failed.add(hotkey)
