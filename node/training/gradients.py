@@ -17,9 +17,8 @@ from node.training import shards
 from node.training.backing_off import backing_off
 from node.training.model import LanguageModel
 from node.training.row_gradients import RowGradients
+from node.training.whitening import inverse_root, unit_rows
 
-DAMPING = 0.01
-"""Added to every eigenvalue before whitening, as a share of their mean."""
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -131,7 +130,7 @@ class GradientMeter:
                 found = [(each @ each.mT).float().sum(0) for each in (stack, stack.mT)]
                 moments[name] = list(map(torch.add, found, moments.get(name, [0.0, 0.0])))
         self._whiteners = {
-            name: [_inverse_root(side).to(self._dtype) for side in sides]
+            name: [inverse_root(side).to(self._dtype) for side in sides]
             for name, sides in moments.items()
         }
         row = 0
@@ -146,14 +145,14 @@ class GradientMeter:
         """Each is scaled to length one, so that a few odd sequences cannot sway a mean score."""
         for gradients in self._rows.of(batch):
             yield [
-                _unit_rows((left @ stack.to(self._dtype) @ right).float()).to(self._dtype)
+                unit_rows(left @ stack.to(self._dtype) @ right).to(self._dtype)
                 for stack, (left, right) in zip(gradients, self._whiteners.values(), strict=True)
             ]
 
     @_within_memory
     def scores(self, assigned: Batch, directions: Sequence[Ranged]) -> NDArray[np.float64]:
         columns = [
-            _unit_rows(torch.stack([self._upload(name, d) for d in directions])).to(self._dtype).T
+            unit_rows(torch.stack([self._upload(name, d) for d in directions])).to(self._dtype).T
             for name in self._decoys
         ]
 
@@ -163,21 +162,3 @@ class GradientMeter:
 
         found = [*map(score, self._whitened_gradients(assigned)), score(self._decoys.values())]
         return np.asarray(torch.cat(found).unflatten(0, (-1, 2)).double().cpu())
-
-
-def _unit_rows(stack: torch.Tensor) -> torch.Tensor:
-    """Each flattened, with length one unless it is all zeros. Tiny values must not underflow."""
-    rows = stack.flatten(1)
-    rows = rows / rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-37)
-    unit: torch.Tensor = rows / rows.norm(dim=1, keepdim=True).clamp(min=1)
-    return unit
-
-
-def _inverse_root(moments: torch.Tensor) -> torch.Tensor:
-    """Of each matrix in a stack, relative to the stack's mean eigenvalue."""
-    mean = moments.diagonal(dim1=-2, dim2=-1).mean().clamp(min=1e-37)
-    values, vectors = torch.linalg.eigh(moments / mean)
-    root: torch.Tensor = (
-        vectors * (values.clamp(min=0) + DAMPING).rsqrt()[..., None, :]
-    ) @ vectors.mT
-    return root
