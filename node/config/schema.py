@@ -137,8 +137,8 @@ class TrainingConfig(Section):
     threads: int | None = Field(None, ge=1, le=4096)
     micro_batch: int | None = Field(None, ge=1)
     checkpointing: bool | None = None
-    compile: bool = False
-    encode_on_device: bool = False
+    compile: bool | None = None
+    encode_on_device: bool | None = None
     device_map: Literal["auto", "balanced", "sequential"] | dict[str, int | str] | None = None
 
 

@@ -13,6 +13,7 @@ from node.config.schema import NodeConfig, secret
 from node.daemon.assembly import Equipment
 from node.daemon.run_data import RunData
 from node.data.opening import DataAccess
+from node.exchange.exchange import Encoder
 from node.exchange.state import State
 from node.exchange.vectors import Allocator
 from node.hub.client import HubClient
@@ -21,6 +22,7 @@ from node.observe.events import Equipped
 from node.proof.judge import Judge
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
+from node.protocol.units import BLOCK_SECONDS
 from node.protocol.wire import Verify
 from node.store import checkpoint
 from node.store.files import write_bytes
@@ -78,7 +80,6 @@ def equip(
     opened, corpus = data.open_first()
 
     from node.training.devices import device_summary, hardware_name, uses_bf16
-    from node.training.encoder import DeviceEncoder
 
     device, modules = open_device(config), []
     trainer = judge = None
@@ -90,7 +91,7 @@ def equip(
         trainer = load_trainer(config, run, device, folder.genesis, folder.allocator)
         modules.append(trainer.model.module)
     write_bytes(folder.devices, json.dumps(device_summary(modules[0]), indent=2).encode() + b"\n")
-    encoder = DeviceEncoder(device) if options.encode_on_device else None
+    encoder = _encoder(config, run, device) if trainer else None
     report = Equipped(
         device=str(device),
         hardware=hardware_name(device),
@@ -99,6 +100,15 @@ def equip(
         checkpointing=bool(trainer and trainer.checkpointing),
     )
     return Equipment(genesis, corpus, trainer, judge, encoder, data.open, opened, report)
+
+
+def _encoder(config: NodeConfig, run: Run, device: "torch.device") -> Encoder | None:
+    from node.training.encoder import DeviceEncoder
+    from node.training.fastest import faster_encoder
+
+    if (wanted := config.training.encode_on_device) is None and device.type == "cuda":
+        return faster_encoder(device, run.spec.exchange)
+    return DeviceEncoder(device) if wanted else None
 
 
 def assist(config: NodeConfig) -> None:
@@ -145,22 +155,26 @@ def load_trainer(
     config: NodeConfig, run: Run, device: "torch.device", genesis: Path, allocator: Allocator
 ) -> "Trainer":
     from node.training.devices import require_compiler, uses_bf16
+    from node.training.fastest import compile_if_faster, compile_now
     from node.training.model import LanguageModel
     from node.training.trainer import Trainer
 
     options, spec = config.training, run.spec
-    base = checkpoint.base_of(genesis, spec)
+    base, length = checkpoint.base_of(genesis, spec), spec.data.sequence_length
     bf16 = uses_bf16(options.precision, device)
     settings = spec.training, options.micro_batch, bf16, options.checkpointing, allocator
     if ranks()[1] == 1:
         trainer = Trainer(LanguageModel.load(base, device, spec.lora), *settings)
     else:
-        from node.training.ranks import ShardedTrainer, load_sharded
+        from node.training.ranks import ShardedTrainer, load_sharded, patience_for
 
         trainer = ShardedTrainer(load_sharded(base, device, spec.lora, bf16), *settings)
+        trainer.limit_waits(patience_for(spec.schedule.round_blocks * BLOCK_SECONDS))
     if not options.micro_batch:
-        trainer.fit(spec.data.sequence_length, trainer.room())
+        trainer.fit(length, trainer.room())
     if options.compile:
         require_compiler(device)
-        trainer.model.compile()
+        compile_now(trainer, length)
+    elif options.compile is None and device.type == "cuda":
+        compile_if_faster(trainer, length)
     return trainer

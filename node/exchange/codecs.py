@@ -88,16 +88,16 @@ class TwoBit:
         return raw.tobytes()
 
     def decode(self, data: bytes, count: int) -> Vector:
-        kernels.decode(*self._read(data, count), False, values := np.empty(count, np.float32))
+        kernels.decode(*self.read(data, count), False, values := np.empty(count, np.float32))
         return values
 
     def add(self, data: bytes, factor: np.float32, total: Vector) -> None:
-        means, signs, classes = self._read(data, len(total))
+        means, signs, classes = self.read(data, len(total))
         kernels.decode(means * factor, signs, classes, True, total)
 
     def extent(self, data: bytes, count: int) -> Extent:
         """Computed from the means and the size of each class, without decoding."""
-        means, _, classes = self._read(data, count)
+        means, _, classes = self.read(data, count)
         high = np.bitwise_count(classes.view(np.uint64)).reshape(-1, 4) @ np.ones(4, np.int64)
         low, last = GROUP - high, (count - 1) % GROUP + 1
         high[-1] = np.unpackbits(classes[-GROUP // 8 :], count=last).sum()
@@ -108,7 +108,7 @@ class TwoBit:
             squares = used * used * members[members > 0]
             return Extent(float(used.max()), float(np.cumsum(squares)[-1]))
 
-    def _read(self, data: bytes, count: int) -> tuple[Vector, Bytes, Bytes]:
+    def read(self, data: bytes, count: int) -> tuple[Vector, Bytes, Bytes]:
         require_size(data, self.size(count))
         means, signs, classes = _sections(np.frombuffer(data, np.uint8))
         return np.left_shift(means, 16, dtype=np.uint32).view(np.float32), signs, classes

@@ -18,7 +18,7 @@ from node.exchange.outer import OuterStep
 from node.exchange.sparse import Places, Sparse, top
 from node.exchange.state import State
 from node.exchange.threads import spread
-from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Computed, Ranged
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Computed, Ranged, TwoBitPieces
 from node.protocol.errors import Malformed
 from node.protocol.reasons import Reason
 from node.protocol.record import Entry, Outcome, Record
@@ -94,7 +94,8 @@ class Exchange:
             ]
             return cut[0] if len(cut) == 1 else np.concatenate(cut)
 
-        return Computed(self.ranges[-1].stop, compute)
+        pieces = TwoBitPieces(size, read) if self._spec.codec == "2bit" else None
+        return Computed(self.ranges[-1].stop, compute, pieces)
 
     def decode_all(self, pieces: Sequence[bytes]) -> Vector:
         return self.decoded(pieces.__getitem__)[0 : self.ranges[-1].stop]

@@ -133,11 +133,20 @@ class Ranged(Protocol):
 
 
 @dataclass(frozen=True)
+class TwoBitPieces:
+    length: int
+    """The values in each piece but the last."""
+    read: Callable[[int], bytes]
+
+
+@dataclass(frozen=True)
 class Computed:
     """A vector whose ranges are computed when asked for, so that it is never all in memory."""
 
     size: int
     compute: Callable[[slice], Vector]
+    two_bit: TwoBitPieces | None = None
+    """What it is decoded from, if that is all there is to it. A GPU decodes those by itself."""
 
     def __len__(self) -> int:
         return self.size

@@ -8,7 +8,7 @@ from node.protocol.draws import draw
 LEAST_PARAMETERS = 1 << 22
 """A small model, or a set of adapters, is cheap enough to look at in full."""
 MOST_KEPT_VALUES = 3 << 31
-"""The gradients of both halves of every decoy are kept on the device: in bf16, at most 13 GB."""
+"""The gradients of both halves of every decoy are kept on the device: at a byte each, 6.4 GB."""
 
 
 def draw_band(layout: Layout, decoys: int, seed: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 In every forward pass, transformers looks at the positions to see whether it needs a mask, and for
 that the host waits for the device. The plainest architectures are therefore told to make none, and
-are given one only where a row holds several documents.
+are told where their documents begin. Flash attention then skips all that a mask would hide.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -26,8 +27,51 @@ PARTED_BY_POSITIONS = (
 )
 """Their own masks begin a new document wherever the positions begin again."""
 
+
+class _Documents(NamedTuple):
+    positions: torch.Tensor
+    """Within each token's document."""
+    edges: torch.Tensor | None
+    """Where each document begins among the tokens of all rows, and where the last one ends. None
+    if the device has no flash attention."""
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    documents: _Documents | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """The tensors come by row, head and position. The result is by row, position and head."""
+    rows, heads, length, width = query.shape
+    suits_flash = value.dtype == torch.bfloat16 and width % 8 == 0 and width <= 128
+    if documents and documents.edges is not None and suits_flash and not options.get("dropout"):
+        query, key, value = (
+            each.to(value.dtype).transpose(1, 2).flatten(0, 1) for each in (query, key, value)
+        )
+        extent = documents.edges, documents.edges, length, length
+        found: Any = varlen_attn(
+            query,
+            key,
+            value,
+            *extent,
+            scale=options["scaling"],
+            window_size=(-1, 0),
+            enable_gqa=True,
+        )
+        return found.view(rows, length, heads, width), None
+    if documents:
+        columns = torch.arange(length, device=query.device)
+        own = columns >= (columns - documents.positions)[:, None, :, None]
+        mask = own & (columns <= columns[:, None])
+    return sdpa_attention_forward(module, query, key, value, mask, **options)
+
+
 # transformers makes no mask for an attention function that is registered without a mask function.
-AttentionInterface.register(_UNMASKED, sdpa_attention_forward)
+AttentionInterface.register(_UNMASKED, _attend)
 
 
 def choose_attention(module: Any) -> None:
@@ -50,10 +94,11 @@ class Inputs(NamedTuple):
     """Where in `ids`, flattened, each of the batch's positions stands, if they were moved."""
 
     @classmethod
-    def of(cls, batch: Batch, config: Any) -> "Inputs":
-        """Any other architecture, such as a recurrent one, gets a row for each document."""
+    def of(cls, batch: Batch, config: Any, alike: bool = False) -> "Inputs":
+        """An architecture that positions do not part, such as a recurrent one, gets a row for each
+        document. With `alike`, rows of one document get positions too, so one graph serves all."""
         ids, first = ids_of(batch[:, :-1]), starts_of(batch)
-        if not first[:, 1:].any():
+        if not (first[:, 1:].any() or (alike and config.model_type in PARTED_BY_POSITIONS)):
             return cls(ids, None, None)
         columns = np.arange(ids.shape[1])
         positions = columns - np.maximum.accumulate(columns * first, axis=1)
@@ -64,14 +109,14 @@ class Inputs(NamedTuple):
         apart.flat[places] = ids
         return cls(apart, None, places)
 
-    def arguments(self, config: Any, device: torch.device) -> dict[str, torch.Tensor]:
-        found = {"input_ids": upload(self.ids, device)}
+    def arguments(self, config: Any, device: torch.device) -> dict[str, Any]:
+        found: dict[str, Any] = {"input_ids": upload(self.ids, device)}
         if self.positions is not None:
             found["position_ids"] = positions = upload(self.positions, device)
             if config._attn_implementation == _UNMASKED:
-                columns = torch.arange(positions.shape[1], device=device)
-                own = columns >= (columns - positions)[:, None, :, None]
-                found["attention_mask"] = own & (columns <= columns[:, None])
+                flash = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+                edges = np.flatnonzero(np.append(self.positions, 0) == 0).astype(np.int32)
+                found["documents"] = _Documents(positions, upload(edges, device) if flash else None)
         return found
 
     def gathered(self, values: torch.Tensor) -> torch.Tensor:

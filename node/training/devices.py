@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -43,6 +44,14 @@ def any_device() -> torch.device:
         return torch.device("cpu")
 
 
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Makes a GPU this thread's current one, which in every new thread is GPU 0.
+
+    It is the current GPU that autocast and the compiler ask for bf16, and that pins memory.
+    """
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -68,7 +77,8 @@ def require_compiler(device: torch.device) -> None:
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware does bfloat16 itself. Emulated, it is many times slower than fp32."""
     if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        with selected(device):
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
 

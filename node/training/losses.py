@@ -1,63 +1,27 @@
 """A model's loss, without ever holding all the logits and without waiting for the device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from torch.nn import LinearCrossEntropyOptions
-from torch.nn.functional import cross_entropy, linear, linear_cross_entropy
+from numpy.typing import NDArray
+from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from node.data.corpus import Batch
 from node.training.attention import Inputs, choose_attention, upload
+from node.training.chunked_loss import Slopes, chunked_total, loss_and_slopes
+from node.training.needs import CHUNK_LOGITS
 from node.training.routers import RouterLoss
 
-CHUNK_LOGITS = 1 << 25
-_CHUNKS_PER_SUM = 4
-"""torch's fused loss adds up its chunks in the input's precision, so each call gets only a few."""
 _MASKED = -1
 
 
-def _losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _losses(logits: torch.Tensor, targets: NDArray[np.int64]) -> torch.Tensor:
     return cross_entropy(
-        logits.float(), targets.to(logits.device), reduction="none", ignore_index=_MASKED
+        logits.float(), upload(targets, logits.device), reduction="none", ignore_index=_MASKED
     )
-
-
-def _total(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor
-) -> torch.Tensor:
-    return _losses(linear(hidden, weight, bias), targets).sum()
-
-
-def _fused_total(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor
-) -> torch.Tensor:
-    """Takes each chunk's gradients as it goes, so that no logit is kept or computed twice."""
-    kind, rows = hidden.device.type, max(1, CHUNK_LOGITS // len(weight))
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-    hidden, weight, bias = (
-        hidden.to(dtype),
-        weight.to(dtype),
-        bias if bias is None else bias.to(dtype),
-    )
-    options, stretch = LinearCrossEntropyOptions(batch_chunk_size=rows), rows * _CHUNKS_PER_SUM
-    with torch.autocast(kind, enabled=False):
-        sums = [
-            linear_cross_entropy(
-                some_hidden,
-                weight,
-                some_targets,
-                linear_bias=bias,
-                reduction="sum",
-                ignore_index=_MASKED,
-                options=options,
-            )
-            for some_hidden, some_targets in zip(
-                hidden.split(stretch), targets.split(stretch), strict=True
-            )
-        ]
-    return torch.stack(sums).float().sum()
 
 
 class Scorer(torch.nn.Module):
@@ -67,26 +31,25 @@ class Scorer(torch.nn.Module):
         super().__init__()
         self.model = model
         self._chunked = isinstance(model.get_output_embeddings(), torch.nn.Linear)
-        self._compiled_total: Callable[..., torch.Tensor] | None = None
+        self.compiled_slopes: Slopes | None = None
+        """Set while the model is compiled."""
         self._routers = RouterLoss.of(model)
         choose_attention(model)
-
-    def compile_loss(self) -> None:
-        """The compiler's kernels pass over the logits less often, but keep a micro-batch's."""
-        self._compiled_total = torch.compile(_total)
 
     def forward(self, batch: Batch, summed: bool = False) -> torch.Tensor:
         """Each token's loss, which is 0 if it is masked. Their sum is cheaper to train on, and
         includes the routers' loss."""
         config, device = self.model.config, self.model.get_input_embeddings().weight.device
-        inputs = Inputs.of(batch, config)
+        compiled = self.compiled_slopes is not None
+        inputs = Inputs.of(batch, config, alike=compiled)
         arguments = inputs.arguments(config, device) | {"use_cache": False}
-        targets = upload(batch[:, 1:].ravel().clip(_MASKED), device)
+        targets = batch[:, 1:].ravel().clip(_MASKED)
         head = self.model.get_output_embeddings()
-        large = self._chunked and inputs.ids.size * head.out_features > CHUNK_LOGITS
+        large = self._chunked and (compiled or inputs.ids.size * head.out_features > CHUNK_LOGITS)
         if large and (found := self._hidden(arguments, head)):
             output, hidden = found
-            losses = self._in_chunks(inputs.gathered(hidden), head, targets, summed)
+            in_chunks = self._total if summed else self._each
+            losses = in_chunks(inputs.gathered(hidden), head, targets)
         else:
             output = self.model(**arguments)
             losses = _losses(inputs.gathered(output.logits.flatten(0, 1)), targets)
@@ -97,23 +60,28 @@ class Scorer(torch.nn.Module):
         logits = [inputs.gathered(each.to(losses.device)) for each in output.router_logits]
         return losses.sum() + self._routers.total(logits, batch)
 
-    def _in_chunks(
-        self, hidden: torch.Tensor, head: Any, targets: torch.Tensor, summed: bool
-    ) -> torch.Tensor:
-        if summed and (total := self._best_total(hidden.device)):
-            return total(hidden, head.weight, head.bias, targets)
-        rows = max(1, CHUNK_LOGITS // head.out_features)
-        parts = [
-            checkpoint(lambda h, t: _losses(head(h), t), *pair, use_reentrant=False)
-            for pair in zip(hidden.split(rows), targets.split(rows), strict=True)
-        ]
-        return torch.cat(parts)
+    def _total(self, hidden: torch.Tensor, head: Any, targets: NDArray[np.int64]) -> torch.Tensor:
+        """Masked tokens get no logits. Compiled, a chunk has no copy in fp32, and so is larger."""
+        learned, device = np.flatnonzero(targets != _MASKED), hidden.device
+        return chunked_total(
+            hidden.index_select(0, upload(learned, device)),
+            head,
+            upload(targets[learned], device),
+            max(1, CHUNK_LOGITS * (3 if self.compiled_slopes else 1) // head.out_features),
+            self.compiled_slopes or loss_and_slopes,
+        )
 
-    def _best_total(self, device: torch.device) -> Callable[..., torch.Tensor] | None:
-        """None for a CPU in bf16, where torch's fused loss would multiply in fp32."""
-        if self._compiled_total and not self.model.is_activation_checkpointing:
-            return self._compiled_total
-        return None if device.type == "cpu" and torch.is_autocast_enabled("cpu") else _fused_total
+    def _each(self, hidden: torch.Tensor, head: Any, targets: NDArray[np.int64]) -> torch.Tensor:
+        rows = max(1, CHUNK_LOGITS // head.out_features)
+        pairs = zip(
+            hidden.split(rows), np.split(targets, range(rows, len(targets), rows)), strict=True
+        )
+        return torch.cat(
+            [
+                checkpoint(lambda h, t: _losses(head(h), t), *pair, use_reentrant=False)
+                for pair in pairs
+            ]
+        )
 
     def _hidden(
         self, arguments: Mapping[str, Any], head: torch.nn.Module

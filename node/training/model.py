@@ -13,7 +13,11 @@ from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.protocol.errors import ConfigError, printable
 from node.protocol.spec import LoraSpec
 from node.training import loading, shards
+from node.training.attention import PARTED_BY_POSITIONS
 from node.training.backing_off import backing_off
+from node.training.chunked_loss import loss_and_slopes
+from node.training.compiling import for_any_rows
+from node.training.devices import selected
 from node.training.losses import Scorer
 
 _MEASURED_TOKENS = 2048
@@ -94,8 +98,21 @@ class LanguageModel:
     def compile(self) -> None:
         """Compile layer by layer, so that one layer's code is reused for all the others."""
         for layer in layers_of(self.module):
-            layer.compile()
-        self.scorer.compile_loss()
+            layer.forward = for_any_rows(layer.forward)
+        self.scorer.compiled_slopes = for_any_rows(loss_and_slopes)
+
+    def uncompile(self) -> None:
+        for layer in layers_of(self.module):
+            vars(layer).pop("forward", None)
+        self.scorer.compiled_slopes = None
+
+    def linear_layers(self) -> list[Any]:
+        """Those below the head, if the architecture is known to use them only under autocast."""
+        if self.module.config.model_type not in PARTED_BY_POSITIONS:
+            return []
+        linear = torch.nn.Linear | transformers.pytorch_utils.Conv1D
+        parts = (part for layer in layers_of(self.module) for part in layer.modules())
+        return [part for part in parts if isinstance(part, linear)]
 
     def set_weights(self, weights: Ranged | None) -> None:
         for name, where in self.layout.ranges.items():
@@ -134,4 +151,5 @@ class LanguageModel:
             rows //= 2
             return rows > 0
 
-        return backing_off("one sequence", measure, halve)
+        with selected(self.device):
+            return backing_off("one sequence", measure, halve)

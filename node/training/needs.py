@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -11,8 +12,40 @@ from node.exchange.exchange import Exchange
 from node.protocol.spec import Recipe
 
 HOST_OVERHEAD = 1_500_000_000
-DEVICE_OVERHEAD = 1_500_000_000
-"""The CUDA context, workspaces, and one chunk of logits."""
+DEVICE_OVERHEAD = 1_200_000_000
+"""The CUDA context, the libraries' workspaces, and the gaps between tensors."""
+CHUNK_LOGITS = 1 << 25
+"""The loss is taken over so many logits at a time."""
+MANY_DECOY_VALUES = 1 << 29
+"""Above this, the probe keeps the decoys' gradients at a byte a value."""
+_MOST_DECOY_VALUES = 3 << 31
+"""The band is drawn so that they are no more."""
+
+
+class _Shape(NamedTuple):
+    """The sizes of a usual transformer. Any that its config does not name is 0."""
+
+    width: int
+    layers: int
+    inner: int
+    keys: int
+    head: int
+    """The parameters of the output layer. The embeddings have as many."""
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "_Shape":
+        def size(*names: str) -> int:
+            return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
+
+        width = size("hidden_size", "n_embd", "d_model")
+        heads = size("num_attention_heads", "n_head") or 1
+        return cls(
+            width,
+            size("num_hidden_layers", "n_layer"),
+            size("intermediate_size", "n_inner", "ffn_dim") or 4 * width,
+            width * (size("num_key_value_heads") or heads) // heads,
+            width * size("vocab_size"),
+        )
 
 
 def activation_bytes(
@@ -23,16 +56,14 @@ def activation_bytes(
     The norms' inputs and the residual stream stay in fp32 under autocast, and each projection
     keeps a bf16 copy of its input. So only the attention's and the MLP's insides are halved.
     """
-
-    def size(*names: str) -> int:
-        return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
-
-    width, layers = size("hidden_size", "n_embd", "d_model"), size("num_hidden_layers", "n_layer")
-    inner = size("intermediate_size", "n_inner", "ffn_dim") or 4 * width
-    heads = size("num_attention_heads", "n_head") or 1
-    keys = width * (size("num_key_value_heads") or heads) // heads
+    width, layers, inner, keys, _ = _Shape.of(config)
     layer = 30 * width + (2 if bf16 else 4) * (2 * keys + 4 * inner)
     return max(1, length * (4 * layers * width + layer if checkpointing else layers * layer))
+
+
+def loss_bytes(config: Mapping[str, Any], bf16: bool) -> int:
+    """What the loss of a training pass takes: the head's gradient and copy, and some logits."""
+    return (4 + 2 * bf16) * _Shape.of(config).head + 12 * CHUNK_LOGITS
 
 
 def host_memory() -> tuple[int, int]:
@@ -69,25 +100,65 @@ class Needs:
     def _model(self) -> int:
         return 4 * (self.trained + self.frozen)
 
-    @property
-    def _optimizer(self) -> int:
-        """Muon keeps one buffer, and AdamW two, also for the embeddings of a Muon run."""
-        return self.trained * (5 if self.spec.training.optimizer == "muon" else 8)
+    @cached_property
+    def _shape(self) -> _Shape:
+        return _Shape.of(self.config)
 
-    def device(self, trains: bool, validates: bool, gpus: int = 1) -> int:
-        """The memory on each device, at a micro-batch of one with activation checkpointing."""
-        activations = activation_bytes(self.config, self.spec.data.sequence_length, True)
-        # Half as much again for the weights, of which autocast keeps bf16 copies.
-        training = self._model * 3 // 2 + 4 * self.trained + self._optimizer
-        # The probe holds the starting weights and an update's beside the model's own.
-        judging = self._model + 8 * self.trained
-        return (trains * training + validates * judging) // gpus + activations
+    @property
+    def _in_layers(self) -> int:
+        """The trained parameters, without the embeddings and the head."""
+        tied = self.config.get("tie_word_embeddings", self.config.get("model_type") == "gpt2")
+        return self.trained if self.frozen else max(0, self.trained - (2 - tied) * self._shape.head)
+
+    @property
+    def optimizer(self) -> int:
+        """Muon keeps one buffer, and AdamW two, also for the embeddings of a Muon run."""
+        return 8 * self.trained - 4 * self._in_layers * (self.spec.training.optimizer == "muon")
+
+    @property
+    def _band(self) -> int:
+        """About one layer's parameters, for each of which every decoy keeps two values."""
+        one_layer = self._in_layers // max(1, self._shape.layers)
+        return min(one_layer, _MOST_DECOY_VALUES // (4 * self.spec.scoring.samples))
+
+    def device(
+        self, trains: bool, validates: bool, gpus: int = 1, bf16: bool = True, lean: bool = False
+    ) -> int:
+        """The peak on each device, at one sequence a pass, and with activation checkpointing.
+
+        A GPU that has less goes `lean`: what it needs only now and then waits in the host's memory.
+        """
+        # A validator that trains has a model for each job, and does one job at a time.
+        resting = trains * (self._model + self.optimizer * (not lean)) + validates * self._model
+        work = [self._training(bf16, lean)] * trains + [self._judging(bf16, lean)] * validates
+        return max(((resting + spread) // gpus + whole for spread, whole in work), default=0)
+
+    def _training(self, bf16: bool, lean: bool) -> tuple[int, int]:
+        """The bytes that several devices share, and those that each has in full."""
+        kept = activation_bytes(self.config, self.spec.data.sequence_length, True, bf16)
+        visiting = 8 * self._shape.head * lean
+        return 4 * self.trained, max(kept + loss_bytes(self.config, bf16), visiting)
+
+    def _judging(self, bf16: bool, lean: bool) -> tuple[int, int]:
+        """The test of work and that of harm take turns, beside what the probe keeps for a round."""
+        shape, length, size = self._shape, self.spec.data.sequence_length, 2 if bf16 else 4
+        halfway = 4 * self.trained - 2 * bf16 * self._in_layers
+        decoys = 4 * self.spec.scoring.samples * self._band
+        decoys *= 1 if decoys > MANY_DECOY_VALUES else size
+        # The weights take no gradient here, so the projections keep no inputs.
+        kept = activation_bytes(self.config, length, False, bf16) * 2 // 3
+        work = kept + 2 * bf16 * (self.frozen + shape.head) + 24 * self._band + 12 * CHUNK_LOGITS
+        harm = 4 * self.trained + 12 * CHUNK_LOGITS
+        whiteners = 4 * size * self._band
+        if lean:
+            return max(halfway + work, harm), whiteners
+        return halfway + max(work, harm), decoys + whiteners
 
     def disk(self, trains: bool, validates: bool, updates: int, keep_rounds: int) -> int:
         """The peak use, when each file stands beside its successor and a checkpoint is written."""
         vector = 4 * self.trained
         state = self._model + 5 * vector
-        work = 2 * (2 * vector + self._optimizer) + vector
+        work = 2 * (2 * vector + self.optimizer) + vector
         pieces = (keep_rounds + 1) * (
             self.aggregate + self.update * (updates if validates else trains)
         )

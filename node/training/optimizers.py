@@ -84,7 +84,7 @@ def orthogonalize(wide: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def take_step(optimizer: Any, rate: float, finite: torch.Tensor) -> None:
+def take_step(optimizer: Any, rate: float, finite: torch.Tensor, from_host: bool = False) -> None:
     """Unless the gradients' norm is `finite`, nothing changes. The device decides that by itself.
 
     The gradients must have been clipped by that norm, which leaves only zeros and NaN if it is not.
@@ -92,7 +92,30 @@ def take_step(optimizer: Any, rate: float, finite: torch.Tensor) -> None:
     optimizer.found_inf = (~finite).float()
     for group in optimizer.param_groups:
         group["lr"] = rate
-    optimizer.step()
+    if from_host:
+        _step_from_host(optimizer)
+    else:
+        optimizer.step()
+
+
+def _step_from_host(optimizer: Any) -> None:
+    """The state is in the host's memory, and visits the device a parameter at a time."""
+    groups = optimizer.param_groups
+    try:
+        for group in groups:
+            for parameter in group["params"]:
+                kept = optimizer.state[parameter]
+                moved = {key: values.to(parameter.device) for key, values in kept.items()}
+                optimizer.param_groups = [group | {"params": [parameter]}]
+                optimizer.state[parameter] = moved
+                try:
+                    optimizer.step()
+                finally:
+                    optimizer.state[parameter] = kept
+                for key in kept:
+                    kept[key].copy_(moved.pop(key))
+    finally:
+        optimizer.param_groups = groups
 
 
 def make_optimizers(

@@ -26,7 +26,12 @@ from node.training.model import LanguageModel, layers_of, load_module
 from node.training.trainer import Trainer
 
 _IDLE = timedelta(days=365)
-"""How long the other ranks wait for an order. They must outlast any outage or pause."""
+"""How long the other ranks wait for rank 0 to join, or for an order. It outlasts any outage."""
+
+
+def patience_for(round_seconds: float) -> timedelta:
+    """How long a rank at work waits for the others. A restart then still fits into the round."""
+    return timedelta(seconds=min(max(round_seconds / 4, 60), 600))
 
 
 class _Order(IntEnum):
@@ -78,9 +83,22 @@ class ShardedTrainer(Trainer):
         parameters = sum(parameter.numel() for parameter in model.module.parameters())
         whole = (2 if self._bf16 else 4) * parameters + 4 * model.layout.size
         self._kept_bytes = 0
+        self._orders = dist.group.WORLD
         if whole < self.room() // 2:
             self._kept_bytes = whole
             self._root.set_reshard_after_forward(False)
+
+    def limit_waits(self, patience: timedelta) -> None:
+        """From now on a rank that hangs makes the others fail, and so ends the miner.
+
+        Orders get a group of their own, as only the wait for the next one may take any time.
+        """
+        self._orders = dist.new_group(
+            timeout=patience if self.model.leads else _IDLE, backend="gloo"
+        )
+        sharded: Any = next(iter(self.model.parameters.values()))
+        for group in (dist.group.WORLD, sharded.device_mesh.get_group()):
+            group.set_timeout(patience)
 
     @property
     def _root(self) -> FSDPModule:
@@ -97,17 +115,33 @@ class ShardedTrainer(Trainer):
             self._root.set_requires_gradient_sync(last)
             self._root.set_reshard_after_backward(last)
 
+    def _has_own_gpu(self) -> bool:
+        return False
+
+    def _rounded_layers(self) -> list[Any]:
+        """FSDP gathers the weights in bf16 by itself."""
+        return []
+
+    def try_pass(self, batch: Batch) -> None:
+        """Every rank calls this by itself, and takes the whole batch."""
+        try:
+            super().try_pass(np.repeat(batch, dist.get_world_size(), axis=0))
+        except Exception:
+            self._root.reset_iter_state()
+            raise
+
     def _order(self, order: _Order, *values: float) -> None:
         if self.model.device.type == "cuda":  # Calls come from a pool of threads.
             torch.cuda.set_device(self.model.device)
         if self.model.leads:
-            dist.broadcast(torch.tensor([order, *values, 0, 0, 0][:4], dtype=torch.float64), 0)
+            message = torch.tensor([order, *values, 0, 0, 0][:4], dtype=torch.float64)
+            dist.broadcast(message, 0, self._orders)
 
     def obey(self) -> None:
         """Carry out rank 0's orders, until it dismisses this rank or exits."""
         while True:
             try:
-                dist.broadcast(message := torch.zeros(4, dtype=torch.float64), 0)
+                dist.broadcast(message := torch.zeros(4, dtype=torch.float64), 0, self._orders)
             except RuntimeError:
                 return
             order, value, rows, columns = message.tolist()
@@ -164,3 +198,6 @@ class ShardedTrainer(Trainer):
     def set_optimizer_state(self, tensors: Mapping[str, NDArray[Any] | None]) -> None:
         self._order(_Order.SET_OPTIMIZER_STATE, bool(tensors))
         super().set_optimizer_state(tensors)
+        for tensor, _ in self._buffers() if tensors else ():
+            if not tensor.ndim:  # A step count, which is not sharded.
+                dist.broadcast(tensor, 0)

@@ -8,7 +8,6 @@ import torch
 from node.data.corpus import Batch
 from node.training.model import LanguageModel
 
-TOKENS_PER_PASS = 512
 Stacks = list[torch.Tensor]
 """For each parameter, its gradients: of one row's two halves, then of the next row's, and so on."""
 
@@ -28,9 +27,9 @@ class RowGradients:
         self._layers = [linear[id(p)] for p in self._parameters if id(p) in linear]
         self._shares_passes = len(self._layers) == len(self._parameters)
 
-    def of(self, batch: Batch) -> Iterator[Stacks]:
+    def of(self, batch: Batch, pass_tokens: int = 512) -> Iterator[Stacks]:
         """For one stretch of rows after another."""
-        rows = max(1, TOKENS_PER_PASS // (batch.shape[1] - 1))
+        rows = max(1, pass_tokens // (batch.shape[1] - 1))
         for start in range(0, len(batch), rows):
             part = batch[start : start + rows]
             if self._shares_passes and (found := self._in_one_pass(part)):

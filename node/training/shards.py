@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from node.exchange.layout import Vector
 from node.exchange.vectors import Ranged, parts
+from node.training.transfer import to_device, to_host
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,8 +26,11 @@ def like(values: torch.Tensor, model: torch.Tensor, source: int | None = None) -
 def load(tensor: torch.Tensor, values: Ranged | None, where: slice) -> None:
     direct = tensor.is_contiguous() and not isinstance(tensor, DTensor)
     target = tensor if direct else torch.empty(tensor.shape, device=tensor.device)
-    for place, part in parts(values, where) if values is not None else ():
-        target.view(-1)[place] = torch.from_numpy(part)
+    if values is not None and target.is_cuda:
+        to_device(target.detach().view(-1), values, where)
+    elif values is not None:
+        for place, part in parts(values, where):
+            target.view(-1)[place] = torch.from_numpy(part)
     if not direct:
         tensor.copy_(like(target, tensor, source=0))
 
@@ -34,5 +38,7 @@ def load(tensor: torch.Tensor, values: Ranged | None, where: slice) -> None:
 @torch.no_grad()
 def store(tensor: torch.Tensor, values: Vector | None, where: slice) -> None:
     tensor = whole(tensor)
-    if values is not None:
+    if values is not None and tensor.is_cuda:
+        to_host(values[where], tensor.detach().flatten())
+    elif values is not None:
         torch.from_numpy(values[where]).view(tensor.shape).copy_(tensor)

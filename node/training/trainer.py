@@ -1,6 +1,8 @@
 """One optimizer step at a time."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from math import nan
 from typing import Any
 
@@ -15,13 +17,11 @@ from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.protocol.spec import TrainingSpec
 from node.training import shards
 from node.training.backing_off import backing_off
-from node.training.devices import free_memory
+from node.training.devices import free_memory, selected
 from node.training.model import LanguageModel
-from node.training.needs import activation_bytes
+from node.training.needs import activation_bytes, loss_bytes
 from node.training.optimizers import Muon, make_optimizers, take_step
-
-_LOGITS_BYTES = 1_000_000_000
-"""On a GPU: one chunk of logits with its gradients, and the libraries' workspaces."""
+from node.training.rounding import rounded
 
 
 def _read_later(value: torch.Tensor) -> Callable[[], float]:
@@ -62,6 +62,8 @@ class Trainer:
         self._spec, self._bf16, self._allocator = spec, bf16, allocator
         self._may_checkpoint = checkpointing is not False
         self.checkpointing = False
+        self.state_on_host = False
+        """Whether the optimizers' state waits in the host's memory between their steps."""
         if checkpointing:
             self._checkpoint()
         self._optimizers = make_optimizers(
@@ -89,19 +91,22 @@ class Trainer:
         )
         copies = 2 * self._bf16 * sum(p.numel() for p in model.module.parameters())  # Autocast's.
         taken: int = (4 * model.layout.size + state + copies) // ranks
-        logits = 0 if model.device.type == "cpu" else _LOGITS_BYTES
-        return free_memory(model.device, ranks) - taken - logits
+        loss = 0 if model.device.type == "cpu" else loss_bytes(self._config, self._bf16)
+        return free_memory(model.device, ranks) - taken - loss
+
+    @property
+    def _config(self) -> dict[str, Any]:
+        return dict(self.model.module.config.get_text_config().to_dict())
 
     def fit(self, length: int, room: int) -> None:
         """Lower the micro-batch by an estimate.
 
         Only a GPU lets a failed step be tried again, so a CPU gets the wider margin.
         """
-        config = self.model.module.config.get_text_config().to_dict()
         margin = 2 if self.model.device.type == "cpu" else 1.2
 
         def fitting() -> int:
-            each = activation_bytes(config, length, self.checkpointing, self._bf16)
+            each = activation_bytes(self._config, length, self.checkpointing, self._bf16)
             return int(room / (margin * each))
 
         if fitting() < 1:
@@ -119,11 +124,22 @@ class Trainer:
 
         The host waits for the device only once, when all of the step's kernels are queued.
         """
-        try:
-            # Made here, where running out of memory cannot leave an optimizer's state half made.
-            self._all_buffers()
+        with self._stepping():
             loss = self._gradients(batch)
             return backing_off("the optimizer", lambda: self._descend(loss, rate))
+
+    def try_pass(self, batch: Batch) -> None:
+        """Takes the batch's gradients as a step would, waits for them, and drops them."""
+        with self._stepping():
+            self._gradients(batch).item()
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        try:
+            with selected(self.model.device):
+                # Made here, so that running out of memory leaves no optimizer's state half made.
+                self._all_buffers()
+                yield
         finally:
             self._forget_gradients()
 
@@ -134,7 +150,7 @@ class Trainer:
         read_loss = _read_later(torch.where(finite, loss, nan))
         clip_grads_with_norm_(parameters, self._spec.gradient_clip, norm)
         for optimizer in self._optimizers:
-            take_step(optimizer, rate, finite)
+            take_step(optimizer, rate, finite, self.state_on_host)
         return read_loss()
 
     def _forget_gradients(self) -> None:
@@ -153,20 +169,41 @@ class Trainer:
 
     def _make_room(self) -> bool:
         if self.micro_batch == 1:
-            return self._checkpoint()
+            return self._checkpoint() or self._move_state_to_host()
         self.micro_batch //= 2
         return True
+
+    def _move_state_to_host(self) -> bool:
+        if self.state_on_host or not self._has_own_gpu():
+            return False
+        logging.getLogger(__name__).warning(
+            "the GPU is full; the optimizer's state moves to the host's memory"
+        )
+        self.state_on_host = True
+        for optimizer in self._optimizers:
+            for state in optimizer.state.values():
+                state.update({key: values.cpu() for key, values in state.items()})
+        return True
+
+    def _has_own_gpu(self) -> bool:
+        return bool(self.model.device.type == "cuda")
+
+    def _rounded_layers(self) -> list[Any]:
+        """With checkpointing, memory is too short to keep a bf16 copy of every weight."""
+        return self.model.linear_layers() if self._bf16 and not self.checkpointing else []
 
     def _accumulate(self, batch: Batch, weight: float) -> torch.Tensor:
         """The sum of the tokens' losses times `weight`, whose gradients the parameters get."""
         device = self.model.device
         total = torch.zeros((), device=device)
-        for start in range(0, len(batch), self.micro_batch):
-            self._before_pass(last=start + self.micro_batch >= len(batch))
-            with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
-                loss = self.model.total_loss(batch[start : start + self.micro_batch]) * weight
-            loss.backward()
-            total += loss.detach().to(device)
+        with rounded(self._rounded_layers()):
+            for start in range(0, len(batch), self.micro_batch):
+                self._before_pass(last=start + self.micro_batch >= len(batch))
+                # Autocast's cache would keep every bf16 weight, even with checkpointing.
+                with torch.autocast(device.type, torch.bfloat16, self._bf16, cache_enabled=False):
+                    loss = self.model.total_loss(batch[start : start + self.micro_batch]) * weight
+                loss.backward()
+                total += loss.detach().to(device)
         return total
 
     def _before_pass(self, last: bool) -> None:
@@ -179,14 +216,15 @@ class Trainer:
             muon = isinstance(optimizer, Muon)
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
                 state = optimizer.state[parameter]
+                place = "cpu" if self.state_on_host else parameter.device
                 for key in ("momentum",) if muon else ("step", "exp_avg", "exp_avg_sq"):
                     if key not in state:
-                        scalar = torch.zeros((), device=parameter.device)
-                        state[key] = scalar if key == "step" else torch.zeros_like(parameter)
+                        model = torch.zeros(()) if key == "step" else parameter
+                        state[key] = torch.zeros_like(model, device=place)
                     yield state[key], slice(at, at := at + state[key].numel())
 
     def _all_buffers(self) -> list[tuple[torch.Tensor, slice]]:
-        return backing_off("the optimizer", lambda: list(self._buffers()))
+        return backing_off("the optimizer", lambda: list(self._buffers()), self._move_state_to_host)
 
     def optimizer_state(self) -> dict[str, NDArray[Any]]:
         buffers, leads = self._all_buffers(), self.model.leads
@@ -199,7 +237,5 @@ class Trainer:
         """With no tensors, the optimizers start afresh."""
         for optimizer in self._optimizers:
             optimizer.state.clear()
-        for tensor, where in self._buffers() if tensors else ():
+        for tensor, where in self._all_buffers() if tensors else ():
             shards.load(tensor, tensors["buffers"], where)
-            if not tensor.ndim and torch.distributed.is_initialized():  # A step count.
-                torch.distributed.broadcast(tensor, 0)

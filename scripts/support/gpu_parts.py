@@ -5,15 +5,20 @@ Arguments: the part's name, and the script's options as JSON.
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.utils import counters
 
 from node.config.files import load_recipe
+from node.data.corpus import Batch
+from node.data.masks import FIRST
 from node.exchange.exchange import Encoder, Exchange, Part
 from node.exchange.layout import Layout, Vector, layer_of
 from node.exchange.state import State
@@ -27,8 +32,10 @@ from node.training import fresh
 from node.training.attention import choose_attention
 from node.training.devices import has_bf16, pick_device
 from node.training.encoder import DeviceEncoder
+from node.training.fastest import compile_now, faster_encoder
 from node.training.flops import forward_flops
 from node.training.model import LanguageModel
+from node.training.needs import Needs
 from node.training.trainer import Trainer
 
 SPEC = Path(__file__).parents[2] / "configs" / "runs" / "llama-1b.toml"
@@ -76,10 +83,13 @@ class Subject:
             torch.cuda.set_device(device.index or 0)
         torch.manual_seed(0)
         self.module = fresh.skeleton(config, str(device))
+        self.needs = Needs(self.recipe, config, self.module.num_parameters())
         self.micro_batch = options["micro_batch"] or fitting
         self.length = self.recipe.data.sequence_length
         shape = WARM_STEPS + TIMED_STEPS, rows, self.length + 1
         self.batches = np.random.default_rng(0).integers(config["vocab_size"], size=shape)
+        self.packed = _packed(self.batches, chats=False)
+        self.chats = _packed(self.batches, chats=True)
         say(device=name, on_gpu=on_gpu, parameters=self.module.num_parameters())
         say(bf16=self.bf16, batch_size=rows, micro_batch=self.micro_batch)
 
@@ -88,12 +98,31 @@ class Subject:
             torch.cuda.synchronize(self.device)
         return perf_counter()
 
-    def time(self, name: str, step: Callable[[Any], float | torch.Tensor]) -> None:
-        for batch in self.batches[:WARM_STEPS]:
-            step(batch)
+    def seconds(self, name: str, work: Callable[[], object]) -> None:
         began = self._clock()
-        losses = [step(batch) for batch in self.batches[WARM_STEPS:]]
-        speed = self.batches[WARM_STEPS:, :, 1:].size / (self._clock() - began)
+        work()
+        say(**{f"{name}_seconds": round(self._clock() - began, 3)})
+
+    @contextmanager
+    def watching_memory(self, name: str, estimate: int | None = None) -> Iterator[None]:
+        if on_gpu := self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
+        yield
+        if on_gpu:
+            say(**{f"{name}_peak_gb": round(torch.cuda.max_memory_allocated(self.device) / 1e9, 2)})
+        if estimate:
+            say(**{f"{name}_estimated_gb": round(estimate / 1e9, 2)})
+
+    def time(
+        self, name: str, step: Callable[[Batch], float | torch.Tensor], batches: Batch
+    ) -> None:
+        for batch in batches[:WARM_STEPS]:
+            step(batch)
+        with self.watching_memory(name):
+            began = self._clock()
+            losses = [step(batch) for batch in batches[WARM_STEPS:]]
+            speed = batches[WARM_STEPS:, :, 1:].size / (self._clock() - began)
         if not np.isfinite(float(losses[-1])):
             raise MusterError(f"the {name} loop's loss is not finite")
         flops = 3 * forward_flops(self.module, self.length) * speed
@@ -101,20 +130,45 @@ class Subject:
         say(**{f"{name}_tokens_per_second": round(speed), f"{name}_mfu": mfu})
 
 
+def _packed(tokens: Batch, chats: bool) -> Batch:
+    """Documents that are on average as long as a row, as web text's are.
+
+    Chats are a quarter as long, and half of their tokens are masked.
+    """
+    draws, length = np.random.default_rng(1), tokens.shape[-1]
+    first = draws.random(tokens.shape) < (4 if chats else 1) / length
+    prompts = chats & (np.arange(length) // (length // 8) % 2 == 0)
+    return np.where(first, ~tokens & ~FIRST, np.where(prompts, ~tokens, tokens))
+
+
 def training(subject: Subject) -> None:
     model = LanguageModel(subject.module)
     spec = TrainingSpec(batch_size=subject.batches.shape[1])
     trainer = Trainer(model, spec, subject.micro_batch, subject.bf16, False)
-    before = _some_weights(model)
-    subject.time("eager", lambda batch: trainer.step(batch, RATE))
+    before, step = _some_weights(model), partial(trainer.step, rate=RATE)
+    subject.time("eager", step, subject.batches)
     change, encoder = before - _some_weights(model), DeviceEncoder(subject.device)
     same = (
         _digests(codec, before, change, encoder) == _digests(codec, before, change, None)
         for codec in ("2bit", "thin")
     )
     say(one_digest=bool(change.any()) and all(same))
-    model.compile()
-    subject.time("muster", lambda batch: trainer.step(batch, RATE))
+    say(encodes_on_device=bool(faster_encoder(subject.device, subject.recipe.exchange)))
+
+    subject.seconds("compile", lambda: compile_now(trainer, subject.length))
+    graphs = counters["stats"]["unique_graphs"]
+    subject.time("muster", step, subject.batches)
+    subject.time("packed", step, subject.packed)
+    subject.time("chats", step, subject.chats)
+    for rows in range(1, trainer.micro_batch + 1):
+        step(subject.packed[0, :rows])
+    say(recompilations=counters["stats"]["unique_graphs"] - graphs)
+
+    model.uncompile()
+    del step  # With the optimizers' state.
+    trainer = Trainer(model, spec, 1, subject.bf16, True)
+    with subject.watching_memory("least", subject.needs.device(True, False, bf16=subject.bf16)):
+        trainer.step(subject.packed[0, :2], RATE)
 
 
 def _some_weights(model: LanguageModel) -> Vector:
@@ -162,14 +216,13 @@ def plain(subject: Subject) -> None:
             optimizer.zero_grad()
         return loss.detach()
 
-    subject.time("plain", step)
+    subject.time("plain", step, subject.batches)
 
 
 def judging(subject: Subject) -> None:
-    recipe = subject.recipe
-    times = time_judging(
-        LanguageModel(subject.module), recipe, subject.bf16, recipe.scoring.samples
-    )
+    recipe, model, bf16 = subject.recipe, LanguageModel(subject.module), subject.bf16
+    with subject.watching_memory("judge", subject.needs.device(False, True, bf16=bf16)):
+        times = time_judging(model, recipe, bf16, recipe.scoring.samples)
     say(judge_seconds=times.update_seconds, judge_round_seconds=times.round_seconds)
 
 

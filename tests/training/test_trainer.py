@@ -1,15 +1,18 @@
 from copy import deepcopy
 from math import isnan
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import get_total_norm
 
 from node.protocol.errors import ConfigError, MusterError
 from node.protocol.spec import ModelSpec, TrainingSpec
 from node.rehearsal.reference import MODEL
 from node.training import fresh, losses
 from node.training.attention import PLAINLY_CAUSAL
+from node.training.chunked_loss import chunked_total
 from node.training.devices import pick_device
 from node.training.model import LanguageModel
 from node.training.needs import activation_bytes
@@ -36,15 +39,18 @@ def trainer(original):
     return make
 
 
-def gradient(trainer):
+def gradient(trainer, batch=BATCH):
     """Of one step, before clipping."""
-    found = {}
-    for name, parameter in trainer.model.parameters.items():
-        parameter.register_post_accumulate_grad_hook(
-            lambda p, n=name: found.update({n: p.grad.clone()})
-        )
-    loss = trainer.step(BATCH, 0)
-    return loss, torch.cat([found[name].flatten() for name in sorted(found)])
+    found = []
+
+    def norm(gradients):
+        found.extend(each.flatten().clone() for each in gradients)
+        return get_total_norm(gradients)
+
+    with patch("node.training.trainer.get_total_norm", norm):
+        loss = trainer.step(batch, 0)
+    assert len(found) == len(trainer.model.parameters)
+    return loss, torch.cat(found)
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
@@ -100,14 +106,15 @@ def test_the_fused_loss_and_checkpointing_give_the_same_gradient(
     assert max(widths) <= 7 * 256 and learner.model.module.is_activation_checkpointing
 
 
-def test_the_fused_loss_follows_autocast(monkeypatch):
-    monkeypatch.setattr(losses, "CHUNK_LOGITS", 7 * 256)
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_the_fused_loss_follows_autocast(device):
     torch.manual_seed(0)
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((80, 8), (256, 8), (256,))]
-    targets = torch.randint(-1, 256, (80,))
-    with torch.autocast("cpu", torch.bfloat16):
-        totals = [total(*inputs, targets) for total in (losses._fused_total, losses._total)]
-    fused, plain = ([total, *torch.autograd.grad(total, inputs)] for total in totals)
+    hidden, head = torch.randn(80, 8, device=device, requires_grad=True), torch.nn.Linear(8, 256)
+    inputs, targets = [hidden, *head.to(device).parameters()], torch.randint(256, (80,)).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        stock = torch.nn.functional.cross_entropy(head(hidden).float(), targets, reduction="sum")
+        totals = chunked_total(hidden, head, targets, 7), stock
+    fused, plain = ([total, *torch.autograd.grad(total / 3, inputs)] for total in totals)
     for ours, theirs in zip(fused, plain, strict=True):
         assert ours.dtype == torch.float32 and (ours - theirs).norm() < 0.02 * theirs.norm()
 

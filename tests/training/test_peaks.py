@@ -1,0 +1,78 @@
+"""The memory that the 1.1B run takes, on tensors that have no values, against its estimates."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from node.config.files import load_recipe
+from node.exchange.layout import layer_of
+from node.proof.band import draw_band
+from node.proof.prober import DECOYS_PER_SAMPLE
+from node.training import fresh, shards
+from node.training.gradients import GradientMeter
+from node.training.model import LanguageModel
+from node.training.needs import DEVICE_OVERHEAD, Needs
+from node.training.trainer import Trainer
+from scripts.support.counting import Peak
+
+RECIPE = load_recipe(Path(__file__).parents[2] / "configs/runs/llama-1b.toml")
+ROWS = np.zeros((96, RECIPE.data.sequence_length + 1), np.int64)
+GIB = 2**30
+
+
+@pytest.fixture(params=[32_000, 128_000])
+def config(request):
+    return RECIPE.model.config | {"vocab_size": request.param}
+
+
+@contextmanager
+def watched(config):
+    skeleton = fresh.skeleton(config)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = LanguageModel(type(skeleton)(skeleton.config))
+        with Peak() as memory:
+            memory.hold(model.module.parameters())
+            yield model, Needs(RECIPE, config, model.layout.size), memory
+
+
+def test_a_miner_takes_what_is_estimated_and_fits_16_gb(config):
+    with watched(config) as (model, needs, memory):
+        Trainer(model, RECIPE.training, 1, bf16=True, checkpointing=True).step(ROWS[:2], 1e-3)
+    assert needs.device(True, False) == pytest.approx(memory.peak, rel=0.05)
+    assert memory.peak + DEVICE_OVERHEAD < 23.5 * GIB
+    lean = config["vocab_size"] > 32_000
+    assert memory.peak - lean * needs.optimizer + DEVICE_OVERHEAD < 15.5 * GIB
+
+
+def test_the_loss_keeps_one_gradient_of_the_head_however_many_tokens_it_has():
+    config = RECIPE.model.config | {"vocab_size": 128_000, "num_hidden_layers": 0}
+    with watched(config) as (model, _, memory):
+        weights = memory.bytes
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model.total_loss(ROWS[:8])
+        assert loss.requires_grad and memory.bytes - weights < 1.4e9
+    assert memory.peak - weights < 3e9
+
+
+def test_a_validator_takes_what_is_estimated_and_fits_24_gb(config, monkeypatch):
+    """With the band in the lowest layer. Only the first rows pass, as the rest add no memory."""
+    monkeypatch.setattr(shards, "load", lambda *_: None)
+    monkeypatch.setattr(FakeTensor, "numpy", lambda t: np.zeros(t.shape), raising=False)
+    with watched(config) as (model, needs, memory):
+        decoys = DECOYS_PER_SAMPLE * RECIPE.scoring.samples
+        bands = (draw_band(model.layout, decoys, str(seed)) for seed in range(500))
+        lowest = (band for band in bands if layer_of(band[0]) == 0)
+        band = max(lowest, key=lambda band: sum(model.parameters[n].numel() for n in band))
+        meter = GradientMeter(model, bf16=True)
+        gradients = meter._gradients
+        monkeypatch.setattr(meter, "_gradients", lambda band, rows: gradients(band, rows[:2]))
+        meter.load(None, None)
+        meter.study(band, ROWS[:1], ROWS[:decoys])
+        meter.scores(ROWS[:1], [None] * 3)
+        meter.losses_along(None, [1], ROWS[:2])
+    assert needs.device(False, True) == pytest.approx(memory.peak, rel=0.05)
+    assert memory.peak + DEVICE_OVERHEAD < 23.5 * GIB
