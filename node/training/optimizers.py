@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
 
 from node.exchange.layout import layer_of
 from node.protocol.spec import TrainingSpec
-from node.training.shards import like, whole
+from node.training.shards import like, sharers, whole
 
 STACK_VALUES = 1 << 24
 
@@ -37,7 +38,7 @@ class Muon(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     alike[tuple(sorted(parameter.shape))].append(parameter)
             for (short, long), parameters in alike.items():
-                count = max(1, self._stack_values // (short * long))
+                count = max(1, self._stack_values // (short * long)) * sharers(parameters[0])[1]
                 for start in range(0, len(parameters), count):
                     self._step(parameters[start : start + count], rate, group["weight_decay"])
 
@@ -63,15 +64,25 @@ class Muon(torch.optim.Optimizer):
     def _move(
         self, parameters: list[torch.Tensor], rate: float, weight_decay: float, live: torch.Tensor
     ) -> None:
-        """Along each `grad`, which now looks ahead. It takes memory before it changes anything."""
-        shrunk = torch.where(live, 1 - rate * weight_decay, 1.0)
-        ahead = [whole(p.grad.to(self._dtype)) for p in parameters if p.grad is not None]
-        wide = [each.T if each.shape[0] > each.shape[1] else each for each in ahead]
-        directions = orthogonalize(torch.stack(wide)).mul_(live)
-        for parameter, direction in zip(parameters, directions, strict=True):
-            direction = direction if direction.shape == parameter.shape else direction.T
+        """Along each `grad`, which now looks ahead. It takes memory before it changes anything.
+
+        Ranks that share the matrices each orthogonalize a few, and hand out the results.
+        """
+        shrunk, (rank, ranks) = (
+            torch.where(live, 1 - rate * weight_decay, 1.0),
+            sharers(parameters[0]),
+        )
+        ahead = (whole(p.grad.to(self._dtype)) for p in parameters if p.grad is not None)
+        wide = [m.T if m.shape[0] > m.shape[1] else m for m in islice(ahead, rank, None, ranks)]
+        directions = iter(orthogonalize(torch.stack(wide)).mul_(live) if wide else ())
+        for number, parameter in enumerate(parameters):
+            if (owner := number % ranks) == rank:
+                direction = next(directions)
+                direction = direction if direction.shape == parameter.shape else direction.T
+            else:
+                direction = torch.empty(parameter.shape, dtype=self._dtype, device=live.device)
             scale = -rate * 0.2 * max(parameter.shape) ** 0.5
-            parameter.mul_(shrunk).add_(like(direction, parameter), alpha=scale)
+            parameter.mul_(shrunk).add_(like(direction, parameter, owner), alpha=scale)
 
 
 def orthogonalize(wide: torch.Tensor) -> torch.Tensor:

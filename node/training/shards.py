@@ -15,8 +15,15 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def like(values: torch.Tensor, model: torch.Tensor, source: int | None = None) -> torch.Tensor:
-    """The values, sharded as `model` is. With no `source` rank, all ranks must hold them."""
+def sharers(tensor: torch.Tensor) -> tuple[int, int]:
+    """This rank's place among those that the tensor is sharded over, and their number."""
+    if not isinstance(tensor, DTensor):
+        return 0, 1
+    return tensor.device_mesh.get_local_rank(), tensor.device_mesh.size()
+
+
+def like(values: torch.Tensor, model: torch.Tensor, source: int) -> torch.Tensor:
+    """The values that the `source` rank gives, sharded as `model` is."""
     if not isinstance(model, DTensor):
         return values
     return distribute_tensor(values, model.device_mesh, model.placements, src_data_rank=source)

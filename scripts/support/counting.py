@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 _READS = {"_local_scalar_dense", "allclose", "equal", "is_nonzero", "nonzero"}
-_COLLECTIVES = ("all_gather", "allgather", "reduce_scatter", "all_reduce", "allreduce")
+_COLLECTIVES = ("all_gather", "allgather", "all_reduce", "allreduce", "scatter")
 
 
 class Counting(TorchDispatchMode):
