@@ -5,13 +5,14 @@ No GPU is needed: its files are made up, and torch's errors are those of its CUD
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from node.protocol.errors import NeedsOperator
 from node.training import gpus
-from node.training.devices import any_device, pick_device
+from node.training.devices import any_device, has_bf16, pick_device
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update"
 V100 = "CUDA error: no kernel image is available for execution on the device\nSearch for it"
@@ -88,3 +89,23 @@ def test_compiling_without_a_compiler_is_refused_with_a_remedy(tmp_path, monkeyp
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     last = done.stderr.splitlines()[-1]
     assert "NeedsOperator" in last and "C++ compiler" in last and "Install g++" in last
+
+
+def test_bf16_is_asked_of_the_chosen_gpu_and_not_of_the_first(monkeypatch):
+    majors, current = [7, 9], [0]
+
+    def select(index):
+        previous, current[0] = current[0], index
+        return previous
+
+    def properties(device=None):
+        return SimpleNamespace(major=majors[current[0] if device is None else device])
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[0])
+    monkeypatch.setattr(torch.cuda, "_exchange_device", select)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", select)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    assert [has_bf16(torch.device("cuda", index)) for index in (0, 1)] == [False, True]
+    assert current == [0]
