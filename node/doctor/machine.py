@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+from functools import partial
 from importlib import metadata
 
 from packaging.requirements import Requirement
@@ -39,23 +40,36 @@ def versions() -> Diagnosis:
 def memory(config: NodeConfig, validator: bool, needs: Needs) -> Diagnosis:
     import torch
 
-    from node.training.devices import named_device
+    from node.training.devices import named_device, uses_bf16
 
     found, trains = named_device(config.training.device), config.trains(validator)
+    if found.type == "cuda" and not (
+        torch.cuda.is_available() and (found.index or 0) < torch.cuda.device_count()
+    ):
+        raise MusterError(f"torch cannot use {found}")
+    peak = partial(
+        needs.device, trains, validator, bf16=uses_bf16(config.training.precision, found)
+    )
     host, remedy = host_memory()[0], "Use a machine with more memory."
     if found.type == "cpu":
-        return enough("RAM", host, needs.device(trains, validator) + HOST_OVERHEAD, remedy)
-    if not torch.cuda.is_available() or (found.index or 0) >= torch.cuda.device_count():
-        raise MusterError(f"torch cannot use {found}")
+        return enough("RAM", host, peak() + HOST_OVERHEAD, remedy)
     if (ram := enough("RAM", host, 2 * HOST_OVERHEAD, remedy)).result is not Result.PASS:
         return ram
     have, gpus = torch.cuda.get_device_properties(found).total_memory, torch.cuda.device_count()
-    spread = needs.device(trains, validator, gpus) + DEVICE_OVERHEAD
-    need = (
-        spread if config.training.device_map else needs.device(trains, validator) + DEVICE_OVERHEAD
-    )
-    if not validator and spread < have < need:
+    used = gpus if config.training.device_map else 1
+    need, least = (peak(used, lean=lean) + DEVICE_OVERHEAD for lean in (False, True))
+    if not validator and peak(gpus) + DEVICE_OVERHEAD < have < need:
         return Diagnosis(Result.WARN, f"the run fits {gpus} GPUs, but not one", "Use torchrun.")
+    if least < have < need and host > 2 * HOST_OVERHEAD + need - least:
+        detail = (
+            f"the GPU has {have / 1e9:.1f} GB of the {need / 1e9:.1f} that full speed takes, so up "
+            f"to {(need - least) / 1e9:.1f} GB will wait in RAM"
+        )
+        return Diagnosis(Result.WARN, detail, "A larger GPU would be faster.")
+    if have >= max(
+        need, 1.1 * least
+    ):  # If the estimate is a little low, going lean makes up for it.
+        return passed(f"GPU: {have / 1e9:.1f} GB, and the run needs about {need / 1e9:.1f} GB")
     return enough("GPU", have, need, "Use a larger GPU, or several.")
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from node.config.files import load_recipe
+from node.config.schema import NodeConfig, TrainingConfig
+from node.doctor import machine
+from node.doctor.report import Result
 from node.exchange.layout import layer_of
 from node.proof.band import draw_band
 from node.proof.prober import DECOYS_PER_SAMPLE
@@ -76,3 +80,26 @@ def test_a_validator_takes_what_is_estimated_and_fits_24_gb(config, monkeypatch)
         meter.losses_along(None, [1], ROWS[:2])
     assert needs.device(False, True) == pytest.approx(memory.peak, rel=0.05)
     assert memory.peak + DEVICE_OVERHEAD < 23.5 * GIB
+
+
+@pytest.mark.parametrize(
+    ("validator", "gib", "result", "words"),
+    [
+        (True, 23.5, Result.PASS, "about 19"),
+        (True, 15.6, Result.WARN, "in RAM"),
+        (True, 7.6, Result.FAIL, "about 19"),
+        (False, 15.6, Result.PASS, "about 16"),
+        (False, 11.6, Result.WARN, "in RAM"),
+        (False, 7.6, Result.FAIL, "about 16"),
+    ],
+)
+def test_doctor_says_what_a_gpu_can_do(monkeypatch, validator, gib, result, words):
+    card = SimpleNamespace(total_memory=round(gib * GIB))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(machine, "host_memory", lambda: (32 * GIB, 32 * GIB))
+    node = NodeConfig.model_construct(training=TrainingConfig(device="cuda", precision="bf16"))
+    needs = Needs(RECIPE, RECIPE.model.config, fresh.skeleton(RECIPE.model.config).num_parameters())
+    found = machine.memory(node, validator, needs)
+    assert found.result is result and words in found.detail
