@@ -67,7 +67,11 @@ def _attend(
         columns = torch.arange(length, device=query.device)
         own = columns >= (columns - documents.positions)[:, None, :, None]
         mask = own & (columns <= columns[:, None])
-    return sdpa_attention_forward(module, query, key, value, mask, **options)
+    return sdpa_attention_forward(module, query, key, value, mask, **options)[0], None
+
+
+def has_flash(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 # transformers makes no mask for an attention function that is registered without a mask function.
@@ -114,9 +118,10 @@ class Inputs(NamedTuple):
         if self.positions is not None:
             found["position_ids"] = positions = upload(self.positions, device)
             if config._attn_implementation == _UNMASKED:
-                flash = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
                 edges = np.flatnonzero(np.append(self.positions, 0) == 0).astype(np.int32)
-                found["documents"] = _Documents(positions, upload(edges, device) if flash else None)
+                found["documents"] = _Documents(
+                    positions, upload(edges, device) if has_flash(device) else None
+                )
         return found
 
     def gathered(self, values: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,7 @@ def chunked_total(
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
     with torch.autocast(kind, enabled=False):
-        total: torch.Tensor = _Total.apply(
+        total: torch.Tensor = _Total.apply(  # type: ignore[no-untyped-call]
             hidden.to(dtype), head.weight, head.bias, targets, rows, slopes
         )
     return total

@@ -1,21 +1,18 @@
 """Compiling for batches of any size, so that a miner's pacing never waits for the compiler."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 T = TypeVar("T")
-OPTIONS: dict[str, Any] = {}
 
 
 def for_any_rows(function: Callable[..., T]) -> Callable[..., T]:
-    """The function, compiled for tensors whose first dimension may have any size above one.
-
-    torch gives a size of one its own code.
-    """
-    compiled = torch.compile(function, options=OPTIONS)
+    """The function, compiled for tensors whose first dimension may vary."""
+    compiled = torch.compile(function)
 
     def call(*arguments: Any, **options: Any) -> T:
         for each in tree_leaves((arguments, options)):
@@ -24,3 +21,11 @@ def for_any_rows(function: Callable[..., T]) -> Callable[..., T]:
         return compiled(*arguments, **options)
 
     return call
+
+
+def without_compiling(strictly: bool) -> AbstractContextManager[object]:
+    """If `strictly`, what no compiled code serves runs as it is, in place of being compiled.
+
+    torch wants other code for a single row, and wherever its choice of kernels would change.
+    """
+    return torch.compiler.set_stance("eager_on_recompile") if strictly else nullcontext()

@@ -38,10 +38,9 @@ def _rows(count: int, length: int) -> Batch:
 
 
 def compile_now(trainer: Trainer, length: int) -> None:
-    """Compile for every size that a pass can have, so that no step will wait for the compiler."""
+    """So that no step will wait for the compiler."""
     trainer.model.compile()
-    for rows in (trainer.micro_batch, 1):
-        trainer.try_pass(_rows(rows, length))
+    trainer.try_pass(_rows(trainer.micro_batch, length))
 
 
 def compile_if_faster(trainer: Trainer, length: int) -> bool:

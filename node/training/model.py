@@ -101,6 +101,10 @@ class LanguageModel:
             layer.forward = for_any_rows(layer.forward)
         self.scorer.compiled_slopes = for_any_rows(loss_and_slopes)
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.scorer.compiled_slopes is not None
+
     def uncompile(self) -> None:
         for layer in layers_of(self.module):
             vars(layer).pop("forward", None)

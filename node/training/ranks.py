@@ -97,7 +97,8 @@ class ShardedTrainer(Trainer):
             timeout=patience if self.model.leads else _IDLE, backend="gloo"
         )
         sharded: Any = next(iter(self.model.parameters.values()))
-        for group in (dist.group.WORLD, sharded.device_mesh.get_group()):
+        groups: list[Any] = [dist.group.WORLD, sharded.device_mesh.get_group()]
+        for group in groups:
             group.set_timeout(patience)
 
     @property

@@ -17,6 +17,7 @@ from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.protocol.spec import TrainingSpec
 from node.training import shards
 from node.training.backing_off import backing_off
+from node.training.compiling import without_compiling
 from node.training.devices import free_memory, selected
 from node.training.model import LanguageModel
 from node.training.needs import activation_bytes, loss_bytes
@@ -199,9 +200,13 @@ class Trainer:
         with rounded(self._rounded_layers()):
             for start in range(0, len(batch), self.micro_batch):
                 self._before_pass(last=start + self.micro_batch >= len(batch))
-                # Autocast's cache would keep every bf16 weight, even with checkpointing.
-                with torch.autocast(device.type, torch.bfloat16, self._bf16, cache_enabled=False):
-                    loss = self.model.total_loss(batch[start : start + self.micro_batch]) * weight
+                rows = batch[start : start + self.micro_batch]
+                with (
+                    without_compiling(self.model.is_compiled and len(rows) < self.micro_batch),
+                    # Autocast's cache would keep every bf16 weight, even with checkpointing.
+                    torch.autocast(device.type, torch.bfloat16, self._bf16, cache_enabled=False),
+                ):
+                    loss = self.model.total_loss(rows) * weight
                 loss.backward()
                 total += loss.detach().to(device)
         return total

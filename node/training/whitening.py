@@ -40,4 +40,5 @@ def unit_rows(stack: torch.Tensor) -> torch.Tensor:
     """
     rows = stack.flatten(1).float()
     rows = rows / torch.linalg.vector_norm(rows, torch.inf, 1, keepdim=True).clamp(min=1e-37)
-    return rows.div_(rows.norm(dim=1, keepdim=True).clamp(min=1)).nan_to_num_(0, 0, 0)
+    unit: torch.Tensor = rows.div_(rows.norm(dim=1, keepdim=True).clamp(min=1))
+    return unit.nan_to_num_(0, 0, 0)

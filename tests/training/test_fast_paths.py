@@ -2,11 +2,13 @@
 
 from copy import deepcopy
 from time import sleep
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.nn.functional import scaled_dot_product_attention
 
 from node.data.corpus import as_batch
 from node.data.masks import as_document, masked
@@ -28,7 +30,7 @@ def learner(device="cpu", lora=False, kind="llama", **options):
     torch.manual_seed(0)
     config = MODEL | {"model_type": kind, "vocab_size": 256, "num_key_value_heads": 2}
     config |= {"num_attention_heads": 4, "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
-    module = fresh.skeleton(config, "cpu")
+    module = fresh.skeleton(config | {"sliding_window": None}, "cpu")
     module = with_adapters(module, LoraSpec(rank=2)) if lora else module
     return Trainer(LanguageModel(module.to(device)), TrainingSpec(batch_size=5), **options)
 
@@ -122,16 +124,29 @@ def test_rounding_the_weights_once_gives_autocasts_gradient(monkeypatch, device,
     assert seen == [torch.bfloat16] * 3 + [torch.float32] * 3
 
 
-@pytest.mark.cuda
+def one_document_at_a_time(query, key, value, edges, _, longest, __, scale, **options):
+    """What flash attention computes, for a CPU."""
+    assert options == {"window_size": (-1, 0), "enable_gqa": True} and edges.dtype == torch.int32
+    assert edges.diff().max() <= longest
+    documents = (
+        each.transpose(0, 1).split(edges.diff().tolist(), 1) for each in (query, key, value)
+    )
+    found = [
+        scaled_dot_product_attention(*each, is_causal=True, scale=scale, enable_gqa=True)
+        for each in zip(*documents, strict=True)
+    ]
+    return torch.cat(found, 1).transpose(0, 1).contiguous()
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("kind", attention.PLAINLY_CAUSAL)
-def test_flash_attention_keeps_documents_apart_as_a_mask_does(monkeypatch, kind):
-    trainer, calls = learner("cuda", kind=kind, bf16=True), []
-    trainer.model.module.config.sliding_window = None
-    attention.choose_attention(trainer.model.module)
-    flash = attention.varlen_attn
-    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: calls.append(1) or flash(*a, **k))
-    found, expected = gradient(trainer, PACKED)[1], gradient(learner(kind=kind), PACKED)[1]
-    assert calls and (found.cpu() - expected).norm() < 0.03 * expected.norm()
+def test_flash_attention_keeps_documents_apart_as_a_mask_does(monkeypatch, kind, device):
+    expected = gradient(learner(kind=kind), PACKED)[1]
+    flash = Mock(wraps=attention.varlen_attn if device == "cuda" else one_document_at_a_time)
+    monkeypatch.setattr(attention, "varlen_attn", flash)
+    monkeypatch.setattr(attention, "has_flash", lambda _: True)
+    found = gradient(learner(device, kind=kind, bf16=True), PACKED)[1]
+    assert flash.called and (found.cpu() - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_pass_without_any_target_gives_every_parameter_a_gradient(monkeypatch):

@@ -50,15 +50,18 @@ def saved_for_backward(model, rows, length, bf16):
 @pytest.mark.parametrize(
     ("run", "depth"), [("llama-1b", "num_hidden_layers"), ("gpt2-250m", "n_layer")]
 )
-def test_the_estimate_is_within_30_percent_of_what_autograd_keeps(run, depth, bf16):
-    """At the run's width and length, on tensors that take no memory, and with four layers."""
+def test_the_estimate_is_within_15_percent_of_what_autograd_keeps(run, depth, bf16):
+    """At the run's width and length, on tensors that take no memory, and with four layers.
+
+    One row has so few logits that they are all kept, so the third row's memory is taken.
+    """
     recipe = load_recipe(RUNS / f"{run}.toml")
     config, length = recipe.model.config | {depth: 4}, recipe.data.sequence_length
     module = fresh.skeleton(config).train()
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = LanguageModel(type(module)(module.config))
-        one, two = (saved_for_backward(model, rows, length, bf16) for rows in (1, 2))
-    assert activation_bytes(config, length, bf16=bf16) == pytest.approx(two - one, rel=0.3)
+        two, three = (saved_for_backward(model, rows, length, bf16) for rows in (2, 3))
+    assert activation_bytes(config, length, bf16=bf16) == pytest.approx(three - two, rel=0.15)
 
 
 @pytest.mark.parametrize(("gib", "checkpoints"), [(23.5, False), (16, True)])
