@@ -27,7 +27,7 @@ def to_device(target: torch.Tensor, values: Ranged, where: slice) -> None:
         with selected(target.device):
             pinned = torch.empty(part.stop - part.start, pin_memory=True)
             pinned.numpy()[:] = values[where.start + part.start : where.start + part.stop]
-            target[part].copy_(pinned, non_blocking=True)
+            target[part].copy_(pinned)
 
     spread(move, piece_ranges(len(target), _STRIDE), _STRIDE)
 
