@@ -7,6 +7,7 @@ operations, whose results IEEE 754 fixes, and they sum in integers or in a fixed
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from node.exchange import kernels
 from node.exchange.kernels import GROUP, GROUP_WORDS, LEVELS, SMALLEST, WORD, Words
@@ -118,6 +119,14 @@ class TwoBit:
             last[-padding:] = 0
             highs[-words:] = last.reshape(words, WORD).sum(1)
         return Extent(*kernels.extent(piece, highs, count))
+
+    def read(self, data: bytes, count: int) -> tuple[Vector, NDArray[np.uint8], NDArray[np.uint8]]:
+        """The means, the sign bits and the class bits, for a device that decodes by itself."""
+        words = self._words(data, count)
+        means, flags = np.split(words, [len(words) // GROUP_WORDS])
+        signs, classes = flags.view(np.uint8).reshape(2, -1)
+        widened = np.left_shift(means.view(np.uint16), 16, dtype=np.uint32)
+        return widened.view(np.float32), signs, classes
 
     def _words(self, data: bytes, count: int) -> Words:
         require_size(data, self.size(count))
