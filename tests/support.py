@@ -112,7 +112,7 @@ def usual_settings(**changes):
 
 
 def reasons(actor):
-    return {event.round: event.reason.value for event in actor.seen(Judged)}
+    return {event.round: event.reason.value for event in actor.seen(Judged) if not event.closing}
 
 
 def succeeded(actor):
@@ -120,7 +120,7 @@ def succeeded(actor):
 
 
 def applied(actor):
-    return [event.round for event in actor.seen(Applied)]
+    return [event.round for event in actor.seen(Applied) if not event.closing]
 
 
 def troubles(actor):
@@ -145,7 +145,7 @@ def when(world, actor, kind, **fields):
 def play_through(world):
     async def script():
         world.start()
-        await world.finished(world.run.spec.rounds + 3)
+        await world.finished(world.run.spec.rounds + 2)
 
     world.play(script())
 

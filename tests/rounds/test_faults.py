@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import shutil
+import weakref
 from math import nan
 
 import numpy as np
@@ -105,7 +106,7 @@ def test_deadlines_follow_the_blocks_however_many_seconds_those_take(world):
     assert succeeded(w.actors[3]) == succeeded(w.actors[4]) == [1, 2, 3, 4]
     windows = {Committed: "opens commit", Delivered: "commit deliver", Voted: "deliver tally"}
     timed = [(event, block) for event, block in moments if type(event) in windows]
-    assert len(timed) == 4 * (2 + 2 + 3)
+    assert len(timed) == 4 * (2 + 2) + 5 * 3
     for event, block in timed:
         first, last = (getattr(w.round(event.round), edge) for edge in windows[type(event)].split())
         assert first <= block < last, event
@@ -127,9 +128,7 @@ def test_deadlines_follow_the_blocks_however_many_seconds_those_take(world):
 def test_a_crash_at_any_phase_applies_each_round_once_and_costs_no_verdict(
     world, uid, phase, delay
 ):
-    # Trust keeps the proof's noise out of the exact credit. The miner's work is still tested.
-    actors = cast("validator", "miner", "miner")
-    w = world(*actors, rounds=4, scoring={"trusted": [actors[1].key.hotkey]})
+    w = world("validator", "miner", "miner", rounds=4)
 
     async def script():
         w.start()
@@ -143,7 +142,6 @@ def test_a_crash_at_any_phase_applies_each_round_once_and_costs_no_verdict(
     assert applied(w.actors[2]) == succeeded(w.actors[2]) == [1, 2, 3, 4]
     standing = w.actors[uid].participant.follower.head.standings[w.actors[1].key.hotkey]
     assert succeeded(w.actors[1]) == [1, 2, 3, 4] and standing.credit == 4 * 2 * 8 * 16
-    assert standing.account.evidence > 4 * 4 * 10**6  # Each round alone would about prove it.
 
 
 @pytest.mark.parametrize("phase", [Committed, Applied])
@@ -248,7 +246,7 @@ def test_several_latecomers_catch_up_from_the_hub_or_from_peers(world, hub_up):
     assert succeeded(w.actors[1]) == list(range(1, 17))
     for actor in w.actors[2:]:
         assert [e.source for e in actor.seen(Restored)] == ["the Hub" if hub_up else "peers"]
-        assert succeeded(actor) == [14, 15, 16]
+        assert reasons(actor)[14] == "probation" and succeeded(actor) == [15, 16]
 
 
 def test_catching_up_may_take_longer_than_a_round(world):
@@ -271,7 +269,7 @@ def test_catching_up_may_take_longer_than_a_round(world):
 
     w.play(script())
     assert [e.round for e in late.seen(Restored)] == [12] and applied(late) == list(range(12, 21))
-    assert succeeded(late)[-3:] == [18, 19, 20] and succeeded(w.actors[1]) == list(range(1, 21))
+    assert succeeded(late)[-2:] == [19, 20] and succeeded(w.actors[1]) == list(range(1, 21))
 
 
 def test_a_run_whose_nodes_all_slept_past_the_pruning_goes_on_from_its_last_record(world):
@@ -340,7 +338,8 @@ def test_hundreds_of_rounds_leave_nothing_behind(world, monkeypatch):
         return (
             len(asyncio.all_tasks()),
             records,
-            len(gc.get_objects()),
+            # SQLite keeps a varying number of references to cursors that are gone.
+            sum(not isinstance(thing, weakref.ref) for thing in gc.get_objects()),
             w.actors[0].adapters.database.size(),
         )
 
@@ -398,7 +397,7 @@ def test_a_restarted_validator_sets_the_weights_of_one_that_never_stopped(world,
 
     w.play(script())
     assert victim.seen(WeightsSet)[-1] == w.actors[1].seen(WeightsSet)[-1]
-    assert victim.seen(WeightsSet)[-1].round == 7
+    assert victim.seen(WeightsSet)[-1].round == 8
     assert {"state": "state.safetensors", "database": "is damaged"}.get(damaged, "") in troubles(
         victim
     )

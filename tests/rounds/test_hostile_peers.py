@@ -1,7 +1,6 @@
 """Peers that break no rule that can be proven, but drag their feet or play both sides."""
 
 import asyncio
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,13 +11,12 @@ from node.miner.delivery import Delivery
 from node.miner.local_model import LocalModel
 from node.observe.events import Applied, Void
 from node.protocol.calls import Method, Reply, Request
-from node.protocol.commitment import NIL
+from node.protocol.commitment import NIL, Pointer
 from node.protocol.errors import Refused
 from node.protocol.messages import Attestation, Heartbeat, Presence
 from node.protocol.wire import seal
 from node.rehearsal.adversaries import ADVERSARIES
 from node.rehearsal.cheats import EmptyPiece
-from node.validator.ballot import Ballot
 from tests.sim.world import cast
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
@@ -55,79 +53,19 @@ def test_a_validator_that_takes_updates_and_then_dawdles_cannot_fail_their_miner
     assert succeeded(w.actors[3]) == succeeded(w.actors[4]) == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_proposer_that_shows_its_record_to_half_and_then_retracts_voids_nothing(
-    world, monkeypatch
-):
-    w = world(*with_dishonest_third_validator(999), rounds=6, seed=1)
-    traitor, shut_out = w.actors[2], []
-
-    class TwoFaced(Ballot):
-        async def vote(self):
-            if self.hotkey != traitor.key.hotkey:
-                return await super().vote()
-            if self.ranking[0] == traitor.key.hotkey:
-                shut_out.append(self.ranking[1])
-                await self._cast(await self.proposals.propose())
-                await self.chain.wait(self.now.tally - 5)
-                await self._cast(NIL)
+def test_a_validator_that_withdraws_its_vote_at_the_last_moment_voids_nothing(world):
+    w = world(*with_dishonest_third_validator(1999), rounds=3)
+    liar = w.actors[2]
 
     async def script():
         w.start()
-        await asyncio.sleep(0.01)
-        handlers = traitor.participant.service.handlers
+        for number in (1, 2, 3):
+            await w.chain.reached(w.round(number).tally - 3)
+            await liar.participant.role.announcer.cast(Pointer(number, "f" * 64))
+        await w.finished(4)
 
-        async def selective(request, payload, honest=handlers[Method.DOCUMENT]):
-            if request.sender in shut_out[-1:]:
-                raise Refused("not held here")
-            return await honest(request, payload)
-
-        handlers[Method.DOCUMENT] = selective
-        await w.finished(8)
-
-    monkeypatch.setattr("node.validator.round.Ballot", TwoFaced)
     w.play(script())
-    assert shut_out and applied(w.actors[0]) == [1, 2, 3, 4, 5, 6]
-
-
-def test_a_proposer_that_moves_its_vote_voids_only_the_rounds_in_which_it_ranks_first(
-    world, monkeypatch
-):
-    w = world(*with_dishonest_third_validator(1001), rounds=4, seed=1)
-    liar, miner, led, shut_out = w.actors[2], w.actors[3], [], []
-
-    class Shifty(Ballot):
-        async def vote(self):
-            if self.hotkey != liar.key.hotkey:
-                return await super().vote()
-            if self.ranking[0] == self.hotkey:
-                led.append(self.now.number)
-            shut_out[:] = [hotkey for hotkey in self.ranking if hotkey != self.hotkey][:1]
-            proposals = self.proposals
-            await self._cast(await proposals.propose())
-            await self.chain.wait(self.now.slots[-1] - 4)
-            # A record in which nobody was heard from is another one, and just as valid.
-            proposals._own, proposals._arrivals = None, replace(proposals._arrivals, presences={})
-            await self._cast(await proposals.propose())
-            await self.chain.wait(self.now.tally - 4)
-            await self._cast(NIL)
-
-    async def script():
-        w.start()
-        await asyncio.sleep(0.01)
-        handlers = liar.participant.service.handlers
-
-        async def selective(request, payload, honest=handlers[Method.DOCUMENT]):
-            if request.sender in shut_out:
-                raise Refused("not held here")
-            return await honest(request, payload)
-
-        handlers[Method.DOCUMENT] = selective
-        await w.finished(16)
-
-    monkeypatch.setattr("node.validator.round.Ballot", Shifty)
-    w.play(script())
-    assert led and [event.round for event in miner.seen(Void)] == led
-    assert len(applied(miner)) == 4 and succeeded(miner) == applied(miner)
+    assert succeeded(w.actors[3]) == [1, 2, 3] and not w.actors[3].seen(Void)
 
 
 def test_an_owner_that_is_always_busy_is_soon_passed_over(world, monkeypatch):

@@ -14,6 +14,7 @@ from node.observe.events import (
     Applied,
     Committed,
     Published,
+    Recorded,
     Reduced,
     Trained,
     Trouble,
@@ -29,8 +30,8 @@ from node.store import history
 from node.store.deny import DenyList
 from tests.sim import toy
 from tests.sim.network import SimTransport
-from tests.sim.world import cast
-from tests.support import applied, play_through, play_until, reasons, succeeded, troubles, when
+from tests.sim.world import Actor, World, cast
+from tests.support import play_through, play_until, reasons, succeeded, troubles, when
 
 THREE = ["validator"] * 3
 
@@ -51,14 +52,8 @@ def test_a_quiet_run_has_no_trouble_and_miners_reduce_among_themselves(world):
 
 
 def test_the_state_that_nodes_hold_is_a_plain_mean_of_the_updates(world):
-    # Trust keeps the proof's noise out of the updates' weights.
     _, *miners = actors = cast("validator", "miner", "miner", "miner")
-    w = world(
-        *actors,
-        rounds=1,
-        exchange={"codec": "fp32", "outer_momentum": 0},
-        scoring={"trusted": [miner.key.hotkey for miner in miners]},
-    )
+    w = world(*actors, rounds=1, exchange={"codec": "fp32", "outer_momentum": 0})
 
     async def script():
         w.start()
@@ -71,14 +66,11 @@ def test_the_state_that_nodes_hold_is_a_plain_mean_of_the_updates(world):
     assert abs(mean).max() > 0.01
     for actor in w.actors:
         np.testing.assert_allclose(actor.participant.follower.state.weights, mean, atol=1e-7)
-    assert [e.verdict.factor for e in miners[0].participant.follower.head.record.body.accepted] == [
-        FACTOR_UNIT // 3
-    ] * 3
+    record = miners[0].seen(Recorded)[0].record
+    assert [entry.verdict.factor for entry in record.accepted] == [FACTOR_UNIT // 3] * 3
 
 
 def test_the_pieces_that_a_miner_sends_do_not_grow_with_the_swarm(tmp_path):
-    from tests.sim.world import World
-
     def sent(count):
         w = World(
             tmp_path / str(count),
@@ -122,7 +114,7 @@ def test_overlapping_steps_count_towards_the_next_update(world):
     w = world("validator", "miner", "miner", rounds=3, training={"overlap_steps": 1})
     play_through(w)
     miner = w.actors[1]
-    claim = miner.participant.follower.head.record.body.entry(miner.key.hotkey).finding.claim
+    claim = miner.seen(Recorded)[2].record.entry(miner.key.hotkey).finding.claim
     assert succeeded(miner) == [1, 2, 3] and steps_in(claim) == 2
     # With overlap, the steps on a new state take their data from one block back.
     assert claim[0].block <= w.round(2).commit and w.round(2).tally - 1 <= claim[-1].block
@@ -154,19 +146,38 @@ def test_with_no_updates_a_record_is_decided_and_no_weights_are_set(world):
     assert not w.actors[0].seen(WeightsSet)
 
 
-@pytest.mark.parametrize(
-    ("liar", "lie"),
-    [
-        ("censor", "missing, which arrived here in time"),
-        ("slanderer", "of UID 3 are off"),
-        ("forger", "the field 'state' does not follow"),
-    ],
-)
-def test_a_lying_minority_changes_nothing(world, liar, lie):
-    w = world("validator", "validator", liar, "miner", "miner", rounds=8)
-    play_through(w)
-    assert succeeded(w.actors[3]) == applied(w.actors[0]) == list(range(1, 9))
-    assert "refusing record" in troubles(w.actors[0]) and lie in troubles(w.actors[0])
+@pytest.mark.parametrize("overlap_steps", [0, 1])
+@pytest.mark.parametrize("voids", [1, 2])
+def test_work_that_is_carried_over_void_rounds_is_paid_in_full(world, overlap_steps, voids):
+    w = world("validator", *["miner"] * 3, rounds=4, training={"overlap_steps": overlap_steps})
+    validator, *miners = w.actors
+
+    async def script():
+        w.start()
+        await when(w, miners[0], Applied, round=2)
+        await w.crash(validator)
+        await when(w, miners[0], Void, round=2 + voids)
+        w.start(validator)
+        await w.finished(8)
+
+    w.play(script())
+    standings = validator.participant.follower.head.standings
+    assert [standings[each.key.hotkey].credit for each in miners] == [(4 + voids) * 256] * 3
+
+
+@pytest.mark.parametrize("liar", ["censor", "slanderer", "flatterer", "forger"])
+def test_a_lying_minority_changes_nothing(tmp_path, liar):
+    def records(w):
+        play_through(w)
+        ends = [event.record for event in w.actors[0].seen(Recorded)]
+        return [(r.state, r.loss, r.entries[3:]) for r in ends]
+
+    def played_with(kind):
+        actors = cast("validator", "validator", "validator", "miner", "miner", "noise")
+        actors[2] = Actor(actors[2].name, kind)
+        return World(tmp_path / kind, 0, actors, rounds=3)
+
+    assert records(played_with(liar)) == records(played_with("validator"))
 
 
 def test_a_dead_minority_changes_nothing_and_the_rest_set_the_same_weights(world):
@@ -181,7 +192,7 @@ def test_a_dead_minority_changes_nothing_and_the_rest_set_the_same_weights(world
     w.play(script())
     assert succeeded(w.actors[3]) == [1, 2, 3, 4, 5, 6]
     first, second = (actor.seen(WeightsSet)[-1] for actor in w.actors[1:3])
-    assert first == second and first.round == 6 and set(first.weights) == {3, 4}
+    assert first == second and first.round == 7 and set(first.weights) == {3, 4}
 
 
 @pytest.mark.parametrize(
@@ -203,7 +214,7 @@ def test_a_signed_wrong_piece_earns_a_ban_that_expires(world):
     w = world(*THREE, "miner", "miner", "bad-reducer", rounds=5, scoring={"ban_rounds": 2})
     play_through(w)
     assert [reasons(w.actors[5])[number] for number in (2, 3, 4)] == ["banned"] * 3
-    assert succeeded(w.actors[5]) == [1, 5] and succeeded(w.actors[3]) == [1, 2, 3, 4, 5]
+    assert reasons(w.actors[5])[5] == "probation" and succeeded(w.actors[3]) == [1, 2, 3, 4, 5]
 
 
 def test_nobody_can_fetch_an_update_to_copy_before_the_deadline(world):

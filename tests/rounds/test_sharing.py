@@ -12,7 +12,7 @@ import pytest
 
 from node.exchange.exchange import exchange_for
 from node.miner.delivery import Delivery, streams_for
-from node.observe.events import Applied, Delivered, Reduced
+from node.observe.events import Applied, Delivered, Recorded, Reduced
 from node.protocol.calls import Method
 from node.protocol.commitment import NIL
 from node.protocol.errors import Refused
@@ -21,6 +21,7 @@ from node.protocol.wire import seal
 from node.store.database import Database
 from node.validator.inbox import Inbox
 from tests.sim.full_size import play_round
+from tests.sim.liars import LIARS
 from tests.sim.world import cast
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
@@ -32,7 +33,6 @@ def test_miners_that_each_serve_another_validator_void_nothing(world):
     play_through(w)
     assert applied(w.actors[0]) == succeeded(w.actors[3]) == succeeded(w.actors[4]) == [1, 2, 3]
     assert set(reasons(w.actors[7]).values()) == {"undelivered"}
-    assert not any("refusing record" in troubles(actor) for actor in w.actors[:3])
 
 
 def test_committing_an_old_records_digest_costs_honest_miners_nothing(world):
@@ -53,27 +53,16 @@ def test_committing_an_old_records_digest_costs_honest_miners_nothing(world):
     assert not any("record" in troubles(actor) for actor in w.actors[:3])
 
 
-@pytest.mark.parametrize(
-    "liar", ["hoarder", "dripper", "dawdler", "hurrier", "equivocator", "teaser"]
-)
-def test_a_validator_with_nearly_half_of_the_stake_keeps_no_miner_out(world, liar):
+@pytest.mark.parametrize("liar", LIARS)
+def test_a_validator_with_nearly_half_of_the_stake_keeps_no_miner_out_or_unpaid(world, liar):
     actors = cast("validator", "validator", liar, *["miner"] * 3, *["selective"] * 3)
     actors[2].stake = 1999
     w = world(*actors, rounds=3, seed=1)
     w.promises.forbids_voids = True
     play_through(w)
     assert [succeeded(miner) for miner in actors[3:6]] == [[1, 2, 3]] * 3
-
-
-@pytest.mark.parametrize("liar", ["dripper", "equivocator"])
-def test_an_update_that_a_liar_slips_to_one_validator_makes_nobody_probe_all_again(world, liar):
-    actors = cast("validator", "validator", liar, *["miner"] * 16, *["selective"] * 3)
-    for validator in actors[:3]:
-        validator.sequence_seconds = 0.04  # Probing all updates takes over three voting slots.
-    w = world(*actors, rounds=2, schedule={"judge_blocks": 50})
-    w.promises.forbids_voids = True
-    play_through(w)
-    assert [succeeded(miner) for miner in actors[3:19]] == [[1, 2]] * 16
+    standings = actors[0].participant.follower.head.standings
+    assert [standings[miner.key.hotkey].credit for miner in actors[3:6]] == [3 * 256] * 3
 
 
 def test_without_the_second_upload_a_hoarder_would_keep_a_miner_out(world, monkeypatch):
@@ -101,8 +90,7 @@ def test_an_accusation_that_one_validator_is_told_reaches_the_others(world):
         await w.chain.reached(w.round(2).deliver - 1)
         told, raw = w.actors[0].key.hotkey, seal(beat, rogue.key).raw
         await rogue.participant.peers.call(told, Method.HEARTBEAT, payload=raw)
-        await w.finished(3)
-        assert w.actors[1].participant.follower.head.record.body.accusations == accusations
+        assert (await when(w, w.actors[1], Recorded)).record.accusations == accusations
         assert not any("record" in troubles(actor) for actor in w.actors[:3])
 
     w.play(script())

@@ -2,10 +2,9 @@
 
 import pytest
 
-from node.observe.events import Applied, Published, Void
+from node.observe.events import Applied, Judged, Published, Recorded, Void
 from node.protocol.head import Head
 from node.protocol.rules import Rules
-from node.protocol.turns import EVERY_TURN, majority_reach
 from tests.sim.world import cast
 from tests.support import applied, play_through, play_until, reasons, succeeded, troubles, when
 
@@ -64,42 +63,69 @@ def test_a_miner_with_a_bad_link_is_not_banned_and_one_good_update_clears_it(wor
 
 
 def slow_validators(world, seconds, **spec):
-    actors = cast(*["validator"] * 3, *["miner"] * 4)
+    """A probe passes 48 sequences, and a trial 112."""
+    actors = cast(*["validator"] * 3, *["miner"] * 8)
     for actor, each in zip(actors, seconds, strict=False):
         actor.sequence_seconds = each
     return world(*actors, **spec)
 
 
-@pytest.mark.parametrize("seconds", [(0.1, 0.1, 0.1), (0, 0.1, 0.5)])
-def test_judging_that_cannot_finish_judges_what_fits_and_blames_nobody(world, seconds):
-    w = slow_validators(world, seconds, rounds=6)
+@pytest.mark.parametrize("seconds", [(0.2, 0.2, 0.2), (0, 0.2, 0.25)])
+def test_probing_that_cannot_finish_holds_up_no_miner_and_only_delays_its_pay(world, seconds):
+    w = slow_validators(world, seconds, rounds=6, schedule={"judge_blocks": 30})
     play_through(w)
-    miners = w.actors[3:]
-    assert applied(miners[0]) == [1, 2, 3, 4, 5, 6] and all(map(succeeded, miners))
-    for number in range(1, 7):
-        assert 0 < sum(reasons(miner)[number] == "out_of_time" for miner in miners) < 4
-    assert "schedule.judge_blocks" in troubles(w.actors[1])
+    miners, records = w.actors[3:], [event.record for event in w.actors[0].seen(Recorded)]
+    for record in records[1:]:
+        results = [entry.verdict.review.result for entry in record.entries[3:]]
+        assert set(results) == {"passed", "unprobed"}
+    assert all(len(succeeded(miner)) >= 5 for miner in miners)
+    assert [records[-1].standings[miner.key.hotkey].credit for miner in miners] == [6 * 256] * 8
 
 
-def test_one_slow_validator_costs_nobody_a_round(world):
+def test_one_slow_validator_costs_nobody_a_round_or_a_probe(world):
     w = slow_validators(world, (0, 0, 0.5), rounds=3)
     play_through(w)
-    assert [succeeded(miner) for miner in w.actors[3:]] == [[1, 2, 3]] * 4
-    assert "probed fewer updates in time than most" in troubles(w.actors[2])
+    assert [succeeded(miner) for miner in w.actors[3:]] == [[1, 2, 3]] * 8
+    assert [event.credit for event in w.actors[3].seen(Judged)][-1] == 256
+    assert "longer than the schedule" in troubles(w.actors[2])
 
 
-def test_judging_that_outlasts_the_voting_is_named_as_the_cause_of_void_rounds(world):
+def test_a_trial_that_outlasts_the_voting_is_named_as_the_cause_of_void_rounds(world):
     w = slow_validators(world, (1, 1, 1))
-    play_until(w, 2)  # They are still judging at the first round's tally.
+    play_until(w, 2)
     void = w.actors[0].seen(Void)[0]
     assert (void.round, void.cause) == (1, "slow_judging")
     assert "longer than the schedule" in troubles(w.actors[0])
 
 
-@pytest.mark.parametrize("lie", [0, 15, EVERY_TURN])
-def test_a_minority_cannot_move_the_agreed_reach_outside_the_honest_ones(lie):
-    assert 10 <= majority_reach([(10, 26), (20, 25), (lie, 49)], 100) <= 20
-    assert majority_reach([(10, 1), (lie, 49)], 100) is None
+def test_a_validator_that_missed_a_round_fetches_its_updates_to_probe_them(world):
+    w = world(*["validator"] * 3, "miner", "miner", rounds=3)
+    away, leaving = w.actors[:2]
+
+    async def script():
+        w.start(*w.actors[1:])
+        await when(w, leaving, Applied, round=1)
+        w.start(away)
+        await w.crash(leaving)
+        return (await when(w, w.actors[2], Recorded)).record
+
+    assert [entry.verdict.review.result for entry in w.play(script()).accepted] == ["passed"] * 2
+
+
+def test_validators_that_fall_silent_leave_no_small_one_to_decide_alone(world):
+    w = world(*["validator"] * 3, "miner", rounds=2)
+
+    async def script():
+        w.start()
+        await when(w, w.actors[3], Applied, round=1)
+        for actor in w.actors[1:3]:
+            await w.crash(actor)
+        await when(w, w.actors[3], Void, round=8)
+        w.start()
+        await w.finished(10)
+
+    w.play(script())
+    assert applied(w.actors[3]) == [1, 9]
 
 
 def test_a_run_waits_for_its_least_number_of_miners_and_then_takes_all_its_rounds(world):

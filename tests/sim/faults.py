@@ -94,7 +94,7 @@ class Story:
                 )
                 faults.create_task(self._fault(random.choice(_FAULTS), start, length))
         # The rounds that the faults have cost are made up for.
-        await world.finished(world.run.spec.rounds + 3 + FAULTY_ROUNDS)
+        await world.finished(world.run.spec.rounds + 2 + FAULTY_ROUNDS)
         last = sorted([0, 0, *world.promises.states])[-2]  # The very last record only pays.
         for actor in world.actors:
             verdicts = [event for event in actor.seen(Judged) if event.round == last]

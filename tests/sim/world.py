@@ -159,9 +159,12 @@ class World:
                 task.result()
 
     async def finished(self, by_round: int) -> None:
-        """Wait until every honest node that runs has seen the run to its end."""
+        """Wait until every honest node that runs has seen the run to its end.
+
+        The closing round, which only judges and pays, comes on top of `by_round`.
+        """
         while late := [a.name for a in self.actors if a.honest and a.task and not a.task.done()]:
-            if self.chain.final > self.round(by_round).tally:
+            if self.chain.final > self.round(by_round + 1).tally:
                 self.promises.broken(f"no progress: {', '.join(late)} did not finish")
             await self.chain.reached(self.chain.final + 5)
 
