@@ -96,7 +96,7 @@ class LastMoment(Delivery):
 
 
 class Crowding(Delivery):
-    """Uploads to the best-ranked validator, and holds its last piece back until near the end.
+    """Uploads to the first validator, and holds its last piece back until near the end.
 
     If all miners do so, that validator has every update to pass on, and the least time for it.
     """
