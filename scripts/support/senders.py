@@ -11,8 +11,12 @@ from node.daemon import process
 from node.daemon.assembly import Conduct, Equipment
 from node.daemon.equipment import data_access, equip
 from node.exchange.state import State
-from node.miner.all_reduce.all_reduce import AllReduce
+from node.following.sources import Sources
 from node.miner.local_model import LocalModel
+from node.miner.round import Miner
+from node.protocol.head import Head
+from node.protocol.record import Record
+from node.protocol.wire import Signed
 from node.publishing import archive
 
 SIZE = 1e-4
@@ -40,7 +44,7 @@ class Light(LocalModel):
 
     def encode(self, exchange, change):
         random, scales = (
-            np.random.default_rng(list(self.signer.hotkey.encode())),
+            np.random.default_rng([self.head.round, *self.signer.hotkey.encode()]),
             b"\x00\x38\xa0\x38",
         )
         groups = [size // 68 for size in exchange.sizes]
@@ -58,10 +62,16 @@ class Weightless:
         pass
 
 
-class NeverApplies(AllReduce):
-    async def fill(self, aggregate, deadline):
-        await super().fill(aggregate, deadline)
-        await self.chain.wait(2**31)
+class NeverApplies(Miner):
+    """Takes its share of each all-reduce, and then goes on from the record without its state."""
+
+    async def next_state(self, record: Signed[Record], sources: Sources) -> State:
+        if (step := self.follower.begin_next_state(record)).needs_aggregate:
+            await self.all_reduce.fill(step.aggregate, self.run.round(record.body.round + 1).commit)
+        return self.follower.state
+
+    async def adopt(self, record: Signed[Record], state: State) -> None:
+        self.follower.head = Head(self.run, record)
 
 
 def without_weights(folder, run_id, allocator):
@@ -78,5 +88,5 @@ def lightly(config, validator, run, genesis, verify):
 settings, parts = load_config(Path(sys.argv[-1])), (Conduct(Full), equip)
 if sys.argv[1] == "light":
     read_genesis, archive.read_genesis = archive.read_genesis, without_weights
-    parts = Conduct(Light, all_reduce=NeverApplies), lightly
+    parts = Conduct(Light, miner=NeverApplies), lightly
 run_async(process.serve(settings, False, *parts), False)
