@@ -6,6 +6,7 @@ from node.planning.links import groups_downloaded, published_bytes, scattered_by
 from node.planning.scenario import Scenario
 from node.protocol.commitment import MAX_BYTES
 from node.protocol.schedule import EPOCH_BLOCKS, WRITES_PER_ROUND
+from node.store.saved_state import MOST_ROUNDS_BETWEEN_SAVES, SAVED_BYTES_A_ROUND
 
 # The Hub's limits for a free account.
 HUB_COMMITS_PER_HOUR = 128
@@ -18,8 +19,6 @@ CALLS_PER_PUSH = 8
 """At most, for a push that holds a checkpoint and tags it."""
 KEPT_CHECKPOINTS = 2
 """The `hub.keep_checkpoints` that a plan recommends."""
-SAVED_BYTES_A_ROUND, MOST_ROUNDS_BETWEEN_SAVES = 256e6, 8
-"""A node saves a large state only every few rounds, so that each vector adds about so much."""
 
 
 def commitment_bytes(scenario: Scenario) -> int:

@@ -30,6 +30,8 @@ MEMORY = 0.98
 """The share of a proven miner's account that lasts from one probe to the next."""
 SHRINKAGE = 4
 """A claim this many times smaller than the unproven ones before it does not vouch for those."""
+_LARGEST = 2**62
+"""A record cannot hold much more, whatever size of claim a spec allows."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,8 @@ def with_comparison(account: Account, claim: Claim, full: FullWork | None) -> Ac
         "shown": account.shown + round(scale * shown),
         "noise": round(_joint(account.noise, scale * error)),
     }
-    return account.model_copy(update=totals)
+    bounded = {name: min(max(total, -_LARGEST), _LARGEST) for name, total in totals.items()}
+    return account.model_copy(update=bounded)
 
 
 def _joint(first: float, second: float) -> float:
