@@ -83,8 +83,8 @@ class _Total(torch.autograd.Function):
 def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif total.is_cuda:
+    elif total.is_cuda and torch.cuda.get_device_capability(total.device)[0] >= 8:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:  # Only a GPU adds a bf16 product to fp32 sums as it goes.
+    else:  # Only a GPU with bf16 adds such a product to fp32 sums as it goes.
         for rows, some in zip(total.split(4096), left.split(4096), strict=True):
             rows += some @ right
