@@ -224,6 +224,9 @@ def judging(subject: Subject) -> None:
     with subject.watching_memory("judge", subject.needs.device(False, True, bf16=bf16)):
         times = time_judging(model, recipe, bf16, recipe.scoring.samples)
     say(judge_seconds=times.update_seconds, judge_round_seconds=times.round_seconds)
+    subject.seconds("losses", lambda: model.losses(subject.packed[0, : recipe.scoring.samples]))
+    subject.seconds("download", model.weights)
+    subject.seconds("upload", partial(model.set_weights, model.weights()))
 
 
 if __name__ == "__main__":

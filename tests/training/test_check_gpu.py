@@ -25,10 +25,11 @@ def test_every_part_runs_without_a_chain_or_p2p_library(tmp_path):
     done, found = check(tmp_path, "--peak-tflops", "0.01", "--minutes", "60")
     assert (done.returncode, found["problems"]) == (0, []), done.stderr
     assert (found["one_digest"], found["cuda_tests_passed"]) == (True, 0)
+    assert found["recompilations"] == 0 and found["losses_seconds"] > 0
     assert found["judge_seconds"] > 0 and found["ratio_to_plain"] > 0
     # 227,328 weights are multiplied by each token, and two layers of width 96 attend to 32 tokens.
     flops = 3 * (2 * 227_328 + 4 * 2 * 96 * 32)
-    for loop in ("plain", "muster", "eager"):
+    for loop in ("plain", "muster", "packed", "chats", "eager"):
         expected = found[f"{loop}_tokens_per_second"] * flops / 1e10
         assert abs(found[f"{loop}_mfu"] - expected) < 1e-3
 
