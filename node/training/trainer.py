@@ -77,7 +77,7 @@ class Trainer:
             self._may_checkpoint and module.supports_gradient_checkpointing
         ):
             return False
-        module.gradient_checkpointing_enable({"use_reentrant": False})
+        module.activation_checkpointing_enable({"use_reentrant": False})
         self.checkpointing = True
         return True
 
