@@ -273,7 +273,8 @@ def test_the_last_round_is_paid_and_the_closing_record_is_no_round(demo, tmp_pat
         credits = [played["credit"][uid] for played in summary["rounds"]]
         assert [each["credit"] for each in muster_json("explain", uid, "--dir", folder)] == credits
         assert credits[-1] > 0 and paid[uid] == sum(credits)
-    shares = {uid: credit / ledger["credit"] for uid, credit in paid.items() if credit}
+    # The banned reducer keeps its credit in the ledger, and has lost its weight.
+    shares = {uid: paid[uid] / sum(map(paid.get, "123")) for uid in "123"}
     assert summary["weights"] == pytest.approx(shares, abs=1e-4)
     (last,) = muster_json("explain", 1, "--dir", folder, "--last", 1)
     assert (last["round"], last["status"]) == (ROUNDS, "SUCCESS")
