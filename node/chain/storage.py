@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from node.chain.link import BEST_BLOCK, Item
+from node.protocol.spec import RAO_PER_TAO
 from node.protocol.subnet import Neuron, SubnetSettings, commitment_for
 
 MOST_WEIGHT = 65535
@@ -80,6 +81,12 @@ def neurons_from(run_id: str, graph: Mapping[str, Any], slots: Sequence[Any]) ->
         )
 
     return tuple(neuron(uid, slot or {}) for uid, slot in enumerate(slots))
+
+
+def emissions_from(graph: Mapping[str, Any], tempo: int) -> dict[str, float]:
+    """The metagraph has each UID's rao for a whole epoch, and none until one has run."""
+    paid = zip(graph.get("hotkeys") or (), graph.get("emission") or (), strict=False)
+    return {str(hotkey): int(rao) / RAO_PER_TAO / tempo for hotkey, rao in paid}
 
 
 def plain_bytes(fields: list[Any]) -> bytes:

@@ -86,6 +86,16 @@ class SubtensorChain:
 
         return await self.connection.call(read)
 
+    async def emissions(self) -> dict[str, float]:
+        """Hotkey -> what the last epoch paid it for each block, in the subnet's token."""
+        tempo = (await self.settings()).tempo
+        at = await self.connection.block_hash(await self.head())
+
+        async def read(link: Link) -> dict[str, float]:
+            return storage.emissions_from(await link.metagraph(self._netuid, at) or {}, tempo)
+
+        return await self.connection.call(read)
+
     async def commit(self, raw: bytes) -> None:
         await self.connection.write(calls.commitment_call(self._netuid, raw), self._pair)
 
