@@ -5,7 +5,7 @@ import gc
 import importlib
 import os
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,11 +29,13 @@ from node.failures.reporting import tolerating
 from node.failures.retries import at_start, patiently
 from node.following import idleness
 from node.hub.client import HubClient
-from node.observe.events import Emit, Reconnected, Recorded, Started, Stopped, Trouble
+from node.observe.events import EmissionRead, Emit, Reconnected, Recorded, Started, Stopped, Trouble
 from node.protocol.calls import Method, max_message_bytes
 from node.protocol.commitment import Commitment
+from node.protocol.errors import Unavailable
 from node.protocol.head import Head
 from node.protocol.run import Run, must_migrate
+from node.protocol.schedule import EPOCH_BLOCKS
 from node.protocol.subnet import Neuron
 from node.protocol.wire import Verify
 from node.store.moves import Move
@@ -134,7 +136,7 @@ async def _live(
         service.handlers[Method.DIAL_BACK] = partial(dial_back.serve, peers)
         with tolerating(emit, "recalling earlier rounds"):
             for record in await asyncio.to_thread(database.decided, 0, RECALLED_ROUNDS, True):
-                emit(Recorded(record.body, Head(run, record).is_closing))
+                emit(Recorded(Head(run, record)))
         # Each full search of the libraries' objects for garbage would stall the loop for 0.3 s.
         gc.collect()
         gc.freeze()
@@ -162,12 +164,13 @@ async def _live(
         guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round), trim_every_round()
         dialling = dial_back.watch(run, connection, peers, emit, identity)
         checking = watch.keep_checking(connection.reached)
+        paying = _keep_reading_emission(chain, emit)
         follows = config.run.follow_successor and run.spec.owner
         playing: Coroutine[Any, Any, Move | None]
         playing = participant.take_part(identity, while_playing=connection.paced())
         if follows:
             playing = race(lookout.overtaken(connection), playing)
-        chores = run_all(_keep_alive(transport, emit), dialling, checking, *guards)
+        chores = run_all(_keep_alive(transport, emit), dialling, checking, paying, *guards)
         move = await race(chores, playing)
     if follows:
         return move or await lookout.named()
@@ -175,6 +178,15 @@ async def _live(
         emit(Trouble("learning", f"the run has ended with its model unchanged. {idleness.REMEDY}"))
         return "the run's rounds are used up, and it has learned nothing"
     return "the run is complete"
+
+
+async def _keep_reading_emission(chain: SubtensorChain, emit: Emit) -> None:
+    """Only the status page shows it, so a read that fails waits for the next epoch."""
+    while True:
+        block = await patiently(emit, "reaching the chain", chain.head)
+        with suppress(Unavailable):
+            emit(EmissionRead(await chain.emissions(), await chain.block_seconds()))
+        await chain.connection.reached(block + EPOCH_BLOCKS)
 
 
 async def _keep_alive(transport: "Libp2pTransport", emit: Emit) -> None:

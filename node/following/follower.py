@@ -135,7 +135,7 @@ class Follower:
 
     def _report(self, record: Record) -> None:
         closing = self.head.is_closing
-        self.emit(Recorded(record, closing))
+        self.emit(Recorded(self.head))
         self.emit(
             Applied(
                 round=record.round,

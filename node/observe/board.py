@@ -9,16 +9,15 @@ from importlib.metadata import version
 from typing import Any
 
 from node.observe import events
+from node.observe.chronicle import Chronicle
 from node.observe.events import Event, Phase
 from node.protocol.outlook import Outlook
-from node.protocol.reasons import MEANINGS, Status
+from node.protocol.reasons import Status
 from node.protocol.record import Record
-from node.protocol.rewards import weights
 from node.protocol.units import MICRO
 from node.protocol.voids import Cause
 
 SHOWN_ROUNDS = 16
-LOSS_POINTS = 2000
 
 
 class Board:
@@ -32,7 +31,7 @@ class Board:
         self.round, self.phase, self.in_sync = 0, Phase.STARTING, False
         self.record: Record | None = None
         """That of the newest round. A closing record is no round, and only changes the pay."""
-        self._shares: dict[int, float] = {}
+        self.chronicle = Chronicle()
         self.counts: Counter[type[Event]] = Counter()
         self.verdicts: Counter[Status] = Counter()
         # This count starts at zero, since an alert on its increase would miss the first failures.
@@ -44,12 +43,12 @@ class Board:
         self._troubles: dict[str, dict[str, Any]] = {}
         self._spent = dict.fromkeys(Phase, 0.0)
         self._began = self._since = time.monotonic()
-        self._losses: deque[tuple[int, float]] = deque(maxlen=LOSS_POINTS)
-        self._rounds: deque[dict[str, Any]] = deque(maxlen=SHOWN_ROUNDS)
         self._bytes: deque[dict[str, int]] = deque(maxlen=SHOWN_ROUNDS)
         self._openings: deque[tuple[float, int]] = deque(maxlen=SHOWN_ROUNDS)
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, events.Recorded):
+            self.chronicle.add(event.head)
         if isinstance(event, events.Recorded | events.Applied | events.Judged) and event.closing:
             return self._note_closing(event)
         self.counts[type(event)] += 1
@@ -62,9 +61,12 @@ class Board:
                 self.in_sync = event.in_sync
             case events.Opened():
                 self._note_opening(event.block)
-            case events.Recorded():
-                self._note(event.record)
+            case events.Recorded() if not self.record or event.record.round > self.record.round:
+                self.record = event.record
+            case events.EmissionRead():
+                self.chronicle.note_chain(event.emissions, event.block_seconds)
             case events.Applied():
+                self.chronicle.note_times({event.round: time.time()})
                 totals = {"sent": event.bytes_sent, "received": event.bytes_received}
                 moved = {way: total - self.traffic[way] for way, total in totals.items()}
                 self._bytes.append({"round": event.round, **moved})
@@ -81,19 +83,9 @@ class Board:
                 if isinstance(event, events.Alert):
                     self._troubles[event.task]["remedy"] = event.remedy
 
-    def _note(self, record: Record) -> None:
-        if self.record and record.round <= self.record.round:
-            return
-        self.record, self._shares = record, weights(record)
-        self._losses.append((record.round, record.loss / MICRO))
-        reasons = {e.finding.uid: (e.finding.hotkey, e.verdict.reason) for e in record.entries}
-        self._rounds.append({"round": record.round, "reasons": reasons})
-
     def _note_closing(self, event: Event) -> None:
         """The last round keeps its statuses, and gets its pay."""
-        if isinstance(event, events.Recorded):
-            self._shares = weights(event.record)
-        elif isinstance(event, events.Judged):
+        if isinstance(event, events.Judged):
             last = self._last.get(events.Judged, (0, event))[1]
             paid = replace(event, round=last.round, status=last.status, reason=last.reason)
             self._last[events.Judged] = time.time(), paid
@@ -184,23 +176,6 @@ class Board:
             "troubles": self._troubles,
         }
 
-    def history(self) -> dict[str, Any]:
-        """The data behind the status page.
-
-        A UID's earlier holders are left out, since their verdicts are not this hotkey's.
-        """
-        shares = self._shares
-
-        def row(uid: int, hotkey: str) -> dict[str, Any]:
-            past = (each["reasons"].get(uid, (None, None)) for each in self._rounds)
-            reasons = [reason if holder == hotkey else None for holder, reason in past]
-            return {"uid": uid, "hotkey": hotkey, "weight": shares.get(uid, 0), "reasons": reasons}
-
-        entries = self.record.entries if self.record else ()
-        return {
-            "losses": list(self._losses),
-            "rounds": [each["round"] for each in self._rounds],
-            "uids": [row(entry.finding.uid, entry.finding.hotkey) for entry in entries],
-            "meanings": {reason: meaning._asdict() for reason, meaning in MEANINGS.items()},
-            "bytes": list(self._bytes),
-        }
+    def details(self) -> dict[str, Any]:
+        """What a node adds to the page of its run."""
+        return self.status() | {"traffic": list(self._bytes)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar
 
+from node.protocol.head import Head
 from node.protocol.outlook import Outlook
 from node.protocol.reasons import Reason, Status
 from node.protocol.record import Record
@@ -64,9 +65,25 @@ class Synced(Detail):
 
 @dataclass(frozen=True)
 class Recorded(Detail):
-    record: Record
-    closing: bool = False
-    """Whether the record only judges and pays the run's last round, and is no round of its own."""
+    head: Head
+
+    @property
+    def record(self) -> Record:
+        assert self.head.record
+        return self.head.record.body
+
+    @property
+    def closing(self) -> bool:
+        """Whether the record only judges and pays the run's last round, and is no round itself."""
+        return self.head.is_closing
+
+
+@dataclass(frozen=True)
+class EmissionRead(Detail):
+    """What the chain pays each hotkey for a block, and how long a block takes if that is fixed."""
+
+    emissions: dict[str, float]
+    block_seconds: float | None
 
 
 @dataclass(frozen=True)

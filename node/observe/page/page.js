@@ -1,204 +1,95 @@
-// Every string goes in through append(), as text: some of it was written by strangers.
+// Draws the page of a run, for a node and for `muster watch`, and keeps it current.
 "use strict";
 
-const REFRESH_MS = 3000;
-const ROWS_PER_BLOCK = 64;
-const [WIDTH, HEIGHT, LEFT, BOTTOM, TOP] = [440, 150, 54, 20, 8];
-const $ = (selector) => document.querySelector(selector);
-let status, past, drawn;
+const REFRESH_MS = 3000, STATIC_REFRESH_MS = 30000;
+const TIMINGS = {
+  chain: () => "",
+  observed: () => "Times are those at which a node applied the rounds.",
+  assumed: () => `Times and speeds assume ${run.block_seconds} s a block.`,
+};
+let drawnRevision, drawnWidth = innerWidth;
 
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
-const html = (tag, attributes = {}, ...children) =>
-  fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes = {}, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-
-const shown = (value, format) => (value === null || value === undefined ? "–" : format(value));
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
-
-function bytes(count) {
-  const power = Math.min(4, Math.floor(Math.log10(Math.max(1, count)) / 3));
-  return `${Number((count / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+function drawBadges(pairs) {
+  $("#badges").replaceChildren(...pairs.filter(Boolean).map(([text, kind]) =>
+    html("span", { class: `badge ${kind}` }, text)));
 }
 
-function duration(seconds) {
-  if (seconds < 100) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
-  if (seconds > 3 * 86400) return `${(seconds / 86400).toFixed(1)} days`;
-  return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+function drawHeader() {
+  const { node, watch } = news, name = run.name ?? node?.run_name ?? "starting";
+  document.title = `muster: ${name}`;
+  $("#title").textContent = name;
+  $("#about").textContent = [
+    run.run && `muster run ${run.run.slice(0, 12)} on subnet ${run.netuid}`,
+    watch?.static && watch.looked && `as of ${new Date(1000 * watch.looked).toLocaleString()}`,
+  ].filter(Boolean).join(", ");
+  drawBadges([
+    ...(node ? nodeBadges(node) : []),
+    watch && !watch.looked && ["reading the records", "plain"],
+    watch?.looked && run.rounds.length && (watch.decided ? ["signed, and decided on chain", "good"] : ["signed, votes not checked", "plain"]),
+    (node ? node.run_paused : run.paused) && ["run paused by its owner", "bad"],
+    run.closing && ["judging the last round", "plain"],
+    run.final && ["complete", "plain"],
+  ]);
+  const notes = watch?.notes ?? [];
+  $("#notes").hidden = !notes.length;
+  $("#notes").replaceChildren(...notes.map((note) => html("li", {}, note)));
 }
 
-function badges(...pairs) {
-  const made = pairs.filter(Boolean).map(([text, good]) =>
-    html("span", { class: good ? "badge" : "badge bad" }, text));
-  $("#badges").replaceChildren(...made);
-}
-
-function drawStatus() {
-  const verdict = status.last_verdict;
-  document.title = $("#title").textContent = `muster: ${status.run_name ?? "starting"}`;
-  $("#who").textContent = `${status.role}, UID ${status.uid ?? "–"}, ${status.hotkey}`;
-  badges(
-    [status.healthy ? "healthy" : "stalled", status.healthy],
-    [status.in_sync ? "in sync" : "not in sync", status.in_sync],
-    status.paused && ["paused", false],
-    status.run_paused && ["run paused by its owner", false],
-    status.closing && ["judging the last round", true],
-    status.reachable === false && ["port closed", false],
-  );
-  const figures = {
-    Round: shown(status.rounds, (last) =>
-      `${status.round} of ${last + status.decided_round - status.progress}`),
-    Phase: status.phase,
-    "Held-out loss": shown(status.loss, (loss) => loss.toFixed(4)),
-    "Tokens so far": shown(status.tokens, (count) =>
-      count.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 })),
-    "Learning rate": shown(status.learning_rate, (rate) => rate.toExponential(2)),
-    "Time left": status.seconds_left ? duration(status.seconds_left)
-      : shown(status.rounds_left, (left) => `${left} round${left === 1 ? "" : "s"}`),
-    "Tokens/s": shown(status.tokens_per_second, (speed) => Math.round(speed).toLocaleString()),
-    "Chain weight": shown(verdict?.weight, percent),
-    "UIDs alive": `${status.peers.alive} of ${status.peers.registered}`,
-  };
-  $("#figures").replaceChildren(...Object.entries(figures).map(([name, value]) =>
-    html("div", {}, html("dt", {}, name), html("dd", {}, value))));
-  $("#verdict").hidden = !verdict;
-  $("#verdict p").textContent = verdict?.explanation ?? "";
-  $("#legend").replaceChildren(...Object.entries(status.peers.statuses).map(([name, count]) =>
-    html("span", {}, html("i", { class: name }), `${count} ${name}`)));
-}
-
-function drawPhases() {
-  const phases = Object.entries(status.phase_seconds).filter(([, seconds]) => seconds > 0);
-  const total = phases.reduce((sum, [, seconds]) => sum + seconds, 0);
-  $("#phases").replaceChildren(...phases.map(([name, seconds]) => {
-    const meter = html("span", { class: "meter" });
-    meter.style.width = percent(seconds / total);
-    const share = `${duration(seconds)}, ${Math.round((100 * seconds) / total)}%`;
-    return html("div", {}, html("span", {}, name), meter, html("span", {}, share));
-  }));
-}
-
-// A section that holds one table, and is hidden while that is empty.
-function drawTable(section, rows) {
-  $(section).hidden = !rows.length;
-  $(`${section} tbody`).replaceChildren(...rows.map((cells) =>
-    html("tr", {}, ...cells.map((text) => html("td", {}, text)))));
-}
-
-function drawTables() {
-  const troubles = Object.entries(status.troubles).sort((a, b) => b[1].time - a[1].time);
-  drawTable("#troubles", troubles.map(([task, { error, time }]) =>
-    [new Date(1000 * time).toLocaleString(), task, error]));
-  drawTable("#sources", Object.entries(status.source_losses).map(([name, loss]) =>
-    [name, loss.toFixed(4)]));
-  drawTable("#amendments", status.amendments.map(({ number, holds_from: first, lines }) =>
-    [number, `${first > status.round ? "from" : "since"} round ${first}`, lines.join("\n")]).reverse());
-}
-
-// Axes, and the functions from data to the picture.
-function chart(target, [first, last], [low, high], format, margin = 0) {
-  const x = (round) =>
-    LEFT + ((round - first + margin) / (last - first + 2 * margin || 1)) * (WIDTH - LEFT - 14);
-  const y = (value) => HEIGHT - BOTTOM - ((value - low) / (high - low || 1)) * (HEIGHT - BOTTOM - TOP);
-  const picture = svg("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img" });
-  for (const value of new Set([0, 1, 2, 3].map((k) => low + (k * (high - low)) / 3))) {
-    picture.append(
-      svg("line", { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }),
-      svg("text", { x: LEFT - 5, y: y(value) + 4, "text-anchor": "end" }, format(value)),
-    );
-  }
-  for (const round of new Set([0, 1, 2, 3, 4].map((k) => Math.round(first + (k * (last - first)) / 4)))) {
-    picture.append(svg("text", { x: x(round), y: HEIGHT - 4, "text-anchor": "middle" }, round));
-  }
-  $(target).replaceChildren(picture);
-  return [picture, x, y];
-}
-
-function drawLoss() {
-  const points = past.losses, losses = points.map(([, loss]) => loss);
-  if (!points.length) return $("#loss").replaceChildren("No round is decided yet.");
-  const [round, loss] = points.at(-1), range = [Math.min(...losses), Math.max(...losses)];
-  const [picture, x, y] = chart("#loss", [points[0][0], round], range, (value) => value.toFixed(3));
-  picture.append(
-    svg("polyline", { points: points.map(([r, value]) => `${x(r)},${y(value)}`).join(" ") }),
-    svg("circle", { cx: x(round), cy: y(loss), r: 3 }),
-  );
-}
-
-function drawTraffic() {
-  const rows = past.bytes, ways = ["sent", "received"];
-  if (!rows.length) return $("#traffic").replaceChildren("No round has been applied yet.");
-  const most = Math.max(1, ...rows.flatMap((row) => ways.map((way) => row[way])));
-  const span = [rows[0].round, rows.at(-1).round];
-  const [picture, x, y] = chart("#traffic", span, [0, 1.2 * most], bytes, 0.5);
-  const width = Math.min(20, 0.4 * (x(1) - x(0)));
-  ways.forEach((way, side) => {
-    picture.append(svg("text", { x: WIDTH - 90 + 34 * side, y: 21, class: way }, way));
-    for (const row of rows) {
-      const box = { x: x(row.round) + (side - 1) * width, y: y(row[way]), width };
-      const title = svg("title", {}, `round ${row.round}: ${bytes(row[way])} ${way}`);
-      picture.append(svg("rect", { ...box, height: y(0) - box.y, class: way }, title));
-    }
+function drawSummary() {
+  const last = run.rounds.at(-1), uids = last && Object.values(last.statuses).reduce((a, b) => a + b);
+  drawFigures("#figures", {
+    "Rounds decided": shown(run.round, (round) => `${whole(round)} of ${whole(run.last_round)}`),
+    "Held-out loss": shown(run.loss, (loss) => loss.toFixed(4)),
+    "Tokens so far": shown(run.tokens, compact),
+    [run.timing === "assumed" ? "Swarm tokens/s, assumed" : "Swarm tokens/s"]: shown(run.tokens_per_second, compact),
+    "UIDs alive": shown(last, ({ statuses }) => `${uids - statuses.NOT_ALIVE} of ${uids}`),
+    "Time left": shown((news.node?.seconds_left ?? run.seconds_left) || null, duration),
   });
 }
 
-function square(row, reason, round) {
-  if (!reason) return html("i");
-  const { status: name, text, remedy } = past.meanings[reason];
-  const title = `UID ${row.uid} (${row.hotkey}), round ${round}: ${name} (${reason}). ${text} ${remedy}`;
-  return html("i", { class: name, title });
-}
-
-function drawUids() {
-  const wanted = $("#filter").value.trim().toLowerCase();
-  const rows = past.uids.filter((row) => {
-    const reason = row.reasons.at(-1), words = [row.hotkey, reason, past.meanings[reason].status];
-    return String(row.uid) === wanted
-      || (!/^\d{1,4}$/.test(wanted) && words.some((word) => word.toLowerCase().startsWith(wanted)));
-  });
-  const line = (kind, ...cells) =>
-    html("div", { class: `row ${kind}` }, ...cells.map((cell) => html("span", {}, ...[cell].flat())));
-  const blocks = [], rounds = `rounds ${past.rounds[0]} to ${past.rounds.at(-1)}`;
-  rows.forEach((row, index) => {
-    if (index % ROWS_PER_BLOCK === 0) {
-      blocks.push(html("div", {}, line("head", "UID", rounds, "last reason", "weight")));
-    }
-    const squares = row.reasons.map((reason, k) => square(row, reason, past.rounds[k]));
-    const kind = row.hotkey === status.hotkey ? "uid me" : "uid";
-    const weight = row.weight ? percent(row.weight) : "";
-    blocks.at(-1).append(line(kind, row.uid, squares, row.reasons.at(-1), weight));
-  });
-  $("#uids").replaceChildren(...blocks);
-}
-
-async function get(route) {
-  return (await fetch(route, { signal: AbortSignal.timeout(10000) })).json();
+async function drawHistory() {
+  drawTable("#amendments", (run.amendments ?? []).map(({ number, holds_from: first, lines }) =>
+    [`#${number}`, `${first > run.round + 1 ? "from" : "since"} round ${first}`, lines.join("\n")]).reverse());
+  $("#empty").hidden = run.rounds.length > 0;
+  $("#history").hidden = !run.rounds.length;
+  if (!run.rounds.length) return;
+  const gridDrawn = drawGrid(), voids = run.rounds.reduce((sum, each) => sum + each.void_before, 0);
+  $("#timing").textContent = [
+    run.amendments.length && "Dashed lines are amendments.",
+    voids && `${plural(voids, "round")} decided nothing.`,
+    TIMINGS[run.timing](),
+  ].filter(Boolean).join(" ");
+  drawCharts();
+  drawMiners();
+  suggestSpeed();
+  drawEstimate();
+  await gridDrawn;
 }
 
 async function refresh() {
   try {
-    status = await get("status");
-    const version = `${status.pid} ${status.decided_round} ${status.closing}`;
-    if (version !== drawn) {
-      past = await get("history");
-      for (const draw of [drawLoss, drawTraffic, drawUids]) draw();
-      drawn = version;
+    news = await load("news", Date.now());
+    const isNew = news.revision !== drawnRevision;
+    if (isNew) {
+      run = await load("run", news.revision);
+      loaded.clear();
     }
-    for (const draw of [drawStatus, drawPhases, drawTables]) draw();
-    document.body.classList.remove("stale");
-  } catch {
-    document.body.classList.add("stale");
-    badges(["the node does not answer", false]);
+    drawHeader();
+    drawSummary();
+    await Promise.all([isNew && drawHistory(), news.node && drawNode(news.node)]);
+    drawnRevision = news.revision;
+    document.body.className = "ready";
+  } catch (error) {
+    console.warn(error);
+    document.body.className = "stale";
+    drawBadges([[`the ${news?.node ? "node" : "server"} does not answer`, "bad"]]);
   }
-  setTimeout(refresh, REFRESH_MS);
+  setTimeout(refresh, news?.watch?.static ? STATIC_REFRESH_MS : REFRESH_MS);
 }
 
-$("#filter").addEventListener("input", () => past && drawUids());
-$("#uids").addEventListener("pointerover", ({ target }) => {
-  if (target.title) $("#detail").textContent = target.title;
+new ResizeObserver(resizeCharts).observe($("header"));
+addEventListener("resize", () => {
+  if (innerWidth !== drawnWidth && run?.rounds.length) drawGrid();
+  drawnWidth = innerWidth;
 });
 refresh();
