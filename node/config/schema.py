@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from node.observe.secrecy import admit, admit_address, admit_token, masked
+from node.observe.trackers import PROJECT_PATTERN
 from node.protocol.commitment import REPO_PATTERN
 
 NETWORKS = ("finney", "test", "archive", "local")
@@ -179,6 +180,11 @@ class MqttConfig(Section):
         return self
 
 
+class TrackersConfig(Section):
+    tensorboard: Path | None = None
+    wandb: str | None = Field(None, pattern=PROJECT_PATTERN)
+
+
 class NodeConfig(Section):
     """A node's whole config, with one field for each table or top-level key of the file."""
 
@@ -195,6 +201,7 @@ class NodeConfig(Section):
     storage: StorageConfig = StorageConfig()
     http: HttpConfig = HttpConfig()
     mqtt: MqttConfig = MqttConfig()
+    trackers: TrackersConfig = TrackersConfig()
 
     @property
     def secrets(self) -> list[str]:

@@ -40,7 +40,7 @@ def trace_config(
             sources[key] = source
     where = f"{path} (with MUSTER_*)" if layers["environment"] else str(path)
     config = validate(NodeConfig, values, where)
-    for section in (config, config.wallet, config.mqtt):
+    for section in (config, config.wallet, config.mqtt, config.trackers):
         for name, value in section:
             if isinstance(value, Path):
                 setattr(section, name, beside(path, value))

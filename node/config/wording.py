@@ -11,6 +11,7 @@ _FORMS = {
     "wallet.hotkey": "the hotkey's name in its wallet, such as default",
     "training.device": "auto, cpu, cuda or cuda:N",
     "mqtt.host": "a host name or an IP address, without mqtt:// or a port; see mqtt.port",
+    "trackers.wandb": "a project's name, or ENTITY/PROJECT",
     "mqtt.prefix": "words joined by slashes, without spaces, + or #",
     "name": "a short name of letters, digits and simple punctuation, which begins with a letter",
     **dict.fromkeys(("first", "allowed", "trusted", "owner"), _HOTKEY),

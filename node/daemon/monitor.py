@@ -14,8 +14,10 @@ from node.observe.board import Board
 from node.observe.events import Emit, Event, Serving, Trouble
 from node.observe.logs import Log
 from node.observe.mqtt import Broker, Mqtt
+from node.observe.node_tracking import NodeTracking
 from node.observe.secrecy import masked
 from node.observe.systemd import Notifier
+from node.observe.trackers import Destinations
 from node.protocol.errors import printable
 from node.store.files import write_bytes
 from node.store.folder import Folder
@@ -53,6 +55,11 @@ async def monitoring(
         if broker := broker_of(config):
             sinks.append(mqtt := Mqtt(broker, f"{config.mqtt.prefix}/{hotkey}", board, emit))
             await stack.enter_async_context(mqtt.running())
+        chosen = config.trackers
+        places = Destinations(f"{role}-{hotkey[:8]}", chosen.tensorboard, chosen.wandb, folder.path)
+        if trackers := await stack.enter_async_context(places.opened()):
+            sinks.append(tracking := NodeTracking(trackers, board, emit))
+            await stack.enter_async_context(tracking.running())
         address = await stack.enter_async_context(
             http.serving(board, config.http.host, config.http.port)
         )
