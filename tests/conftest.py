@@ -93,6 +93,12 @@ async def silent_port():
         writer.close()
 
 
+@pytest.fixture
+def dead_end():
+    """The address of a devnet that is gone."""
+    return _NO_WAY_OUT["https_proxy"]
+
+
 def pytest_collection_modifyitems(config, items):
     """Tests for a GPU or a subtensor localnet are left out where there is none."""
 

@@ -28,6 +28,7 @@ from node.cli import (
     rehearse,
     results,
     steering,
+    watch,
 )
 from node.failures.machine import faults_in
 from node.observe.secrecy import admit, masked
@@ -62,6 +63,7 @@ def parser() -> argparse.ArgumentParser:
         genesis,
         steering,
         migrate,
+        watch,
         explain,
         audit,
         models,

@@ -17,7 +17,7 @@ from node.protocol.record import Record
 from node.protocol.wire import seal, unseal
 from node.store import history
 from tests.stored.reopening import muster_json
-from tests.support import muster, processes_mentioning
+from tests.support import in_process, muster, processes_mentioning
 
 ROUNDS, ROUND_BLOCKS = 7, 101
 
@@ -99,6 +99,20 @@ def test_only_honest_miners_get_weight_on_chain(demo):
     assert summary["incentives"] == pytest.approx(summary["weights"], abs=1e-4)
     assert summary["rounds"][-1]["reasons"]["7"] == "banned"
     assert summary["rounds"][-1]["statuses"]["6"] != "SUCCESS"
+
+
+def test_watch_shows_the_same_rounds_from_the_folder_and_from_the_hub(demo, capsys):
+    folder, summary = demo
+    with devnet_again(folder) as address:
+        local, published = (
+            json.loads(in_process(capsys, "watch", *source, "--network", address, "--json")[1])
+            for source in (("--dir", folder), ("--repo", "uid-0/model"))
+        )
+    for said in (local, published):
+        assert said["final"] and said["decided"] and said["notes"] == []
+        assert [each["loss"] for each in said["rounds"]] == [r["loss"] for r in summary["rounds"]]
+        assert {row["uid"] for row in said["miners"] if row["emission_per_day"]} == {1, 2, 3}
+        assert sum(r["credit"] for r in said["rounds"]) == sum(m["credit"] for m in said["miners"])
 
 
 def test_both_checkpoints_carry_the_metadata_and_pass_the_audit(demo):
