@@ -47,7 +47,7 @@ function drawEstimate() {
   const enough = Math.max(terms.most_tokens / terms.round_seconds, (terms.most_tokens - terms.overlap_tokens) / terms.training_seconds);
   $("#estimate-note").textContent = [
     run.final && "This run is over, so there is no more credit to earn.",
-    tokens ? `More than ${compact(enough)} tokens a second earn no more.` : "That is too slow for one step a round.",
+    tokens ? `Speed beyond ${compact(enough)} tokens a second earns nothing more.` : "That is too slow for one step a round.",
   ].filter(Boolean).join(" ");
 }
 

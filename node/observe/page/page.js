@@ -48,8 +48,6 @@ function drawSummary() {
 }
 
 async function drawHistory() {
-  drawTable("#amendments", (run.amendments ?? []).map(({ number, holds_from: first, lines }) =>
-    [`#${number}`, `${first > run.round + 1 ? "from" : "since"} round ${first}`, lines.join("\n")]).reverse());
   $("#empty").hidden = run.rounds.length > 0;
   $("#history").hidden = !run.rounds.length;
   if (!run.rounds.length) return;
@@ -59,6 +57,8 @@ async function drawHistory() {
     voids && `${plural(voids, "round")} decided nothing.`,
     TIMINGS[run.timing](),
   ].filter(Boolean).join(" ");
+  drawTable("#amendments", run.amendments.map(({ number, holds_from: first, lines }) =>
+    [`#${number}`, `${first > run.round + 1 ? "from" : "since"} round ${first}`, lines.join("\n")]).reverse());
   drawCharts();
   drawMiners();
   suggestSpeed();

@@ -2,7 +2,6 @@
 "use strict";
 
 const REVIEWS = {
-  passed: "Its probe found nothing against it.",
   unprobed: "The validators had no time to probe it.",
   unproven: "Its probe showed far less work than it claimed.",
   harmful: "Its probe showed that it raises the loss.",
@@ -51,7 +50,7 @@ async function verdictCard(cell) {
     sentence(run.rounds[index]?.outcome === "rolled_back" && "The round was rolled back."),
     cell.credit === null
       ? sentence(!next && "Its review and its credit come with the next record.")
-      : sentence(judged, REVIEWS[cell.review], (cell.claimed || cell.credit) && told?.pay),
+      : sentence(REVIEWS[cell.review], (cell.claimed || cell.credit) && told?.pay, judged),
     sentence(told?.banned_until && `Banned through round ${told.banned_until}.`),
     sentence(remedy && `To do: ${remedy}`),
     html("details", {}, html("summary", {}, "Figures"),
