@@ -161,7 +161,7 @@ def test_the_proof_holds_for_chats(tmp_path, tokenizer, book_weight):
     game.join("a")
     game.join("b")
     game.join("cheat", CHEATS["wrong-data"])
-    records = [game.play() for _ in range(4)]
+    records = [*(game.play() for _ in range(4)), game.close()]
     paid = np.sum([[entry.verdict.credit for entry in r.entries] for r in records], axis=0)
     assert min(paid[:2]) > 0.9 * 4 * 24 * 64 and paid[2] == 0
 

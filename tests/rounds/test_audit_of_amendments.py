@@ -74,7 +74,7 @@ def moved(adopted, holds_from):
 
 def test_the_audit_passes_over_a_steered_run(steered, tmp_path):
     said = audit(steered, tmp_path)
-    assert "5 records are signed" in said and "3 amendments are the owner's" in said
+    assert "6 records are signed" in said and "3 amendments are the owner's" in said
     assert [each.holds_from for each in steered.run.amendments] == [3, 4, 4]
 
 

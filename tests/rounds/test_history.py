@@ -22,7 +22,7 @@ def published_after_an_outage(world, *kinds):
 
     w.play(script())
     files = w.repos["validator-0/model"]["main"]
-    assert history.rounds_with(w.run.id, history.RECORD, files) == ROUNDS
+    assert history.rounds_with(w.run.id, history.RECORD, files) == [*ROUNDS, 7]
     return history.rounds_with(w.run.id, history.AGGREGATE, files), troubles(tight)
 
 

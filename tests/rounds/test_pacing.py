@@ -28,7 +28,7 @@ def play(w, *during):
         await w.finished(w.run.spec.rounds + 1)
 
     w.play(script())
-    records = [event.record for event in w.actors[0].seen(Recorded)]
+    records = [event.record for event in w.actors[0].seen(Recorded) if not event.closing]
     return [[record.entry(miner.key.hotkey) for record in records] for miner in w.actors[1:]]
 
 

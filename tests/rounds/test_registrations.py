@@ -56,7 +56,7 @@ def test_a_validator_that_trains_is_shown_the_pay_that_the_chain_gives_it(world)
 
     shown = pytest.approx(w.play(script()), abs=1e-4)
     assert [actor.seen(Judged)[-1].weight for actor in actors] == shown
-    assert "Train under a second hotkey" in actors[1].seen(Judged)[-1].explanation
+    assert "Train under a second hotkey" in actors[1].seen(Judged, closing=False)[-1].explanation
 
 
 def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world):
@@ -84,6 +84,8 @@ def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world):
         w.start(newcomer)
         await w.chain.reached(since + settings.immunity)
         paid = [neuron.incentive for neuron in w.chain.subnet(w.chain.final).neurons]
+        for actor in w.actors:
+            await w.crash(actor)
         return paid, w.chain.ledger.register("stranger", "stranger", 0)
 
     paid, evicted = w.play(script())

@@ -79,5 +79,5 @@ def test_an_update_whose_work_was_never_saved_is_delivered_after_a_restart(
         await w.finished(4)
 
     w.play(script())
-    assert [event.status for event in miner.seen(Judged)] == [Status.SUCCESS] * 3
+    assert [event.status for event in miner.seen(Judged, closing=False)] == [Status.SUCCESS] * 3
     assert len({event.manifest for event in miner.seen(Committed)}) == 3

@@ -64,9 +64,9 @@ def test_nodes_that_all_stop_get_the_newest_state_back_from_their_own_disks(
 
     w.play(script())
     for actor in w.actors:
-        assert [number for name, number in written if name == actor.name] == [4, 8, 10]
-        assert [event.round for event in actor.seen(Applied)] == [*range(1, 11)]
-    assert [event.status for event in miner.seen(Judged)] == [Status.SUCCESS] * 10
+        assert [number for name, number in written if name == actor.name] == [4, 8, 11]
+        assert [event.round for event in actor.seen(Applied)] == [*range(1, 12)]
+    assert [event.status for event in miner.seen(Judged, closing=False)] == [Status.SUCCESS] * 10
     assert not miner.seen(Restored) + validator.seen(Trouble)
 
 

@@ -22,6 +22,7 @@ from node.store.database import Database
 from node.validator.inbox import Inbox
 from tests.sim.full_size import play_round
 from tests.sim.liars import LIARS
+from tests.sim.time import VirtualLoop
 from tests.sim.world import cast
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
@@ -159,9 +160,9 @@ def test_owners_have_their_pieces_before_the_tally(world):
 
 def test_the_database_is_never_queried_on_the_event_loop(world, monkeypatch):
     """Even a small query waits for the lock, which a thread may hold while the disk is slow."""
-    working, on_the_loop, to_thread = [], [], asyncio.to_thread
+    working, on_the_loop, hand_over = [], [], VirtualLoop.run_in_executor
 
-    async def noting(work, *arguments):
+    def noting(loop, executor, work, *arguments):
         def marked():
             working.append(work)
             try:
@@ -169,7 +170,7 @@ def test_the_database_is_never_queried_on_the_event_loop(world, monkeypatch):
             finally:
                 working.pop()
 
-        return await to_thread(marked)
+        return hand_over(loop, executor, marked)
 
     def checked(database, query=Database._transaction):
         on_the_loop.extend([] if working else traceback.format_stack(limit=4))
@@ -178,7 +179,7 @@ def test_the_database_is_never_queried_on_the_event_loop(world, monkeypatch):
     async def script():
         w.start()
         await w.chain.reached(w.round(1).commit - 1)
-        monkeypatch.setattr(asyncio, "to_thread", noting)
+        monkeypatch.setattr(VirtualLoop, "run_in_executor", noting)
         monkeypatch.setattr(Database, "_transaction", checked)
         await w.finished(4)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import count
 
 import pytest
 from prometheus_client import generate_latest
@@ -10,6 +11,7 @@ from node.daemon.status import describe
 from node.observe.board import Board
 from node.observe.events import Applied, Trouble, Void
 from node.observe.metrics import registry_of
+from node.protocol.deciding import Decision
 from tests.support import in_process, play_until, when
 
 
@@ -29,7 +31,7 @@ def test_a_void_round_names_its_cause_in_every_place(world, tmp_path, capsys):
     w = world("validator", "validator", "miner")
     miner = w.actors[2]
     void = first_void(w, miner, lambda: w.crash(w.actors[1]))
-    facts = "the leading record has 50% of the stake; 50% cast no vote: UID 1"
+    facts = "50% cast no vote: UID 1; 50% voted nil: UID 0"
     assert (void.round, void.cause) == (2, "no_votes") and facts in void.text()
 
     board = Board("miner", miner.key.hotkey, lambda: True, lambda: False)
@@ -47,15 +49,27 @@ def test_a_void_round_names_its_cause_in_every_place(world, tmp_path, capsys):
     assert (voided["round"], voided["status"], voided["reason"]) == (2, "VOID", "no_votes")
 
 
-@pytest.mark.parametrize(("sides", "cause"), [((0, 1, 0, 1), "split"), ((1, 2, 0, 0), "abstained")])
-def test_validators_that_are_cut_off_split_or_abstain(world, sides, cause):
+@pytest.mark.parametrize("sides", [(0, 1, 0, 1), (1, 2, 0, 0)])
+def test_validators_that_are_cut_off_from_most_of_the_stake_abstain(world, sides):
     w = world("validator", "validator", "miner", "miner")
 
     async def partition():
         for actor, side in zip(w.actors, sides, strict=True):
             actor.link.side = side
 
-    assert first_void(w, w.actors[2], partition).cause == cause
+    assert first_void(w, w.actors[2], partition).cause == "abstained"
+
+
+def test_validators_that_make_different_records_split(world, monkeypatch):
+    w, make, norms = world("validator", "validator", "miner"), Decision.record, count(1)
+
+    async def differ():
+        def record(*arguments):
+            return make(*arguments).model_copy(update={"norm": next(norms)})
+
+        monkeypatch.setattr(Decision, "record", record)
+
+    assert first_void(w, w.actors[2], differ).cause == "split"
 
 
 def test_a_majority_below_the_floor_and_a_run_without_validators_are_told_apart(world):

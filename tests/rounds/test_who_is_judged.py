@@ -58,8 +58,9 @@ def test_a_miner_with_a_bad_link_is_not_banned_and_one_good_update_clears_it(wor
         await w.finished(8)
 
     w.play(script())
-    assert [reasons(slow)[n] for n in range(1, 6)] == ["undelivered"] * 4 + ["backed_off"]
-    assert succeeded(slow) == [6, 7] and not slow.participant.follower.head.waste
+    found = [reasons(slow)[n] for n in range(1, 7)]
+    assert found == ["undelivered"] * 4 + ["backed_off", "probation"]  # It has shown no work yet.
+    assert succeeded(slow) == [7] and not slow.participant.follower.head.waste
 
 
 def slow_validators(world, seconds, **spec):

@@ -78,8 +78,9 @@ class Actor:
                 return corpus
         raise ConfigError("no such file")
 
-    def seen(self, kind: type[E]) -> list[E]:
-        return [event for event in self.events if isinstance(event, kind)]
+    def seen(self, kind: type[E], **fields: object) -> list[E]:
+        events = (event for event in self.events if isinstance(event, kind))
+        return [e for e in events if all(getattr(e, key) == value for key, value in fields.items())]
 
 
 def cast(*kinds: str) -> list[Actor]:

@@ -194,5 +194,5 @@ def test_a_node_whose_device_is_full_for_a_round_alerts_and_goes_on(
 
     w.play(script())
     assert {alert.task for alert in actor.seen(Alert)} == {"device memory"}
-    assert [event.round for event in actor.seen(Applied)] == [1, 2, 3, 4]
+    assert [event.round for event in actor.seen(Applied)] == [1, 2, 3, 4, 5]
     assert 4 in succeeded(w.actors[3])

@@ -24,7 +24,9 @@ from node.training.trainer import Trainer
 from scripts.support.counting import Peak
 
 RECIPE = load_recipe(Path(__file__).parents[2] / "configs/runs/llama-1b.toml")
-ROWS = np.zeros((96, RECIPE.data.sequence_length + 1), np.int64)
+ROWS = np.zeros(
+    (DECOYS_PER_SAMPLE * RECIPE.scoring.samples, RECIPE.data.sequence_length + 1), np.int64
+)
 GIB = 2**30
 
 

@@ -23,7 +23,7 @@ idle round in 44 exceeds them by chance, which is too few for idling to pay."""
 FULL = 0.95
 """Even a level that is known to be short is paid in full from here on."""
 REFUTED = 0.6
-"""Claims that are not proven, and whose level is clearly below this, are false."""
+"""Claims without signs of work, whose level is clearly below this, are false."""
 WEAKEST_SHORT_CLAIM = 0.75
 """The least strength that is asked of a claim of few steps, as a share of a full one's."""
 MEMORY = 0.98
@@ -66,6 +66,8 @@ class FullWork:
     strength: float
     error: float
     """Of the strength."""
+    scatter: float
+    """The error of one leading update's strength."""
 
     def asked_of(self, claim: Claim) -> float:
         """The share of the strength that an honest claim of this shape has at least."""
@@ -109,7 +111,7 @@ def full_work(models: Sequence[tuple[Claim, int]]) -> FullWork | None:
     if not (tokens and steps and strength > 0):
         return None
     error = weighted_median([(claim.error, say) for claim, say in leaders])
-    return FullWork(tokens, steps, strength, error / sqrt(len(leaders)))
+    return FullWork(tokens, steps, strength, error / sqrt(len(leaders)), error)
 
 
 def with_evidence(account: Account, claim: Claim, most: int) -> Account:
@@ -146,12 +148,19 @@ def with_claim(account: Account, tokens: int) -> Account:
     return account.model_copy(update={"claimed": claimed, "unprobed": 0})
 
 
-def with_comparison(account: Account, claim: Claim, full: FullWork | None) -> Account:
-    """Sums are divided only in `level`, as one round's ratio is wild where work is faint."""
+def with_comparison(
+    account: Account, claim: Claim, full: FullWork | None, tested: float
+) -> Account:
+    """Sums are divided only in `level`, as one round's ratio is wild where work is faint.
+
+    An effect that is low by chance has a low error too. So the error is at least that of an update
+    at the `tested` level, which the account is going to be held against.
+    """
     if full is None:
         return account
     asked = full.asked_of(claim)
-    expected, error = asked * full.strength, _joint(claim.error, asked * full.error)
+    least = tested * asked * full.scatter * sqrt(min(1, claim.tokens / full.tokens))
+    expected, error = asked * full.strength, _joint(max(claim.error, least), asked * full.error)
     # One freak round must not pay for many idle ones, or wipe out many good ones.
     limit = expected + CLEARLY * error
     shown, scale = min(max(claim.strength(), -limit), limit), claim.tokens / 100
@@ -184,15 +193,14 @@ def level(account: Account, doubt: float = 0) -> float:
 def is_refuted(account: Account, alone: Account) -> bool:
     """`alone` holds only the newest round, so that good rounds cannot cover for an idle one.
 
-    Now and then an honest update looks weak by chance. So one with clear signs of work refutes
-    nothing, and only lowers its miner's level. After good rounds, fainter signs are enough.
+    Now and then honest updates look weak by chance. So claims with signs of work are not refuted,
+    and only lower their miner's level.
     """
-    signs = alone.confidence
-    return (signs < CLEARLY and _falls_short(account)) or (signs < IDLE and _falls_short(alone))
+    return alone.confidence < CLEARLY and (_falls_short(account) or _falls_short(alone))
 
 
 def _falls_short(account: Account) -> bool:
-    return not account.is_proven and level(account, CLEARLY) < REFUTED
+    return account.confidence < IDLE and level(account, CLEARLY) < REFUTED
 
 
 def paid_share(account: Account) -> float:

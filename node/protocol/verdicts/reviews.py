@@ -188,7 +188,8 @@ def _with_work(case: _Case, full: FullWork | None) -> tuple[Account, int, bool]:
     account = credit.with_evidence(case.before.account, claim, case.most)
     if case.trusted:
         return account, case.tokens, False
-    account = credit.with_comparison(account, claim, full)
-    alone = credit.with_comparison(credit.with_evidence(Account(), claim, 0), claim, full)
+    account = credit.with_comparison(account, claim, full, credit.FULL)
+    alone = credit.with_evidence(Account(), claim, 0)
+    alone = credit.with_comparison(alone, claim, full, credit.REFUTED)
     shown = min(max(credit.level(alone), 0.0), 1.0)
     return account, round(case.tokens * shown * shown), credit.is_refuted(account, alone)
