@@ -87,7 +87,7 @@ def equip(
     device, modules = open_device(config), []
     trainer = judge = None
     if validator:
-        meter = load_meter(config, run, device, folder.genesis)
+        meter = load_meter(config, run, device, folder.genesis, folder.allocator)
         judge = Judge(corpus, meter, verify)
         modules.append(meter.model.module)
     if config.trains(validator):
@@ -143,7 +143,7 @@ def open_device(config: NodeConfig) -> "torch.device":
 
 
 def load_meter(
-    config: NodeConfig, run: Run, device: "torch.device", genesis: Path
+    config: NodeConfig, run: Run, device: "torch.device", genesis: Path, allocator: Allocator
 ) -> "GradientMeter":
     from node.training.devices import uses_bf16
     from node.training.gradients import GradientMeter
@@ -151,7 +151,7 @@ def load_meter(
 
     options, base = config.training, checkpoint.base_of(genesis, run.spec)
     model = LanguageModel.load(base, device, run.spec.lora, options.device_map)
-    return GradientMeter(model, uses_bf16(options.precision, device))
+    return GradientMeter(model, uses_bf16(options.precision, device), allocator)
 
 
 def load_trainer(

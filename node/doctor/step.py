@@ -12,7 +12,7 @@ from node.daemon import equipment
 from node.data.corpus import Batch
 from node.doctor.report import Diagnosis, Result, passed
 from node.exchange.layout import layer_of
-from node.exchange.vectors import Allocator
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.failures.machine import OutOfMemory
 from node.protocol.errors import MusterError, printable
 from node.protocol.run import Run
@@ -75,7 +75,7 @@ def _train(
 
 
 def _judge(config: NodeConfig, run: Run, device: torch.device, genesis: Path) -> str:
-    meter = equipment.load_meter(config, run, device, genesis)
+    meter = equipment.load_meter(config, run, device, genesis, DEFAULT_ALLOCATOR)
     batch, began = _random_tokens(meter.model, run, 1), perf_counter()
     if not np.isfinite(meter.model.losses(batch)).all():
         raise RuntimeError("its loss is not finite")

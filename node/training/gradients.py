@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from node.data.corpus import Batch
 from node.exchange.layout import Vector
-from node.exchange.vectors import Ranged
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator, Ranged
 from node.training import shards
 from node.training.backing_off import backing_off
 from node.training.devices import selected
@@ -53,8 +53,10 @@ class GradientMeter:
     A parameter with more than two dimensions, such as a layer's experts, is a stack of matrices.
     """
 
-    def __init__(self, model: LanguageModel, bf16: bool = False) -> None:
-        self.model, self._bf16 = model, bf16
+    def __init__(
+        self, model: LanguageModel, bf16: bool = False, allocator: Allocator = DEFAULT_ALLOCATOR
+    ) -> None:
+        self.model, self._bf16, self._allocator = model, bf16, allocator
         self._dtype = torch.bfloat16 if bf16 else torch.float32
         self.pass_tokens = 512 if model.device.type == "cpu" else 4096
         """Rows share a pass up to this many tokens, or else a GPU would wait for its host."""
@@ -95,10 +97,19 @@ class GradientMeter:
         self.model.module.eval()
         # Autocast would round these weights in every pass, so they take only half the room.
         rounded = {layer.weight for layer in self.model.linear_layers() if self._bf16}
-        for name, parameter in self.model.parameters.items():
-            values = self._upload(name, halfway)
-            values = values.bfloat16() if parameter in rounded else values
+        for name, values in self._upload_all(halfway):
+            values = values.bfloat16() if self.model.parameters[name] in rounded else values
             self._halfway[name] = values.cpu() if self.uses_host else values
+
+    def _upload_all(self, values: Ranged) -> Iterator[tuple[str, torch.Tensor]]:
+        """On a CPU the copy is one vector, which can go into a file if memory is short."""
+        layout = self.model.layout
+        if self.model.device.type != "cpu":
+            yield from ((name, self._upload(name, values)) for name in self.model.parameters)
+            return
+        for name, view in layout.views(self._allocator.blank(layout.size)).items():
+            shards.load(tensor := torch.from_numpy(view), values, layout.ranges[name])
+            yield name, tensor
 
     def _upload(self, name: str, values: Ranged) -> torch.Tensor:
         tensor = torch.empty_like(self.model.parameters[name], dtype=torch.float32)
@@ -128,7 +139,7 @@ class GradientMeter:
     def losses_along(self, step: Ranged, scales: Sequence[float], batch: Batch) -> list[Vector]:
         """The step is uploaded once. Each further scale moves the weights of the one before."""
         start = self.model.parameters
-        weights = {n: self._upload(n, step).mul_(-scales[0]).add_(start[n]) for n in start}
+        weights = {n: each.mul_(-scales[0]).add_(start[n]) for n, each in self._upload_all(step)}
         found = [self._losses_at(weights, batch)]
         for last, scale in pairwise(scales):
             for name, values in weights.items():

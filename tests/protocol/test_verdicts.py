@@ -91,9 +91,9 @@ def test_one_weak_round_undoes_a_proof_only_without_signs_of_work(good, evidence
 
 
 @pytest.mark.parametrize(
-    ("evidence", "reason"), [(2.9, "unproven"), (3.0, "grace"), (3.9, "grace")]
+    ("evidence", "reason"), [(1.9, "unproven"), (2.0, "grace"), (3.9, "grace")]
 )
-def test_a_weak_first_round_refutes_a_newcomer_only_without_clear_signs_of_work(evidence, reason):
+def test_a_weak_first_round_refutes_a_newcomer_only_without_signs_of_work(evidence, reason):
     head = rounds(START, 2, probed(0, evidence * ERROR), *PEERS)
     assert (verdict(head, 0).reason, verdict(head, 0).credit) == (reason, 0)
     assert verdict(head, 0).factor < 0.01 * verdict(head, 1).factor

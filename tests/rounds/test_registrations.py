@@ -69,23 +69,21 @@ def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world):
     # On the toy's tiny claims, the proof's noise would decide who is paid least.
     scoring["trusted"] = [actor.key.hotkey for actor in (*actors, newcomer)]
     phases["train_blocks"] = llama.schedule.round_blocks - 60
-    w = world(*actors, rounds=30, schedule=phases, scoring=scoring, lag=2)
+    w = world(*actors, rounds=60, schedule=phases, scoring=scoring, lag=2)
     w.chain.ledger.change(commit_reveal=True)
 
     async def script():
         w.start()
         # At the worst time: its start-up ends just after a round has opened.
-        await w.chain.reached(w.round(4).opens - START_UP_BLOCKS)
+        await w.chain.reached(w.round(12).opens - START_UP_BLOCKS)
         await w.crash(actors[3])
         w.register(newcomer)
         w.actors[3] = newcomer
         await w.chain.reached(since := w.chain.ledger.head + 1)
-        await w.chain.reached(w.round(4).commit)  # The toy would do a round's work in no time.
+        await w.chain.reached(w.round(12).commit)  # The toy would do a round's work in no time.
         w.start(newcomer)
         await w.chain.reached(since + settings.immunity)
         paid = [neuron.incentive for neuron in w.chain.subnet(w.chain.final).neurons]
-        for actor in w.actors:
-            await w.crash(actor)
         return paid, w.chain.ledger.register("stranger", "stranger", 0)
 
     paid, evicted = w.play(script())
