@@ -39,6 +39,6 @@ def unit_rows(stack: torch.Tensor) -> torch.Tensor:
     Tiny values must not underflow, nor large ones overflow.
     """
     rows = stack.flatten(1).float()
-    rows = rows / torch.linalg.vector_norm(rows, torch.inf, 1, keepdim=True).clamp(min=1e-37)
+    rows = rows / rows.abs().amax(1, keepdim=True).clamp(min=1e-37)
     unit: torch.Tensor = rows.div_(rows.norm(dim=1, keepdim=True).clamp(min=1))
     return unit.nan_to_num_(0, 0, 0)
