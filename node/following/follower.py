@@ -5,16 +5,17 @@ from dataclasses import InitVar, dataclass, replace
 
 from node.exchange.state import State
 from node.failures.reporting import tolerating
+from node.following import loss_curve
 from node.following.amending import Amending
 from node.following.applying import NextState
 from node.following.idleness import IdleRounds
 from node.following.sources import Sources
-from node.observe.events import Applied, Emit, Judged, Recorded, Trouble, Void
+from node.observe.events import Alert, Applied, Emit, Judged, Recorded, Trouble, Void
 from node.ports import Chain, Transport
 from node.protocol.errors import ConfigError, Malformed, Outdated
 from node.protocol.explanation import explain
 from node.protocol.head import Head
-from node.protocol.record import Record
+from node.protocol.record import Outcome, Record
 from node.protocol.run import Run
 from node.protocol.units import MICRO
 from node.protocol.voids import VoidRound
@@ -22,6 +23,9 @@ from node.protocol.wire import Signed, Verify
 from node.store.database import Database
 from node.store.folder import Folder
 from node.store.saved_state import SavedState
+
+RECALLED_LOSSES = 32
+"""The rounds that a restarted node looks back on, to tell whether the held-out loss is rising."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -64,6 +68,10 @@ class Follower:
         self._saving = asyncio.Lock()
         self._foreseen: VoidRound | None = None
         self._idle = IdleRounds(self.run)
+        self._curve = loss_curve.LossCurve(Head(self.run))
+        for record in self.database.decided(0, RECALLED_LOSSES, newest=True):
+            if record.body.round <= self.head.round:
+                self._curve.add(Head(self.run, record))
 
     @property
     def in_sync(self) -> bool:
@@ -155,3 +163,6 @@ class Follower:
             self.emit(Judged(*verdict, words, closing))
         if warning := self._idle.after(record):
             self.emit(Trouble("learning", warning))
+        self._curve.add(self.head)
+        if record.outcome is Outcome.APPLIED and (rise := self._curve.rise):
+            self.emit(Alert(loss_curve.TASK, rise, loss_curve.REMEDY))
