@@ -100,12 +100,15 @@ async def _measure(options: Options, results: "Results") -> int:
     from node.protocol.spec import DataSpec
     from node.results.evaluate import Evaluator
     from node.results.loss_curves import write_results
+    from node.store.scratch import scratch_beside
 
     hub, failures = hub_of(options), 0
     plain = DataSpec(sequence_length=options.sequence_length, held_out=options.sequences)
-    with TemporaryDirectory(
-        dir=options.out.parent if options.out.parent.is_dir() else None
-    ) as scratch:
+    with (
+        scratch_beside(options.out)
+        if options.out.parent.is_dir()
+        else TemporaryDirectory() as scratch
+    ):
         evaluator = Evaluator(hub, data_of(options), plain, options.device, Path(scratch), progress)
         for repo in options.repos:
             tags = await tasks.chosen_tags(hub, repo, options, Path(scratch))

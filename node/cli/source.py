@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from node.results.published import Published
 
 CHAIN_TIMEOUT = 30
-DEMO = Path("muster-demo")
+DEMO, LAUNCHED = Path("muster-demo"), Path("muster-run")
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -47,14 +47,17 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 
 def add_demo(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dir", type=path, metavar="D", help=f"a demo's folder (default: {DEMO}, if it exists)"
-    )
+    purpose = f"a launched run's folder, or a demo's (default: {LAUNCHED} or {DEMO}, if it exists)"
+    parser.add_argument("--dir", type=path, metavar="D", help=purpose)
 
 
 def use_demo(options: Options) -> None:
-    if options.dir or (not (options.config or options.repo) and DEMO.is_dir()):
-        options.config = (options.dir or DEMO) / "nodes" / "0" / "config.toml"
+    """Take the config of the validator in `--dir`."""
+    if not (options.dir or options.config or options.repo):
+        options.dir = next((each for each in (LAUNCHED, DEMO) if each.is_dir()), None)
+    if options.dir:
+        launched = options.dir / "validator.toml"
+        options.config = launched if launched.exists() else options.dir / "nodes/0/config.toml"
 
 
 def node_folder_of(options: Options) -> "NodeFolder | None":
@@ -66,6 +69,22 @@ def node_folder_of(options: Options) -> "NodeFolder | None":
         return None
     config = load_config(options.config)
     return NodeFolder.find(config.folder, options.run or config.run.id)
+
+
+def is_current(node: "NodeFolder") -> bool:
+    """Whether the run cannot have gone on without this node."""
+    from node.daemon.status import ask_daemon
+
+    with suppress(Unavailable):
+        return node.head().final or bool(ask_daemon(node.folder)["in_sync"])
+    return False
+
+
+def unsure(last_round: int, error: Unavailable) -> str:
+    return (
+        f"the node stopped after round {last_round} or is behind, and the Hub cannot tell whether "
+        f"the run went on: {error}"
+    )
 
 
 def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -114,40 +133,58 @@ def connection_for(options: Options) -> "Connection":
 
 
 @asynccontextmanager
+async def _with_own_devnet(options: Options) -> AsyncIterator[None]:
+    """Serve a stopped devnet for as long as it is read, if it is in `--dir` or by the config."""
+    from node.config.sources import load_config
+    from node.devnet import server
+    from node.store.folder import Folder
+
+    folder = None
+    if options.config and not (options.network or options.hub):
+        home = vars(options).get("dir") or options.config.parent
+        folder = server.folder_in(home, load_config(options.config).network)
+    if not folder or Folder(folder).in_use():
+        yield
+        return
+    async with server.running(folder, server.Options(in_passing=True)) as (options.network, _):
+        yield
+
+
+@asynccontextmanager
 async def open_run(
     options: Options, needs_records: bool = True
 ) -> AsyncIterator[tuple["Published", "Chain | None"]]:
     from node.chain.subtensor import SubtensorChain
     from node.config.sources import load_config
+    from node.protocol.subnet import ANY_RUN
     from node.results.finding_runs import find_run
     from node.results.published import Published, validators_repos
 
-    hub, own = hub_for(options), None
+    own = None
     if options.config and not options.repo:
         config = load_config(options.config)
         options.repo, own = config.run.repo, config.hub.repo
         options.run = options.run or config.run.id
     if not options.repo:
         raise ConfigError("name the run with --repo, or with a node's --config")
-    async with connection_for(options) as connection:
-        with TemporaryDirectory() as scratch:
-            run = await find_run(hub, options.repo, options.run, Path(scratch))
-            chain = SubtensorChain(connection, run.spec.netuid, run.id) if options.network else None
-            published = Published(hub, run, Path(scratch))
-            await published.add([options.repo])
-            if not published.rounds():
-                repos = [own]
-                with suppress(Unavailable):
-                    if chain:
-                        repos += await validators_repos(chain, run)
-                        # The validators may have moved on to a newer run, with the same repos.
-                        newest = await find_run(hub, options.repo, None, Path(scratch))
-                        if newest.id != run.id:
-                            later = SubtensorChain(connection, newest.spec.netuid, newest.id)
-                            repos += await validators_repos(later, newest)
-                await published.add_those_that_answer(repos)
-            if needs_records and not (published.rounds() or run.spec.genesis.carried):
-                raise Unavailable(
-                    f"no records of run {run.id[:12]} were found: name a validator's --repo"
-                )
-            yield published, chain
+    async with _with_own_devnet(options), AsyncExitStack() as stack:
+        hub, scratch = hub_for(options), Path(stack.enter_context(TemporaryDirectory()))
+        connection = await stack.enter_async_context(connection_for(options))
+        run = await find_run(hub, options.repo, options.run, scratch)
+        chain = SubtensorChain(connection, run.spec.netuid, run.id) if options.network else None
+        published = Published(hub, run, scratch)
+        await published.add([options.repo])
+        if not published.rounds():
+            repos = [own]
+            with suppress(Unavailable):
+                if chain:
+                    repos += await validators_repos(chain, run)
+                    # The validators may have moved on to a later run, with the same repos.
+                    anywhere = SubtensorChain(connection, run.spec.netuid, ANY_RUN)
+                    repos += await validators_repos(anywhere, run)
+            await published.add_those_that_answer(repos)
+        if needs_records and not (published.rounds() or run.spec.genesis.carried):
+            raise Unavailable(
+                f"no records of run {run.id[:12]} were found: name a validator's --repo"
+            )
+        yield published, chain

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import socket
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -51,6 +51,8 @@ class Options:
     """Changes to the chain's `Settings`."""
     min_block_time: float = 0
     """Keeps the empty rounds of a paused or waiting run from racing by on demand."""
+    in_passing: bool = False
+    """Whether it serves only the command that started it, and so leaves its address file alone."""
 
 
 @asynccontextmanager
@@ -85,8 +87,9 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
         try:
             address = await listen(runner, options.host, options.port)
             access.listens_on(host for host, *_ in runner.addresses)
-            write_bytes(folder / ADDRESS, f"{address}\n".encode())
-            Folder(folder).write_pid()
+            if not options.in_passing:
+                write_bytes(folder / ADDRESS, f"{address}\n".encode())
+                Folder(folder).write_pid()
             yield address, blocks
         finally:
             blocks.cancel()
@@ -108,6 +111,15 @@ def address_of(folder: Path) -> str:
             f"no devnet has run in {folder}: start one with `muster devnet --dir {folder}`"
         )
     return (folder / ADDRESS).read_text().strip()
+
+
+def folder_in(home: Path, network: str) -> Path | None:
+    """The folder of the devnet at this address, if it lies in `home` under a usual name."""
+    for folder in (home / "devnet", home / "muster-devnet"):
+        with suppress(ConfigError, OSError):
+            if address_of(folder) == network.rstrip("/"):
+                return folder
+    return None
 
 
 async def register(

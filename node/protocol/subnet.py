@@ -67,9 +67,13 @@ class Subnet:
         }
 
 
+ANY_RUN = "*"
+"""In place of a run's id, for a view of the subnet that shows every run's commitments."""
+
+
 def commitment_for(run_id: str, raw: bytes) -> Commitment | None:
     with suppress(Malformed):
-        if run_id.startswith((commitment := Commitment.decode(raw)).run):
+        if run_id.startswith((commitment := Commitment.decode(raw)).run) or run_id == ANY_RUN:
             return commitment
     return None
 

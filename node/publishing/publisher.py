@@ -22,6 +22,7 @@ from node.publishing.leftovers import leftovers
 from node.publishing.round_files import write_round
 from node.store import checkpoint, history
 from node.store.database import Database
+from node.store.files import write_bytes
 from node.store.folder import Folder
 
 PUBLISHED = "published"
@@ -128,6 +129,8 @@ class Publisher:
             with self.folder.scratch() as scratch:
                 holes = await asyncio.to_thread(self._write, scratch, records, due)
                 message = f"Checkpoint {due.tag}" if due else f"Round {records[-1].body.round}"
+                if records and not self.database.number(PUBLISHED):
+                    write_bytes(scratch / history.spec_path(self.run.id), self.run.raw)
                 files = checkpoint.files_in(scratch)
                 follows_another_run = tags and not history.checkpoints(self.run.id, tags)
                 old = await leftovers(self.hub, self._repo, files) if follows_another_run else []

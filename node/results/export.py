@@ -54,9 +54,17 @@ async def export(hub: Hub, folder: Path, scratch: Path, out: Path, dtype: str = 
 def from_node(node: NodeFolder, scratch: Path, out: Path, dtype: str = "float32") -> Head:
     """Write the last state that a node has seen decided into the empty folder `out`."""
     head = node.write_checkpoint(scratch)
-    write_model(head.run, scratch, node.base() if head.run.spec.lora else scratch, out, dtype)
-    write_bytes(out / checkpoint.CARD, _card(head).encode())
+    from_checkpoint(head, scratch, node.folder.genesis, out, dtype)
     return head
+
+
+def from_checkpoint(head: Head, folder: Path, genesis: Path, out: Path, dtype: str) -> None:
+    """For a checkpoint that was written here, from a state that is known to be `head`'s."""
+    spec = head.run.spec
+    write_model(
+        head.run, folder, checkpoint.base_of(genesis, spec) if spec.lora else folder, out, dtype
+    )
+    write_bytes(out / checkpoint.CARD, _card(head).encode())
 
 
 def write_model(run: Run, folder: Path, base: Path, out: Path, dtype: str = "float32") -> None:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from node.old_formats.reading import read_run
 from node.ports import Hub
 from node.protocol.errors import ConfigError, Malformed, printable
-from node.protocol.run import Run, tag
+from node.protocol.run import Run
+from node.protocol.wire import MAX_DOCUMENT_BYTES
 from node.publishing.archive import download_run
 from node.store import history
 from node.store.history import run_of_tag
@@ -26,19 +28,28 @@ def require_run(run: Run, wanted: str | None) -> None:
 async def find_run(hub: Hub, repo: str, wanted: str | None, scratch: Path) -> Run:
     """The run whose id begins as `wanted` does or, without that, the one that started last."""
     tags = {short: name for name in await hub.tags(repo) if (short := run_of_tag(name))}
+    # Before its first checkpoint, a validator's repo has the run spec only beside the rounds.
+    untagged = [each for each in history.described_runs(await hub.files(repo)) if each not in tags]
+
+    async def read(short: str | None) -> Run:
+        if not (short and short in untagged):
+            return await download_run(hub, repo, None, tags.get(short or "", "main"), scratch)
+        await hub.download(repo, "main", [history.spec_path(short)], scratch, MAX_DOCUMENT_BYTES)
+        require_run(run := read_run((scratch / history.spec_path(short)).read_bytes()), short)
+        return run
+
+    known = [*tags, *untagged]
     if wanted:
-        start = wanted.strip().lower()
-        fitting = [name for short, name in tags.items() if short.startswith(start[:12])]
-        if len(fitting) > 1 or (tags and not fitting):
+        fitting = [short for short in known if short.startswith(wanted.strip().lower()[:12])]
+        if len(fitting) > 1 or (known and not fitting):
             problem = "several runs that begin with" if fitting else "no checkpoint of run"
-            raise ConfigError(printable(f"{repo} has {problem} {wanted}, but {', '.join(tags)}"))
-        run = await download_run(hub, repo, None, next(iter(fitting), "main"), scratch)
-        require_run(run, wanted)
+            raise ConfigError(printable(f"{repo} has {problem} {wanted}, but {', '.join(known)}"))
+        require_run(run := await read(next(iter(fitting), None)), wanted)
         return run
     # Of runs with the same first block, the one that was pushed to last is taken.
-    runs = [await download_run(hub, repo, None, "main", scratch)]
-    for name in [name for short, name in tags.items() if short != runs[0].id[:12]][:MAX_RUNS]:
-        runs.append(await download_run(hub, repo, None, name, scratch))
+    runs = [await read(None)] if tags or not untagged else []
+    others = [short for short in known if short not in (run.id[:12] for run in runs)]
+    runs += [await read(short) for short in others[:MAX_RUNS]]
     return max(runs, key=lambda run: run.spec.schedule.start_block or 0)
 
 
@@ -51,22 +62,16 @@ async def tags_of_run(hub: Hub, repo: str, wanted: str | None, scratch: Path) ->
     return [name for name in tags if run_of_tag(name) in (None, run.id[:12])]
 
 
-async def find_checkpoint(
-    hub: Hub, repos: Iterable[str], run: Run, at: tuple[int, int] | None
-) -> tuple[str, tuple[int, int]]:
-    """A repo that holds the checkpoint at (round, step). Without one, the newest agreed state."""
+async def checkpoints_in(hub: Hub, repos: Iterable[str], run: Run) -> dict[tuple[int, int], str]:
+    """For each (round, step) that has a checkpoint, a repo that holds it."""
     held: dict[tuple[int, int], str] = {}
     for repo in repos:
         for each in history.checkpoints(run.id, await hub.tags(repo)):
             held.setdefault(each, repo)
-    held.setdefault((0, 0), run.spec.genesis.repo)
-    agreed = sorted(each for each in held if each[1] == 0)
-    if at is None and agreed[-1] == (0, 0):
-        raise ConfigError(
-            f"no trained checkpoint of run {run.id[:12]} was found: name a validator's --repo, "
-            f"or take the starting model with --tag {tag(run.id, 0)}"
-        )
-    if (at := at or agreed[-1]) not in held:
-        rounds = ", ".join(str(number) for number, _ in agreed[-12:])
-        raise ConfigError(f"{tag(run.id, *at)} is not published; the last rounds are {rounds}")
-    return held[at], at
+    return {(0, 0): run.spec.genesis.repo} | held
+
+
+async def agreed_checkpoints(hub: Hub, repos: Iterable[str], run: Run) -> dict[int, str]:
+    """By round, and without the miners' own."""
+    held = await checkpoints_in(hub, repos, run)
+    return {number: repo for (number, step), repo in held.items() if not step}

@@ -82,7 +82,3 @@ class NodeFolder:
             raise ConfigError(f"the node in {self.folder.path} has seen no round decided yet")
         checkpoint.write_state(out, self.folder.genesis, head, state)
         return head
-
-    def base(self) -> Path:
-        """The folder with the model that a LoRA run's adapters are trained on."""
-        return checkpoint.base_of(self.folder.genesis, self.run.spec)

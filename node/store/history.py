@@ -28,6 +28,17 @@ def rounds_with(run_id: str, part: str, files: Iterable[str]) -> list[int]:
     return sorted(int(match[1]) for name in files if (match := pattern.fullmatch(name)))
 
 
+def spec_path(run_id: str) -> str:
+    """Where the run spec lies beside the rounds, which can then be read before any checkpoint."""
+    return f"rounds/{run_id[:12]}/run.json"
+
+
+def described_runs(files: Iterable[str]) -> list[str]:
+    """The start of each run's id that has a `spec_path` among these files."""
+    found = (re.fullmatch(r"rounds/([0-9a-f]{12})/run\.json", name) for name in files)
+    return [match[1] for match in found if match]
+
+
 def run_of_tag(name: str) -> str | None:
     """The first twelve characters of its run's id, if this is a checkpoint's tag."""
     return match[1] if (match := _TAG.fullmatch(name)) else None

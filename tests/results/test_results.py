@@ -277,7 +277,7 @@ def test_a_bad_export_is_refused_and_leaves_nothing(runs, tmp_path, capsys):
     shutil.copy(runs.folder / "round-1/adapter_model.safetensors", forged)
     for arguments, cause in [
         ((forged, "--network", runs.address), "not the state of round 2"),
-        ((*runs.source, "--round", 7), "the last rounds are 0, 1, 2"),
+        ((*runs.source, "--round", 7), "round 7 is not decided: the last round is 2"),
         ((*runs.source, "--run", "abcdef"), f"no checkpoint of run abcdef, but .*{FIRST[:12]}"),
         ((*runs.source, "--out", forged), "already exists"),
     ]:
