@@ -68,6 +68,8 @@ def upgraded(old: Signed[Any], changes: dict[str, Any]) -> Signed[Record]:
 
 def explain(record: Record, entry: Entry) -> Explanation:
     told = explanation.explain(record, entry, _pay)
+    if told.reason is Reason.SILENT:
+        told = replace(told, remedy="Start the node, and check that it reaches the validators.")
     return replace(told, meaning=_MEANINGS.get(told.reason, told.meaning))
 
 

@@ -187,6 +187,7 @@ MEANINGS: dict[Reason, Meaning] = {
     Reason.SILENT: Meaning(
         Status.NOT_ALIVE,
         "Nothing signed by this hotkey arrived.",
-        "Start the node, and check that it reaches the validators.",
+        "Normal for the round in which a node starts. Otherwise check that it runs, and reaches "
+        "the validators.",
     ),
 }
