@@ -19,6 +19,7 @@ def model_card(head: Head, claim: Claim | None) -> str:
     facts = [
         f"Run: `{head.run.id}`",
         f"Tag: `{tag(head.run.id, head.round, steps)}`",
+        f"Rounds that changed the weights: {head.progress:,} of {outlook.rounds:,}",
         f"Parameters: {spec.genesis.parameters:,}",
         f"Tokens so far: {head.tokens:,}",
         f"Learning rate: {outlook.learning_rate:.3g}",
@@ -34,7 +35,7 @@ def model_card(head: Head, claim: Claim | None) -> str:
         "",
         f"# {_escaped(spec.name)}",
         "",
-        f"{what} after round {head.progress} of {outlook.rounds}, "
+        f"{what} after round {head.shown_round} of {outlook.last_round}, "
         f"trained with muster on subnet {spec.netuid}.",
         "",
         *(f"- {fact}" for fact in facts),

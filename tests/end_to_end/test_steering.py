@@ -134,4 +134,5 @@ def test_the_demo_follows_its_owners_amendments(tmp_path):
     summary = json.loads((tmp_path / "summary.json").read_text())
     paused = [played["reasons"]["1"] == "run_rests" for played in summary["rounds"]]
     assert paused == [False, False, True, False]
-    assert "after round 3 of 3" in (tmp_path / "checkpoint" / "README.md").read_text()
+    assert "after round 4 of 4" in (tmp_path / "checkpoint" / "README.md").read_text()
+    assert summary["checkpoint_source"]["tag"].endswith(".4.0")

@@ -35,7 +35,9 @@ def test_the_card_tells_where_the_run_stands_and_an_owners_text_stays_text():
     blocks = 100 * run.spec.schedule.round_blocks
     for fact in (
         "<h1>a _b_ __c__</h1>",
-        "after round 50 of 150",
+        "after round 55 of 155",
+        f"{run.id[:12]}.55.0",
+        "Rounds that changed the weights: 50 of 150",
         "Tokens so far: 1,234,567",
         "Learning rate: 0.002",
         f"Time left: 100 rounds, or {blocks:,} blocks",
