@@ -1,6 +1,10 @@
 """`muster init`, `muster config check` and `muster config show`, for a node's config file."""
 
 import json
+import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from node.cli.common import (
     Commands,
@@ -12,6 +16,7 @@ from node.cli.common import (
     overrides,
     path,
     print_json,
+    token_in_environment,
 )
 from node.observe.secrecy import masked
 from node.protocol.errors import ConfigError, printable
@@ -55,15 +60,33 @@ def init(options: Options) -> None:
         "p2p.announce": options.announce,
     }
     values = {key: str(value) for key, value in (given | overrides(options)).items() if value}
-    text = render(options.role, values)
+    token = _devnets_token(options.network, file)
+    text = render(options.role, values | ({"hub.token": token} if token else {}))
     try:
-        with file.open("x", encoding="utf-8") as out:
+        create = partial(os.open, mode=0o600 if token else 0o666)
+        with open(file, "x", encoding="utf-8", opener=create) as out:
             out.write(text)
     except OSError as error:
         raise ConfigError(f"cannot create {file}: {error.strerror}") from None
     missing = [key for key in ("network", "run.repo", "run.id") if key not in values]
     first = f"Fill in {', '.join(missing)}, and then run" if missing else "Next"
     print(f"Wrote {file}. {first}: muster doctor --role {options.role} --config {file}")
+    if token:
+        print("It holds a token of the devnet's, so give it to nobody else.")
+
+
+def _devnets_token(network: str | None, file: Path) -> str | None:
+    """This terminal's, or that of a devnet beside the config. The next terminal will need it."""
+    if not (network and network.startswith("http")):
+        return None
+    from node.devnet.server import folder_in
+
+    if not (token := token_in_environment(network, None)) and (
+        folder := folder_in(file.parent, network)
+    ):
+        with suppress(OSError):
+            return (folder / "token").read_text().strip()
+    return token
 
 
 def check(options: Options) -> None:

@@ -10,7 +10,8 @@ from node.config.files import validate
 from node.config.schema import NodeConfig
 from node.config.sources import place
 
-P2P_PORT = 31400
+P2P_PORTS = range(31400, 31432)
+"""A node that announces an address takes the first of these that no other node has."""
 
 _TEMPLATE = """\
 # For `muster {role} --config FILE`. Paths are relative to this file, and a variable such as
@@ -48,6 +49,7 @@ _TEMPLATE = """\
 
 [p2p]  # {p2p}
 #host = "0.0.0.0"
+# By default {port}, or the next that is free, if an address is announced.
 #port = {port}
 # This machine's public IP address.
 #announce = "203.0.113.7"
@@ -76,15 +78,15 @@ _P2P = {
 def render(role: str, given: Mapping[str, object]) -> str:
     """The template, with the lines of these dotted keys filled in."""
     values = dict(given)
-    if announce := values.get("p2p.announce"):
-        values |= {"p2p.host": "::" if ":" in str(announce) else "0.0.0.0", "p2p.port": P2P_PORT}
     trial: dict[str, Any] = {"network": "local", "run": {"repo": "a/b", "id": "0" * 64}}
     for key, value in values.items():
         place(trial, key, value)
-    validate(NodeConfig, trial, "the options")
+    if announce := validate(NodeConfig, trial, "the options").p2p.announce:
+        anywhere = "::" if announce.version == 6 else "0.0.0.0"
+        values.setdefault("p2p.host", str(announce) if announce.is_loopback else anywhere)
 
     lines, table = [], ""
-    for line in _TEMPLATE.format(role=role, p2p=_P2P[role], port=P2P_PORT).splitlines(True):
+    for line in _TEMPLATE.format(role=role, p2p=_P2P[role], port=P2P_PORTS[0]).splitlines(True):
         if header := re.match(r"\[(\w+)\]", line):
             table = f"{header[1]}."
         elif (entry := re.match(r"#(\w+) =", line)) and table + entry[1] in values:

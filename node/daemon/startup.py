@@ -4,10 +4,14 @@ import asyncio
 import ctypes
 import resource
 import shutil
+import socket
+from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 
 from node.chain.keys import Key
 from node.config.schema import NodeConfig, secret
+from node.config.template import P2P_PORTS
 from node.daemon.equipment import check_ranks
 from node.data.reading import characters_in
 from node.exchange.state import State
@@ -37,7 +41,7 @@ def check_settings(config: NodeConfig, validator: bool) -> None:
     check_ranks(config, validator)
     if validator or config.trains(validator):
         check_data(config)
-    check_port(config.p2p.host, config.p2p.port)
+    check_own_port(config)
     check_address(config, validator)
 
 
@@ -96,13 +100,37 @@ def announced(config: NodeConfig, listening: Address) -> Address | None:
 
 
 def listen_address(config: NodeConfig, database: Database) -> Address:
-    """With no port set, keep the last one if it is free: a new one costs a chain write."""
-    port = config.p2p.port or database.number(PORT)
+    """With no port set, keep the last one if it is free: a new one costs a chain write.
+
+    An announced address needs a port that its operator can open in a firewall beforehand.
+    """
+    p2p = config.p2p
+    if p2p.port:
+        return Address(p2p.host, p2p.port)
+    is_reached = p2p.inbound and p2p.announce and not p2p.announce.is_loopback
+    for port in filter(None, (database.number(PORT), *(P2P_PORTS if is_reached else ()))):
+        with suppress(ConfigError, OSError):
+            check_port(p2p.host, port)
+            _claim(port)
+            return Address(p2p.host, port)
+    return Address(p2p.host, 0)
+
+
+@cache
+def _claim(port: int) -> socket.socket:
+    """Raises OSError if another node has chosen this port, even if it does not listen yet."""
+    with ExitStack() as stack:
+        claim = stack.enter_context(socket.socket(socket.AF_UNIX))
+        claim.bind(f"\0muster-p2p-{port}")  # The name is free again when this process ends.
+        stack.pop_all()
+        return claim
+
+
+def check_own_port(config: NodeConfig) -> None:
     try:
-        check_port(config.p2p.host, port)
-    except ConfigError:
-        port = config.p2p.port
-    return Address(config.p2p.host, port)
+        check_port(config.p2p.host, config.p2p.port)
+    except ConfigError as error:
+        raise ConfigError(f"{error}; change p2p.host or p2p.port") from None
 
 
 def peer_key(folder: Folder) -> str:

@@ -1,8 +1,17 @@
 import json
+import socket
+import subprocess
+import sys
+from contextlib import closing
 
 import pytest
 
 from node.config.sources import load_config
+from node.config.template import P2P_PORTS
+from node.daemon import startup
+from node.devnet.tokens import Tokens
+from node.protocol.errors import ConfigError
+from node.store.database import Database
 from tests.support import ZEROS, in_process, key
 
 RUN = "--run-repo", "a/b", "--run-id", ZEROS
@@ -26,6 +35,46 @@ def test_init_writes_a_config_that_loads_and_never_overwrites_one(cli, tmp_path)
     )
     before, (status, _, error) = file.read_text(), cli("init", file)
     assert (status, file.read_text()) == (78, before) and "File exists" in error
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.9", "::1"])
+def test_a_node_that_announces_loopback_listens_nowhere_else(cli, tmp_path, address):
+    cli("init", "--network", "local", "--announce", address, *RUN)
+    assert str(load_config(tmp_path / "miner.toml").p2p.host) == address
+
+
+def test_init_takes_the_token_of_the_devnet_beside_it_and_of_no_other(cli, tmp_path):
+    tokens = Tokens.in_folder(tmp_path / "muster-devnet")
+    (tmp_path / "muster-devnet/address").write_text("http://127.0.0.1:1\n")
+    for name, port in ("own.toml", 1), ("other.toml", 2):
+        assert tokens.host not in cli("init", name, "-n", f"http://127.0.0.1:{port}", *RUN)[1]
+    assert load_config(tmp_path / "own.toml").chain_token == tokens.host
+    assert load_config(tmp_path / "other.toml").chain_token is None
+
+
+def test_two_hotkeys_that_start_together_on_one_host_take_a_port_each(cli, tmp_path, monkeypatch):
+    cli("init", "--network", "test", "--announce", "203.0.113.7", *RUN)
+    monkeypatch.setenv("MUSTER_P2P__HOST", "127.0.0.1")
+    program = (
+        "from pathlib import Path; from node.config.sources import load_config\n"
+        "from node.daemon.startup import Database, listen_address\n"
+        "config = load_config(Path('miner.toml'))\n"
+        "print(listen_address(config, Database(Path('first.sqlite'))).port, flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen([sys.executable, "-c", program], **pipes) as first,
+        closing(Database(tmp_path / "second.sqlite")) as database,
+    ):
+        ports = {int(first.stdout.readline())}
+        ports.add(startup.listen_address(load_config(tmp_path / "miner.toml"), database).port)
+        first.communicate("\n")
+    assert len(ports) == 2 and ports < set(P2P_PORTS)
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("MUSTER_P2P__PORT", str(taken.getsockname()[1]))
+        with pytest.raises(ConfigError, match=r"already in use; change p2p\.host or p2p\.port"):
+            startup.check_settings(load_config(tmp_path / "miner.toml"), validator=False)
 
 
 def test_every_commented_line_of_the_template_is_a_valid_setting(cli, tmp_path):
