@@ -62,6 +62,13 @@ def _fitted(
     return fitted
 
 
+def _who_steers(recipe: "Recipe") -> str:
+    if not recipe.owner:
+        return "The run has no owner, so nobody can amend it."
+    first = ", its first validator," * (recipe.owner == recipe.validators.first[0])
+    return f"Only the run's owner{first} can amend it: {recipe.owner}. The key `owner` names it."
+
+
 def genesis(options: Options) -> None:
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
@@ -115,6 +122,7 @@ def genesis(options: Options) -> None:
     if is_own_hub(options.network, options.hub):
         devnet_is_open = run_async(change_access(options.network, token, Change())).is_open
     progress(privacy.readers(recipe, devnet_is_open), 1000)
+    say(_who_steers(recipe))
     from node.data.report import summary_lines
     from node.runs.genesis import create, publish
     from node.runs.provable import obstacle_to_proof, untested_note
@@ -139,6 +147,7 @@ def genesis(options: Options) -> None:
     made, start = run.spec.genesis, run.spec.schedule.start_block
     if options.json:
         facts = {"parameters": made.parameters, "loss": made.loss / MICRO, "start_block": start}
+        facts["owner"] = run.spec.owner
         facts["private"] = run.is_private
         facts["tests_work"] = run.spec.scoring.test_work
         print(json.dumps({"run": run.id, "repo": options.repo, "tag": first, **facts}))

@@ -66,7 +66,8 @@ def add_commands(commands: Commands) -> None:
 def amend(options: Options) -> None:
     from node.config.files import load_recipe
 
-    recipe, config = load_recipe(options.spec), config_of(options)
+    load_recipe(options.spec)  # A mistake in it is named before anything is fetched.
+    config = config_of(options)
 
     from node.runs import amend as amending
     from node.runs.opened_run import OpenedRun
@@ -74,6 +75,7 @@ def amend(options: Options) -> None:
     async def prepare(scratch: Path) -> "tuple[OpenedRun, Draft] | None":
         opened = await OpenedRun.open(config, scratch)
         key = opened.owners_key()
+        recipe = load_recipe(options.spec, owner=key.hotkey)
         async with opened.connect() as connection:
             live = await opened.live(connection)
             ready = await amending.draft(opened, key, live, recipe, options.at, options.same_data)

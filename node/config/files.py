@@ -23,9 +23,17 @@ _DOTS_IN_A_LINE = 1000
 """A key with more parts than this is refused unparsed, as tomllib takes quadratic time over it."""
 
 
-def load_recipe(path: Path, for_chain: bool = True) -> Recipe:
-    """A spec that is only tried out need not name its subnet and its validators yet."""
+def load_recipe(path: Path, for_chain: bool = True, owner: str | None = None) -> Recipe:
+    """A spec that is only tried out need not name its subnet and its validators yet.
+
+    One that names no owner has `owner`, or else its first validator. `owner = false` has none.
+    """
     values = read_toml(path, "run spec") | ({} if for_chain else _NO_SUBNET)
+    if "owner" not in values:
+        unsteered = values | {"paused": False, "ended": False}  # Either would need an owner.
+        values["owner"] = owner or validate(Recipe, unsteered, str(path)).validators.first[0]
+    elif values["owner"] is False:
+        del values["owner"]
     recipe = validate(Recipe, values, str(path))
     check_limits(recipe, str(path))
     fields = recipe.model_dump()

@@ -63,7 +63,7 @@ class OpenedRun:
         if not (owner := self.run.spec.owner):
             raise ConfigError(
                 f"run {self.run.id[:12]} names no owner, so nobody can steer it: "
-                "start a new run from its checkpoint, with `owner` in the spec"
+                "start a new run from its checkpoint, which has one by default"
             )
         if (key := load_key(self.config)).hotkey != owner:
             raise ConfigError(f"the run's owner is {owner}, but [wallet] holds {key.hotkey}")
