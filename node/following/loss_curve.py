@@ -8,8 +8,8 @@ from node.protocol.units import MICRO
 LEAST_PATIENCE = 3
 PATIENCE_SHARE = 5
 """A long run may stay above its lowest loss for a fifth of the rounds that led there."""
-MARGIN = 0.01
-"""As a share of the lowest loss. Less is noise."""
+MARGIN, LEAST_MARGIN = 0.01, MICRO // 200
+"""As a share of the lowest loss, and in millionths of a nat. Less is noise."""
 TASK = "the held-out loss"
 REMEDY = (
     "`muster export --best` writes the best round's model. The run's owner can end the run, lower "
@@ -31,7 +31,7 @@ class LossCurve:
         then, now = (data_of(head.run.spec_in(each.round)) for each in (self.best, head))
         if then != now or head.loss < self.best.loss:
             self.best = head
-        is_above = head.loss > (1 + MARGIN) * self.best.loss
+        is_above = head.loss - self.best.loss > max(MARGIN * self.best.loss, LEAST_MARGIN)
         self._above = [*self._above, head.loss] if is_above else []
 
     @property
