@@ -45,7 +45,7 @@ def documents_in(rows: Iterable[Row], origin: Origin, tally: Tally) -> Iterator[
     for where, value in rows:
         if _is_only_text(value, origin):  # Most rows of the Hub's Parquet, which must be quick.
             document = Document(where, clean(value[TEXT]))
-        elif inner := _wrapped_rows(value, columns):
+        elif inner := wrapped_rows(value, columns):
             yield from documents_in(
                 (Row(f"row {number} at {where}", each) for number, each in enumerate(inner, 1)),
                 origin,
@@ -67,7 +67,7 @@ def _is_only_text(row: Any, origin: Origin) -> bool:
     return usual and type(row.get(TEXT)) is str and origin.column in (None, TEXT)
 
 
-def _wrapped_rows(value: Any, columns: tuple[str, ...]) -> list[Any] | None:
+def wrapped_rows(value: Any, columns: tuple[str, ...]) -> list[Any] | None:
     """The rows of an export such as {"version": 1, "data": [...]}."""
     if not isinstance(value, Mapping):
         return None

@@ -27,7 +27,7 @@ from node.text import as_text
 _GZIP = b"\x1f\x8b"
 _START_BYTES = 8192
 _MAX_CLOSING_LINES = 1000
-_UNREADABLE = OSError, ValueError, EOFError, zlib.error
+UNREADABLE = OSError, ValueError, EOFError, zlib.error
 
 
 class PlacedChat(NamedTuple):
@@ -61,7 +61,7 @@ def read(path: Path, origin: Origin, tally: Tally) -> Iterator[Passage | PlacedC
                     yield from _read_file(file, origin, tally)
             except _Binary as binary:
                 reason = str(binary)
-            except _UNREADABLE as error:
+            except UNREADABLE as error:
                 cause = getattr(error, "strerror", None) or printable(error, 500)
                 raise ConfigError(f"cannot read the data file {file}: {cause}") from None
         if reason and alone:
@@ -104,7 +104,7 @@ def _read_reserved(file: Path, origin: Origin) -> Iterator[Passage | PlacedChat]
 
 def _read_file(file: Path, origin: Origin, tally: Tally) -> Iterator[Passage | PlacedChat]:
     kind, columns = listing.format_of(file.name, origin), content_columns(origin)
-    with _unpacked(file) as raw:
+    with unpacked(file) as raw:
         if kind == "parquet":
             yield from _from_rows(file, _parquet_rows(raw, origin, tally), origin, tally)
             return
@@ -150,7 +150,7 @@ def _from_rows(
 
 
 @contextmanager
-def _unpacked(file: Path) -> Iterator[IO[bytes]]:
+def unpacked(file: Path) -> Iterator[IO[bytes]]:
     """Whether a file is gzipped is told by its bytes, as browsers unpack some and keep the name."""
     if file.exists() and not file.is_file():
         raise _Binary("not a regular file")

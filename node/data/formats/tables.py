@@ -16,7 +16,7 @@ _NO_DELIMITER = "\x1f"
 """For a table of one column, whose text may hold any of the others without quotes."""
 _FENCE = "```"
 """A table that was copied from a chat or a web page often stands between two of these."""
-_HEADER_LINES = 32
+HEADER_LINES = 32
 _MAX_HEADER_CHARACTERS = 1 << 16
 
 
@@ -40,7 +40,7 @@ def rows(
     """`skipped` counts the lines that are no rows, by the reason."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines, titles = iter(lines), list[str]()
-    for line in islice(lines, _HEADER_LINES):
+    for line in islice(lines, HEADER_LINES):
         if header := header_in(line, columns):
             break
         titles.append(line[:_MAX_HEADER_CHARACTERS])
