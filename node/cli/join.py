@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from shlex import quote
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from node.cli import control
 from node.cli.common import (
@@ -34,6 +34,7 @@ def add_commands(commands: Commands) -> None:
     option("--folder", type=path, metavar="PATH", help="for its state (default: beside FILE)")
     option("--announce", metavar="IP", help="this machine's address, to take connections on")
     option("--follow-successor", action="store_true", help="move on to the owner's next run")
+    option("--start", action="store_true", help="and then run the node; repeat this to resume")
     add_wallet(parser)
 
 
@@ -51,8 +52,11 @@ def join(options: Options) -> None:
     }
     given = {key: value is True or str(value) for key, value in chosen.items() if value}
     joining = Joining(invite, file, given, progress)
+    if options.start and joining.has_run():
+        _start(invite.role, file)
     with TemporaryDirectory() as scratch:
-        joined = run_async(joining.set_up(Path(scratch)))
+        set_up = joining.set_up_patiently if options.start else joining.set_up
+        joined = run_async(set_up(Path(scratch)))
     rows = control.examine(joined.config, invite.role, announce=False, aloud=True)
     failed = [row["check"] for row in rows if row["result"] == "fail"]
     if joined.awaits_permit and "permit" in failed:
@@ -67,7 +71,19 @@ def join(options: Options) -> None:
         raise MusterError(
             f"failed: {', '.join(failed)}. Mend that, and run `muster doctor {where}`"
         )
+    if options.start and joined.how_to_register:
+        raise ConfigError("the hotkey is not registered yet: run this again once it is")
+    if options.start:
+        _start(invite.role, file)
     print(f"\nStart the node with: muster {invite.role} {where}")
+
+
+def _start(role: str, config: Path) -> NoReturn:
+    """The node takes this process's place, without the doctor's model or the invite in `ps`."""
+    from node.rehearsal.processes import command_line
+
+    print(f"\nStarting muster {role} --config {quote(str(config))}", flush=True)
+    os.execv(sys.executable, command_line([role, "--config", config]))
 
 
 def _read(words: list[str]) -> "Invite":

@@ -13,6 +13,7 @@ from node.config.sources import load_config, trace_config
 from node.config.template import render
 from node.daemon import startup
 from node.daemon.equipment import folder_of
+from node.failures.retries import at_start
 from node.observe.events import Event
 from node.protocol.errors import ConfigError
 from node.publishing import shared_data
@@ -21,6 +22,7 @@ from node.runs.invite import Invite
 from node.runs.opened_run import OpenedRun
 from node.store.files import write_bytes
 from node.store.folder import Folder
+from node.store.moves import read_moves
 
 _FROM_THE_INVITE = ("network", "run.repo", "run.id", "hub.endpoint", "hub.data_endpoint")
 
@@ -41,6 +43,22 @@ class Joining:
     file: Path
     chosen: Mapping[str, object]
     say: Callable[[str], None]
+
+    def has_run(self) -> bool:
+        """Whether an earlier join has set this machine up, and its node has started since."""
+        if not self.file.exists():
+            return False
+        config = load_config(self.file)
+        runs = config.run.id, *(move.left for move in read_moves(config.folder))
+        is_same = config.network == self.invite.network and self.invite.run in runs
+        return is_same and Folder(config.folder).pid.exists()
+
+    async def set_up_patiently(self, scratch: Path) -> Joined:
+        """Waits for a network that is not up yet."""
+        return await at_start(self._report, "joining", lambda: self.set_up(scratch))
+
+    def _report(self, event: Event) -> None:
+        self.say(event.text())
 
     async def set_up(self, scratch: Path) -> Joined:
         """This machine's settings are checked before the invite is used up.
@@ -116,12 +134,9 @@ class Joining:
         return startup.load_key(config)
 
     async def _fetch(self, opened: OpenedRun, key: Key) -> Joined:
-        def report(event: Event) -> None:
-            self.say(event.text())
-
         config, folder = opened.config, folder_of(opened.config)
         self.say("Fetching the model")
-        await startup.load_genesis(config, folder, opened.hub, report)
+        await startup.load_genesis(config, folder, opened.hub, self._report)
         async with opened.connect() as connection:
             live = await opened.live(connection)
             final_by = live.subnet.block + live.settings.finality_lag + 1
