@@ -147,10 +147,19 @@ def genesis(options: Options) -> None:
     made, start = run.spec.genesis, run.spec.schedule.start_block
     if options.json:
         facts = {"parameters": made.parameters, "loss": made.loss / MICRO, "start_block": start}
-        facts["owner"] = run.spec.owner
         facts["private"] = run.is_private
         facts["tests_work"] = run.spec.scoring.test_work
-        print(json.dumps({"run": run.id, "repo": options.repo, "tag": first, **facts}))
+        print(
+            json.dumps(
+                {
+                    "run": run.id,
+                    "repo": options.repo,
+                    "tag": first,
+                    "owner": run.spec.owner,
+                    **facts,
+                }
+            )
+        )
     else:
         print(f"Published {first}: {made.parameters:,} parameters, loss {made.loss / MICRO:.4f}.")
         print(f"Round 1 opens at block {start}. Put this in each node's config:\n")

@@ -23,6 +23,7 @@ from node.cli import (
     export,
     genesis,
     join,
+    launch,
     migrate,
     models,
     plan,
@@ -53,6 +54,7 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=f"muster {version('muster-node')}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (
+        launch,
         demo,
         join,
         config,

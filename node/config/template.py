@@ -57,6 +57,8 @@ _TEMPLATE = """\
 #inbound = false
 
 [training]
+# Whether the node trains. By default a miner does, and a validator does not.
+#enabled = true
 # "auto", "cpu", "cuda" or "cuda:N".
 #device = "auto"
 

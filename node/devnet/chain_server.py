@@ -52,7 +52,7 @@ class ChainServer:
         self._clients.add(client := _Client(socket, request.remote))
         try:
             with (
-                self._clock.connected(client),
+                self._clock.connected(client, (self._access.holder_of(request) or HOST).namespace),
                 suppress(ValueError, TypeError, KeyError, RecursionError, TimeoutError),
             ):
                 # A client that has spoken may be silent for long. One that never has is dropped.

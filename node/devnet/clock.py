@@ -1,12 +1,23 @@
 """When the devnet makes a block: on a timer, or as soon as every connected client wants one."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 from node.devnet.chain_state import ChainState
 
 NOMINAL_BLOCK_TIME = 1.0
+_GATE_POLL_SECONDS = 0.05
+
+
+class Gate(Protocol):
+    """Lets the program that hosts a devnet hold its blocks back."""
+
+    def note(self, connected: Collection[str]) -> None:
+        """Is told the namespaces of the clients' tokens, whenever one comes or goes."""
+
+    def may_make_block(self) -> bool: ...
 
 
 class Clock:
@@ -18,11 +29,12 @@ class Clock:
         block_time: float | None,
         max_hold: float,
         min_block_time: float = 0,
+        gate: Gate | None = None,
     ) -> None:
         """With no `block_time`, a busy client holds the chain for up to `max_hold` seconds."""
         self._chain_state, self._block_time, self._max_hold = chain_state, block_time, max_hold
-        self._min_block_time = min_block_time
-        self._clients: set[object] = set()
+        self._min_block_time, self._gate = min_block_time, gate
+        self._clients: dict[object, str] = {}
         self._waiting: set[object] = set()
         self._overdue: set[object] = set()
         self._changed, self._sealed = asyncio.Event(), asyncio.Event()
@@ -36,14 +48,21 @@ class Clock:
         return not self._block_time
 
     @contextmanager
-    def connected(self, client: object) -> Iterator[None]:
-        self._clients.add(client)
+    def connected(self, client: object, namespace: str = "") -> Iterator[None]:
+        self._clients[client] = namespace
+        self._tell_gate()
         try:
             yield
         finally:
-            for clients in (self._clients, self._waiting, self._overdue):
+            del self._clients[client]
+            for clients in (self._waiting, self._overdue):
                 clients.discard(client)
+            self._tell_gate()
             self._changed.set()
+
+    def _tell_gate(self) -> None:
+        if self._gate:
+            self._gate.note(self._clients.values())
 
     def want(self, client: object, after: int) -> None:
         """Note that this client waits for a final block beyond `after`."""
@@ -62,6 +81,9 @@ class Clock:
         while True:
             final = self._chain_state.final
             await (asyncio.sleep(self._block_time) if self._block_time else self._demand())
+            if self._gate and not self._gate.may_make_block():
+                await asyncio.sleep(_GATE_POLL_SECONDS)
+                continue
             while (
                 self._chain_state.final == final
             ):  # A new chain's first blocks only make up the lag.
@@ -77,10 +99,10 @@ class Clock:
             await self._change()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._max_hold):
-                while not self._waiting or self._clients - self._waiting - self._overdue:
+                while not self._waiting or self._clients.keys() - self._waiting - self._overdue:
                     await self._change()
         # A frozen client is waited for once, and then not until it asks for a block again.
-        self._overdue = self._clients - self._waiting
+        self._overdue = self._clients.keys() - self._waiting
 
     async def _change(self) -> None:
         await self._changed.wait()

@@ -54,6 +54,10 @@ class _Kept(Model):
     used_by: Hotkey | None = None
 
 
+def namespace_of(uid: int, hotkey: str) -> str:
+    return f"partner-{uid}-{hotkey[:10]}"
+
+
 def redemption_message(secret: str) -> bytes:
     return f"muster/invite/{secret}".encode()
 
@@ -97,7 +101,7 @@ class InviteServer:
             write_bytes(file, canonical(kept.model_copy(update={"used_by": hotkey})))
         if not (seat := self._chain_state.seat_of(hotkey)):
             raise web.HTTPForbidden(text="the invite is used up, and its UID has gone to another")
-        namespace = f"partner-{seat[0]}-{hotkey[:10]}"
+        namespace = namespace_of(seat[0], hotkey)
         token = self._access.tokens.for_namespace(namespace)
         welcome = Welcome(uid=seat[0], namespace=namespace, token=token)
         return web.json_response(body=canonical(welcome))

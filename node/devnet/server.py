@@ -20,7 +20,7 @@ from node.devnet import bodies
 from node.devnet.access import Access, Handler
 from node.devnet.chain_server import ChainServer
 from node.devnet.chain_state import ChainState
-from node.devnet.clock import Clock
+from node.devnet.clock import Clock, Gate
 from node.devnet.hub_server import HubServer, bad_requests
 from node.devnet.invites import InviteServer
 from node.devnet.repos import Repos
@@ -51,6 +51,7 @@ class Options:
     """Changes to the chain's `Settings`."""
     min_block_time: float = 0
     """Keeps the empty rounds of a paused or waiting run from racing by on demand."""
+    gate: Gate | None = None
     in_passing: bool = False
     """Whether it serves only the command that started it, and so leaves its address file alone."""
 
@@ -67,7 +68,9 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
         closing(Repos(folder / "hub")) as repos,
     ):
         access = Access(folder / "withdrawn.json", Tokens.in_folder(folder), chain_state)
-        clock = Clock(chain_state, options.block_time, options.max_hold, options.min_block_time)
+        clock = Clock(
+            chain_state, options.block_time, options.max_hold, options.min_block_time, options.gate
+        )
         chain = ChainServer(chain_state, clock, access, options.rate_limit)
         app = web.Application(middlewares=[_drop_stalled_readers, bad_requests, access.guard])
         app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, access).routes()])

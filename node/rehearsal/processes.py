@@ -7,6 +7,7 @@ command line, and can be signalled by hand.
 
 import asyncio
 import ctypes
+import json
 import multiprocessing
 import os
 import runpy
@@ -20,8 +21,11 @@ from functools import partial
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerProcess
 from pathlib import Path
+from typing import Any
 
 from setproctitle import setproctitle, setthreadtitle
+
+from node.protocol.errors import ConfigError, MusterError
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 """The environment of a node that shares the machine's cores with the rest of a swarm."""
@@ -44,6 +48,34 @@ _GRACE_SECONDS = 15
 def command_line(arguments: Sequence[object]) -> list[str]:
     """The command that runs `muster ARGUMENTS` with this Python."""
     return [sys.executable, "-P", "-m", "node", *map(str, arguments)]
+
+
+def last_line(output: Path) -> str:
+    return (output.read_text(errors="replace").strip().splitlines() or ["no output"])[-1]
+
+
+def failure_of(status: int, name: str, output: Path) -> MusterError:
+    """The last line of a command that has exited, as the kind of error that it had."""
+    if status < 0:
+        return MusterError(f"{name} was ended by signal {-status}, as when memory runs out")
+    cause = last_line(output).removeprefix("muster: ")
+    return (
+        ConfigError(cause) if status == 78 else MusterError(f"{name} exited with {status}: {cause}")
+    )
+
+
+def read_events(log: Path, offset: int) -> tuple[list[dict[str, Any]], int]:
+    """The events that a node has logged beyond this many bytes, and the offset for next time."""
+    events = []
+    if log.exists() and (size := log.stat().st_size) != offset:
+        with log.open("rb") as file:
+            # A log that has become shorter was rotated, and is read from its start.
+            offset = file.seek(offset if size > offset else 0)
+            for line in file:
+                if line.endswith(b"}\n"):
+                    events.append(json.loads(line[line.rindex(b'{"time"') :]))
+                offset += len(line) * line.endswith(b"\n")
+    return events, offset
 
 
 def end_with_parent(parent_pid: int) -> None:

@@ -21,13 +21,20 @@ from node.chain.subtensor import SubtensorChain
 from node.devnet import server
 from node.devnet.tokens import Tokens
 from node.hub.client import HubClient
-from node.protocol.errors import ConfigError, MusterError, Unavailable
+from node.protocol.errors import Unavailable
 from node.protocol.record import Record
 from node.protocol.run import Run, tag
 from node.protocol.spec import Recipe
 from node.publishing import archive
 from node.rehearsal import reference
-from node.rehearsal.processes import ONE_THREAD, Children, Process
+from node.rehearsal.processes import (
+    ONE_THREAD,
+    Children,
+    Process,
+    failure_of,
+    last_line,
+    read_events,
+)
 from node.store.database import KEPT_RECORDS, Database
 from node.store.files import write_bytes
 from node.store.folder import Folder
@@ -157,7 +164,7 @@ class Swarm:
             await asyncio.sleep(_POLL)
         if child.returncode:
             _require_running(child, "genesis", output)
-        run_id = json.loads(_last_line(output))["run"]
+        run_id = json.loads(last_line(output))["run"]
         self.run = await archive.download_run(
             self.hub, GENESIS_REPO, run_id, tag(run_id, 0), self.folder / "genesis"
         )
@@ -241,15 +248,9 @@ class Swarm:
 
     def events(self, uid: int, name: str) -> list[dict[str, Any]]:
         """The events of this name that the node has written to its log so far."""
-        seat, path = self.seats[uid], Folder(self.home(uid)).log
-        if path.exists() and (size := path.stat().st_size) != seat.read:
-            with path.open("rb") as file:
-                # A log that has become shorter was rotated, and is read from its start.
-                seat.read = file.seek(seat.read if size > seat.read else 0)
-                for line in file:
-                    if line.endswith(b"}\n"):
-                        seat.events.append(json.loads(line[line.rindex(b'{"time"') :]))
-                    seat.read += len(line) * line.endswith(b"\n")
+        seat = self.seats[uid]
+        new, seat.read = read_events(Folder(self.home(uid)).log, seat.read)
+        seat.events += new
         return [event for event in seat.events if event["event"] == name]
 
     async def play(self, number: int) -> None:
@@ -291,16 +292,6 @@ class Swarm:
             await asyncio.sleep(_POLL)
 
 
-def _last_line(path: Path) -> str:
-    return (path.read_text(errors="replace").strip().splitlines() or ["no output"])[-1]
-
-
 def _require_running(child: Process, name: str, output: Path) -> None:
-    """If the child has exited, raise its last line of output as the kind of error that it had."""
     if (status := child.poll()) is not None:
-        cause = _last_line(output).removeprefix("muster: ")
-        raise (
-            ConfigError(cause)
-            if status == 78
-            else MusterError(f"{name} exited with {status}: {cause}")
-        )
+        raise failure_of(status, name, output)

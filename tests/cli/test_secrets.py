@@ -49,6 +49,7 @@ def commands(node=None, words=()):
 COMMANDS = {" ".join(words): (words, node) for words, node in commands()}
 NEED_NO_HUB = {
     *("demo", "init", "config check", "config show", "status", "pause", "resume", "bench", "plan"),
+    "launch",
     *(name for name in COMMANDS if name.startswith(("deny", "devnet"))),
 } - {"devnet adversary"}
 """Every other command must get as far as the Hub here, or its test would show little."""
