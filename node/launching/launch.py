@@ -35,6 +35,7 @@ from node.protocol.reasons import Status
 from node.protocol.units import MICRO
 from node.rehearsal.processes import Children, failure_of
 from node.results.node_folder import NodeFolder
+from node.runs import privacy
 from node.runs.opened_run import OpenedRun
 from node.store.folder import Folder
 
@@ -70,7 +71,7 @@ class Launch:
     def carry_out(self, run_async: Callable[[Any], Any]) -> None:
         """`run_async` runs a coroutine. Drafting comes before that, so Ctrl-C can end it."""
         home = self._home
-        with Folder(home.path).locked():
+        with Folder(home.outputs).locked():
             if home.config.exists():
                 self._require_same_order()
             else:
@@ -112,6 +113,8 @@ class Launch:
 
     async def _train_and_export(self) -> None:
         home = self._home
+        for private in (home.devnet, home.node.path):  # The folder may have been open to others.
+            private.mkdir(mode=0o700, exist_ok=True)
         async with AsyncExitStack() as stack:
             address, blocks = await stack.enter_async_context(
                 server.running(home.devnet, self._devnet_options())
@@ -159,6 +162,8 @@ class Launch:
         self._attendance.is_held = False  # A registration takes a few blocks.
         await setting_up.register(address, tokens, self._hotkey())
         self._attendance.is_held = True
+        is_open = ip_address(self._notes.host).is_loopback
+        self._say(privacy.readers(load_recipe(home.spec), is_open))
         self._say("Loading the model, and measuring its loss")
         where = "--repo", RUN_REPO, "--network", address
         made = await self._command("genesis", home.spec, *where, MUSTER_HUB__TOKEN=tokens.host)
@@ -167,13 +172,13 @@ class Launch:
             draft, setting_up.settings(home, address, self._notes.host, made["run"])
         )
         await setting_up.share_data(home, load_config(draft))
-        home.node.shared_data.mkdir(parents=True, exist_ok=True)
+        home.node.shared_data.mkdir(exist_ok=True)
         draft.replace(home.config)
 
     async def _train(self) -> None:
         home, order, config = self._home, self._order, load_config(self._home.config)
         await self._until(lambda: not home.node.in_use(), 30)  # That of a killed launch is ending.
-        with Folder(home.path).scratch() as scratch:
+        with Folder(home.outputs).scratch() as scratch:
             run = (await OpenedRun.open(config, scratch)).run
         progress = Progress(run, home.node, self._say)
         head = progress.head

@@ -1,6 +1,8 @@
 """Tells a launched run's progress, from its validator's log and records."""
 
+from collections import deque
 from collections.abc import Callable
+from statistics import median_low
 from time import monotonic
 from typing import Any
 
@@ -35,8 +37,8 @@ class Progress:
         self.fruitless = 0
         """The rounds in a row that should have changed the weights, and did not."""
         self._read = folder.log.stat().st_size if folder.log.exists() else 0
-        self._times: list[tuple[float, int]] = []
-        """When each count of rounds that changed the weights was reached."""
+        self._round_seconds: deque[float] = deque(maxlen=5)
+        self._round_began = 0.0
         self._troubles: set[str] = set()
         if folder.database.exists():
             self._add_records(lambda _: None)
@@ -50,7 +52,7 @@ class Progress:
     def _tell(self, event: dict[str, Any]) -> None:
         match event["event"]:
             case "started":
-                self.has_started = True
+                self.has_started, self._round_began = True, monotonic()
                 self._say(f"Status page: {event['page']}")
                 self._add_records(self._say)
             case "applied":
@@ -75,8 +77,6 @@ class Progress:
                     self._note(self.head)
                     if not (was_resting and self.is_resting):
                         say(self._line(self.head))
-        if self.has_started and not (self._times and self._times[-1][1] == self.head.progress):
-            self._times.append((monotonic(), self.head.progress))
 
     def _note(self, head: Head) -> None:
         assert head.record
@@ -85,7 +85,9 @@ class Progress:
         self._troubles.clear()
         waits = any(entry.verdict.reason in _WAITING for entry in record.entries)
         paused = head.run.spec_in(head.round).paused or self._node.folder.paused.exists()
-        learned = record.outcome is Outcome.APPLIED
+        if (learned := record.outcome is Outcome.APPLIED) and self.has_started:
+            self._round_seconds.append(monotonic() - self._round_began)
+        self._round_began = monotonic()
         self.is_resting = not (learned or head.is_trained) and (waits or paused)
         self.fruitless = 0 if learned or self.is_resting else self.fruitless + 1
 
@@ -105,10 +107,9 @@ class Progress:
         }[record.outcome]
         parts = [f"round {head.round} of {outlook.last_round}", what]
         parts.append(f"{count} update{'s' * (count != 1)}")
-        if outlook.rounds_left and self._times and head.progress > self._times[-8:][0][1]:
-            since, progress = self._times[-8:][0]
-            each = (monotonic() - since) / (head.progress - progress)
-            parts.append(f"about {duration(each * outlook.rounds_left)} left")
+        if outlook.rounds_left and self._round_seconds:
+            left = median_low(self._round_seconds) * outlook.rounds_left
+            parts.append(f"about {duration(left)} left")
         return "  ".join(parts)
 
 
