@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import socket
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -20,7 +20,7 @@ from node.devnet import bodies
 from node.devnet.access import Access, Handler
 from node.devnet.chain_server import ChainServer
 from node.devnet.chain_state import ChainState
-from node.devnet.clock import Clock
+from node.devnet.clock import Clock, Gate
 from node.devnet.hub_server import HubServer, bad_requests
 from node.devnet.invites import InviteServer
 from node.devnet.repos import Repos
@@ -51,6 +51,9 @@ class Options:
     """Changes to the chain's `Settings`."""
     min_block_time: float = 0
     """Keeps the empty rounds of a paused or waiting run from racing by on demand."""
+    gate: Gate | None = None
+    in_passing: bool = False
+    """Whether it serves only the command that started it, and so leaves its address file alone."""
 
 
 @asynccontextmanager
@@ -65,7 +68,9 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
         closing(Repos(folder / "hub")) as repos,
     ):
         access = Access(folder / "withdrawn.json", Tokens.in_folder(folder), chain_state)
-        clock = Clock(chain_state, options.block_time, options.max_hold, options.min_block_time)
+        clock = Clock(
+            chain_state, options.block_time, options.max_hold, options.min_block_time, options.gate
+        )
         chain = ChainServer(chain_state, clock, access, options.rate_limit)
         app = web.Application(middlewares=[_drop_stalled_readers, bad_requests, access.guard])
         app.add_routes([web.get("/chain", chain.connect), *HubServer(repos, access).routes()])
@@ -85,8 +90,9 @@ async def running(folder: Path, options: Options) -> AsyncIterator[tuple[str, as
         try:
             address = await listen(runner, options.host, options.port)
             access.listens_on(host for host, *_ in runner.addresses)
-            write_bytes(folder / ADDRESS, f"{address}\n".encode())
-            Folder(folder).write_pid()
+            if not options.in_passing:
+                write_bytes(folder / ADDRESS, f"{address}\n".encode())
+                Folder(folder).write_pid()
             yield address, blocks
         finally:
             blocks.cancel()
@@ -108,6 +114,15 @@ def address_of(folder: Path) -> str:
             f"no devnet has run in {folder}: start one with `muster devnet --dir {folder}`"
         )
     return (folder / ADDRESS).read_text().strip()
+
+
+def folder_in(home: Path, network: str) -> Path | None:
+    """The folder of the devnet at this address, if it lies in `home` under a usual name."""
+    for folder in (home / "devnet", home / "muster-devnet"):
+        with suppress(ConfigError, OSError):
+            if address_of(folder) == network.rstrip("/"):
+                return folder
+    return None
 
 
 async def register(
