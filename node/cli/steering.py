@@ -37,6 +37,12 @@ def add_commands(commands: Commands) -> None:
         metavar="ROUND",
         help="the first round with the changes (default: as soon as possible)",
     )
+    option(
+        "--rewind",
+        type=round_or_best,
+        metavar="ROUND",
+        help="also go back to the model of this round, or of the `best` one",
+    )
     option("--yes", "-y", action="store_true", help="publish without asking")
     option("--same-data", action="store_true", help="keep the run's [data], and read no files")
 
@@ -63,6 +69,10 @@ def add_commands(commands: Commands) -> None:
         add_overrides(parser)
 
 
+def round_or_best(text: str) -> int | str:
+    return text if text == "best" else int(at_least(0, int)(text))
+
+
 def amend(options: Options) -> None:
     from node.config.files import load_recipe
 
@@ -71,6 +81,7 @@ def amend(options: Options) -> None:
 
     from node.runs import amend as amending
     from node.runs.opened_run import OpenedRun
+    from node.runs.rewinding import Earlier
 
     async def prepare(scratch: Path) -> "tuple[OpenedRun, Draft] | None":
         opened = await OpenedRun.open(config, scratch)
@@ -78,7 +89,14 @@ def amend(options: Options) -> None:
         recipe = load_recipe(options.spec, owner=key.hotkey)
         async with opened.connect() as connection:
             live = await opened.live(connection)
-            ready = await amending.draft(opened, key, live, recipe, options.at, options.same_data)
+            earlier = None
+            if options.rewind is not None:
+                number = None if options.rewind == "best" else options.rewind
+                rounds = await opened.decided_rounds(connection)
+                earlier = await Earlier.find(rounds, live.head, number)
+            ready = await amending.draft(
+                opened, key, live, recipe, options.at, options.same_data, earlier
+            )
             if not ready:
                 print(f"{options.spec} is as the run is, or is set to become. Nothing to publish.")
                 print("".join(f"{line}\n" for line in amending.so_far(live)), end="")

@@ -22,7 +22,9 @@ class IdleRounds:
     def after(self, record: Record) -> str | None:
         """Count this record. Returns a warning for the operator, if one is due."""
         spec = self._run.spec_in(record.round)
-        if self._run.rests(record.round, record.learned - (record.outcome is Outcome.APPLIED)):
+        if record.rewind or self._run.rests(
+            record.round, record.learned - (record.outcome is Outcome.APPLIED)
+        ):
             return None
         learned = record.outcome is Outcome.APPLIED
         self._unchanged = 0 if learned else self._unchanged + 1

@@ -26,6 +26,8 @@ class LossCurve:
         """The newest losses in a row that are clearly above the best."""
 
     def add(self, head: Head) -> None:
+        if head.record and head.record.body.rewind:
+            self._above = []
         if not (head.record and head.record.body.outcome is Outcome.APPLIED):
             return  # Its loss was not measured, but taken over from its parent.
         then, now = (data_of(head.run.spec_in(each.round)) for each in (self.best, head))

@@ -12,9 +12,10 @@ from node.exchange.state import Index, State
 from node.peers.calls import Peers
 from node.peers.fetcher import Fetcher, read_document
 from node.ports import Hub
+from node.protocol.amendments import Rewind
 from node.protocol.commitment import Pointer
 from node.protocol.errors import Malformed, Unavailable
-from node.protocol.head import Head
+from node.protocol.head import Head, NamedState
 from node.protocol.record import Record
 from node.protocol.run import Run
 from node.protocol.wire import Signed, Verify, parse
@@ -98,14 +99,21 @@ class Sources:
         return found
 
     async def checkpoint(self, head: Head) -> State | None:
+        with suppress(Unavailable):
+            return await self._published_state(head)
+        return None
+
+    async def rewound(self, rewind: Rewind) -> State:
+        """The owner has put that round's checkpoint into the run's repo."""
+        return await self._published_state(NamedState(self.run, rewind.round, rewind.state))
+
+    async def _published_state(self, named: Head | NamedState) -> State:
         async def download(repo: str, scratch: Path) -> State:
             return await archive.download_state(
-                self.hub, repo, head, scratch, self.folder.allocator
+                self.hub, repo, named, scratch, self.folder.allocator
             )
 
-        with suppress(Unavailable):
-            return await self._from_hub(download)
-        return None
+        return await self._from_hub(download)
 
     async def live_state(self, record: Record) -> State:
         """A whole state from peers' memory. They hold it only while its record is their newest."""

@@ -102,6 +102,7 @@ class Progress:
         what = {
             Outcome.APPLIED: f"held-out loss {head.loss / MICRO:.4f}"
             + " (best)" * (self.curve.best is head),
+            Outcome.REWOUND: "rewound to an earlier round",
             Outcome.ROLLED_BACK: "rolled back, as it raised the loss",
             Outcome.EMPTY: "nothing learned",
         }[record.outcome]

@@ -119,6 +119,8 @@ class Miner:
 
         What the all-reduce does not bring in time comes from the validators, or from the Hub.
         """
+        if rewind := record.body.rewind:
+            return await sources.rewound(rewind)
         state = self.follower.begin_next_state(record)
         if state.needs_aggregate:
             deadline = self.run.round(record.body.round + 1).mid_training

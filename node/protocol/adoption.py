@@ -9,6 +9,7 @@ from node.protocol.amendments import (
     NOTICE_ROUNDS,
     Adopted,
     Amendment,
+    Rewind,
     Settings,
 )
 from node.protocol.errors import Malformed
@@ -18,7 +19,9 @@ from node.protocol.run import Run
 from node.protocol.wire import Verify, unseal
 
 
-def next_amendment(run: Run, changes: Settings, round_number: int) -> Amendment:
+def next_amendment(
+    run: Run, changes: Settings, round_number: int, rewind: Rewind | None = None
+) -> Amendment:
     """What the owner signs, for it to follow the run's amendments."""
     return Amendment(
         run=run.id,
@@ -27,6 +30,7 @@ def next_amendment(run: Run, changes: Settings, round_number: int) -> Amendment:
         number=len(run.amendments) + 1,
         previous=_last_digest(run, run.amendments),
         changes=changes,
+        rewind=rewind,
     )
 
 

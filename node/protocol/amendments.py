@@ -12,8 +12,18 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_jsonable_python
 
 from node.protocol.errors import Malformed, printable
-from node.protocol.spec import DataSpec, RunSpec
-from node.protocol.wire import Digest, Document, Model, Signed, canonical, parse, unseal
+from node.protocol.spec import DataSpec, RunSpec, SourceLosses
+from node.protocol.wire import (
+    Count,
+    Digest,
+    Document,
+    Model,
+    Signed,
+    absent_unless_set,
+    canonical,
+    parse,
+    unseal,
+)
 
 NOTICE_ROUNDS = 2
 """An amendment holds no sooner than this many rounds after the record that adopts it. Miners work
@@ -41,6 +51,18 @@ Settings = dict[str, Any]
 """Values in their JSON form, by keys such as `rounds` and `training.learning_rate`."""
 
 
+class Rewind(Model):
+    """An earlier round to go on from, with what its record says of the model."""
+
+    round: Count
+    state: Digest
+    loss: Count
+    source_losses: SourceLosses = absent_unless_set({})
+    norm: Count
+    learned: Count
+    tokens: Count
+
+
 class Amendment(Document):
     """`round` is the round from which the owner wants it to hold."""
 
@@ -50,6 +72,7 @@ class Amendment(Document):
     previous: Digest
     """The amendment before this one, or the run's id."""
     changes: Settings
+    rewind: Rewind | None = absent_unless_set()
 
 
 class Adopted(Model):

@@ -30,6 +30,8 @@ class Facts:
     accusations: tuple[str, ...] = ()
     amendments: tuple[str, ...] = ()
     """The owner's signed amendments that the record is to adopt."""
+    can_rewind: bool = False
+    """Whether most of the stake holds the state that an amendment rewinds to."""
 
     @classmethod
     def behind(cls, parent: Head, record: Record) -> "Facts":
@@ -41,6 +43,7 @@ class Facts:
             record.data_hashes,
             record.accusations,
             newly_adopted(parent, record),
+            record.outcome is Outcome.REWOUND,
         )
 
 
@@ -76,7 +79,7 @@ class Decision:
         parent, facts, verdicts = self.parent, self.facts, self.verdicts
         applied = trial if self.outcome(trial) is Outcome.APPLIED else None
         tokens = sum(entry.verdict.claimed or 0 for entry in self.accepted) if applied else 0
-        return Record(
+        record = Record(
             run=parent.run.id,
             round=facts.round,
             parent=parent.digest,
@@ -101,8 +104,19 @@ class Decision:
             waste=admission.count_waste(parent, facts.round, verdicts.entries),
             tokens=parent.tokens + tokens,
             amendments=adopt(parent.run, facts.round, facts.amendments, self.verify).amendments,
+            rewound_by=parent.record.body.rewound_by if parent.record else 0,
             sizings=self._sizings(),
         )
+        return self._rewound(record)
+
+    def _rewound(self, record: Record) -> Record:
+        """A rewind takes back the model and its place in the schedule. All credit stays."""
+        amendment = self.parent.rewinding(record.round)
+        if not (amendment and amendment.rewind and self.facts.can_rewind):
+            return record
+        earlier = amendment.rewind.model_dump(exclude={"round"})
+        done = {"outcome": Outcome.REWOUND, "rewound_by": amendment.number}
+        return record.model_copy(update=earlier | done | {"norm_is_limited": False})
 
     def _sizings(self) -> sizing.Sizings:
         run, facts = self.parent.run, self.facts

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from node.protocol.amendments import Adopted, Amendment, Rewind
 from node.protocol.carried import Carried
 from node.protocol.commitment import Pointer
 from node.protocol.figures import Standing
@@ -13,6 +14,18 @@ from node.protocol.record import Holder, Outcome, Record, Waste, renamed
 from node.protocol.run import Run
 from node.protocol.sizing import Course
 from node.protocol.wire import Signed
+
+REWIND_ROUNDS = 3
+"""A rewind lapses if most of the stake has not got its state within so many rounds, so that a
+missing checkpoint cannot stop the run."""
+
+
+class NamedState(NamedTuple):
+    """A round's state, as a head names it, for when the round's record is not at hand."""
+
+    run: Run
+    round: int
+    state: str
 
 
 @dataclass(frozen=True)
@@ -90,7 +103,41 @@ class Head:
     @property
     def is_trained(self) -> bool:
         """Whether these are the run's last weights."""
-        return self.run.is_over(self.round, self.progress)
+        return self.is_over(self.round)
+
+    def is_over(self, round_number: int) -> bool:
+        """Whether these weights are the last as of this round, with no rewind still to come."""
+        return self.run.is_over(round_number, self.progress) and not self._open_rewinds
+
+    def rests(self, round_number: int) -> bool:
+        """Whether nobody trains in this round, on top of this head."""
+        return self.run.rests(round_number, self.progress) or bool(self.rewinding(round_number))
+
+    def rewinding(self, round_number: int) -> Amendment | None:
+        """The amendment whose rewind this round is to carry out. Of several, the newest counts."""
+        due = (each for each in self._open_rewinds[::-1] if each.holds_from <= round_number)
+        return next((each.amendment.body for each in due), None)
+
+    @property
+    def _open_rewinds(self) -> list[Adopted]:
+        later = self.run.amendments[self.record.body.rewound_by :] if self.record else ()
+        return [
+            each
+            for each in later
+            if each.amendment.body.rewind and self.round < each.holds_from + REWIND_ROUNDS - 1
+        ]
+
+    def as_rewind(self) -> Rewind:
+        """What an amendment must say to bring the run back to here."""
+        return Rewind(
+            round=self.round,
+            state=self.state,
+            loss=self.loss,
+            source_losses=self.source_losses,
+            norm=self.norm,
+            learned=self.progress,
+            tokens=self.tokens,
+        )
 
     @property
     def final(self) -> bool:
@@ -101,9 +148,9 @@ class Head:
     def is_closing(self) -> bool:
         """Whether this record came after the last weights, only to judge and pay their updates."""
         record = self.record.body if self.record and self.run.is_current else None
-        if not record or record.outcome is Outcome.APPLIED:
+        if not record or record.outcome in (Outcome.APPLIED, Outcome.REWOUND):
             return False
-        return self.run.is_over(record.parent_round, self.progress)
+        return self.is_over(record.parent_round)
 
     @property
     def shown_round(self) -> int:
@@ -123,6 +170,8 @@ class Head:
         A round that leaves the weights alone has a checkpoint only if the owner ends or pauses the
         run in it.
         """
+        if self.record and self.record.body.rewind:
+            return True
         spec = self.run.spec_in(self.round)
         before = self.run.spec_in(self.record.body.parent_round if self.record else 0)
         applied = self.record is not None and self.record.body.outcome is Outcome.APPLIED

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from node.protocol.amendments import DATA_PIN, Settings, differences, with_changes
+from node.protocol.amendments import DATA_PIN, Rewind, Settings, differences, with_changes
 from node.protocol.errors import printable
 from node.protocol.head import Head
 from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.spec import RunSpec
+from node.protocol.units import MICRO
 
 MAX_VALUE_CHARACTERS = 400
 
@@ -69,9 +70,14 @@ def changes_of(run: Run) -> tuple[Change, ...]:
     for number, each in enumerate(run.amendments, 1):
         settings |= each.amendment.body.changes
         new = with_changes(run.spec, settings)
-        changes.append(Change(number, each.holds_from, tuple(describe(old, new))))
+        lines = (*describe_rewind(each.amendment.body.rewind), *describe(old, new))
+        changes.append(Change(number, each.holds_from, lines))
         old = new
     return tuple(changes)
+
+
+def describe_rewind(rewind: Rewind | None) -> list[str]:
+    return [f"rewind to round {rewind.round}, at loss {rewind.loss / MICRO:.4f}"] if rewind else []
 
 
 def describe(old: RunSpec, new: RunSpec) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Annotated, Protocol, TypeVar
 from pydantic import Field
 
 from node.protocol import formats
-from node.protocol.amendments import Amendments
+from node.protocol.amendments import Amendments, Rewind
 from node.protocol.commitment import Pointer
 from node.protocol.figures import Probe, Standing
 from node.protocol.messages import Accusations, Claim, Presence
@@ -148,6 +148,8 @@ class Outcome(StrEnum):
     APPLIED = "applied"
     ROLLED_BACK = "rolled_back"
     EMPTY = "empty"
+    REWOUND = "rewound"
+    """Nobody trained, and the owner's amendment has brought an earlier round's state back."""
 
 
 class Record(Statement):
@@ -192,8 +194,10 @@ class Record(Statement):
     """The tokens that all the updates in the weights so far have claimed."""
     amendments: Amendments = absent_unless_set(())
     """All that the run has adopted so far, so that one record tells every later round's rules."""
+    rewound_by: Count = absent_unless_set(0)
+    """The number of the last amendment whose rewind has been carried out."""
     sizings: Sizings = absent_unless_set(())
-    """Likewise, each time that the round was fitted to the swarm."""
+    """Each time so far that the round was fitted to the swarm."""
 
     def may_be_signed_by(self, hotkey: str) -> bool:
         return hotkey in self.panel.validators
@@ -201,6 +205,12 @@ class Record(Statement):
     @property
     def course(self) -> Course:
         return Course(self.amendments, self.sizings)
+
+    @property
+    def rewind(self) -> Rewind | None:
+        """The one that this record carries out."""
+        found = self.amendments[self.rewound_by - 1 : self.rewound_by]
+        return found[0].amendment.body.rewind if found and self.outcome is Outcome.REWOUND else None
 
     @property
     def parent_pointer(self) -> Pointer:

@@ -50,6 +50,8 @@ class Report(Document):
     accusations: Accusations = ()
     amendments: Annotated[tuple[str, ...], Field(max_length=MOST_AMENDMENTS, fail_fast=True)] = ()
     """Those that the owner has posted, and that no record carries yet."""
+    can_rewind: bool = absent_unless_set(False)
+    """Whether the validator holds the state that this round is to rewind to."""
 
 
 class TrialReport(Document):
@@ -151,6 +153,10 @@ class Reports:
             return next(value for value, stake in pairs if (left := left - 2 * stake) < 0)
 
         return reached_by_majority(ordered[::-1]), reached_by_majority(ordered)
+
+    @property
+    def can_rewind(self) -> bool:
+        return is_majority(self.stakes, (each.signer for each in self.reports if each.can_rewind))
 
     @property
     def accusations(self) -> set[str]:

@@ -40,7 +40,7 @@ class Rules:
         return training.rate(parent.progress * training.inner_steps + steps_taken, self.spec.rounds)
 
     def rests(self, parent: Head) -> bool:
-        return parent.run.rests(self.round, parent.progress)
+        return parent.rests(self.round)
 
     def oldest_block(self, parent: Head, hotkey: str, registered: int) -> int:
         """The first block whose data a hotkey may claim."""

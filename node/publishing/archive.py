@@ -12,7 +12,7 @@ from node.exchange.state import State
 from node.exchange.vectors import DEFAULT_ALLOCATOR, Allocator
 from node.ports import Hub
 from node.protocol.errors import Malformed, Outdated
-from node.protocol.head import Head
+from node.protocol.head import Head, NamedState
 from node.protocol.run import Run, tag
 from node.protocol.wire import MAX_DOCUMENT_BYTES
 from node.store import checkpoint, history
@@ -67,9 +67,10 @@ async def download_checkpoint(
 
 
 async def download_state(
-    hub: Hub, repo: str, head: Head, folder: Path, allocator: Allocator
+    hub: Hub, repo: str, head: Head | NamedState, folder: Path, allocator: Allocator
 ) -> State:
-    names = [*head.run.spec.genesis.weights, checkpoint.MOMENTUM]
+    pinned = head.run.spec.genesis
+    names = [*pinned.weights] + [checkpoint.MOMENTUM] * bool(head.round or pinned.carried)
     await hub.download(repo, tag(head.run.id, head.round), names, folder, _tensor_bytes(head.run))
     return await asyncio.to_thread(checkpoint.read_state, folder, head, allocator)
 

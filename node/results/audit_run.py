@@ -40,6 +40,8 @@ class Audit:
         self._run, self._scratch = published.run, published.scratch
         self.head = Head(self._run)
         self._digests = {0: self._run.id}
+        self._rewinds = {0: self.head.as_rewind()}
+        """For each round so far, what an amendment must say to go back to it."""
         self._last_updates: Updates | None = None
         """The head's, whose probes are in the next record."""
         self._weights: list[tuple[int, dict[int, float]]] = []
@@ -67,6 +69,7 @@ class Audit:
             require_parent(record.body, self.head.pointer)
             try:
                 check_adoption(self.head, record.body, verify)
+                self._check_rewind(record.body)
                 with_updates += any(entry.finding.examined for entry in record.body.entries)
                 if self._run.is_current:
                     rejudged += await self._check_judging(judges, record.body, state)
@@ -74,6 +77,7 @@ class Audit:
             except Malformed as error:
                 raise Malformed(f"round {number}: {error}") from None
             self.head, self._digests[number] = Head(self._run, record), record.digest
+            self._rewinds[number] = self.head.as_rewind()
             self._weights = [*self._weights[-WEIGHT_HISTORY:], (number, weights(record.body))]
         if self._run.is_current:
             closing = f"; the last only judges and pays round {self.head.shown_round}"
@@ -102,6 +106,13 @@ class Audit:
             self._say(f"not checked: the judging of {kept} rounds, which needs --data")
         if (unkept := with_updates - kept) > 0:
             self._say(f"not checked: the judging of {unkept} rounds without their updates")
+
+    def _check_rewind(self, record: Record) -> None:
+        """Nodes take the owner's word that the state was an earlier round's."""
+        if rewind := record.rewind:
+            if rewind != self._rewinds.get(rewind.round):
+                raise Malformed(f"it rewinds to a model that is not that of round {rewind.round}")
+            self._say(f"round {record.round} rewinds the run to the model of round {rewind.round}")
 
     async def _check_judging(self, judges: Judges, record: Record, state: State) -> bool:
         """Returns whether the updates were judged again, beyond the check of the verdicts."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from node.exchange.state import State
 from node.exchange.vectors import DEFAULT_ALLOCATOR
 from node.following.loss_curve import LossCurve
-from node.protocol.errors import ConfigError, Unavailable
+from node.protocol.errors import ConfigError, Malformed, Unavailable
 from node.protocol.head import Head
 from node.protocol.record import Record
 from node.protocol.run import Run
@@ -60,6 +60,13 @@ class DecidedRounds:
         async for head in self._since(Head(self.run), (await self.newest()).round):
             curve.add(head)
         return curve.best
+
+    async def require_leads_to(self, earlier: Head, later: Head) -> None:
+        last = earlier
+        async for head in self._since(earlier, later.round):
+            last = head
+        if last.digest != later.digest:
+            raise Malformed(f"the records since round {earlier.round} are not the decided ones")
 
     async def genesis(self) -> Path:
         """A folder with the run's starting checkpoint."""

@@ -21,7 +21,7 @@ from node.protocol.amendments import (
     refuse_fixed,
 )
 from node.protocol.errors import ConfigError, Malformed, MusterError
-from node.protocol.outlook import changes_of, describe
+from node.protocol.outlook import changes_of, describe, describe_rewind
 from node.protocol.run import Run
 from node.protocol.spec import RAO_PER_TAO, Recipe, RunSpec
 from node.protocol.tally import eligible
@@ -33,6 +33,7 @@ from node.runs.data_sharing import ONLY_TOKENS, saved
 from node.runs.live import Live
 from node.runs.opened_run import OpenedRun
 from node.runs.owner_data import require_end_token
+from node.runs.rewinding import Earlier
 
 NOTABLE_RATE_CHANGE = 0.02
 _BEARS_ON_PROOF = (
@@ -56,10 +57,18 @@ class Draft:
     """Local data for the devnet to hand to the partners."""
     access: Change
     """What the devnet is to withdraw and restore."""
+    earlier: Earlier | None
+    """The round that it rewinds to."""
 
 
 async def draft(
-    opened: OpenedRun, key: Key, live: Live, recipe: Recipe, at: int | None, same_data: bool
+    opened: OpenedRun,
+    key: Key,
+    live: Live,
+    recipe: Recipe,
+    at: int | None,
+    same_data: bool,
+    earlier: Earlier | None = None,
 ) -> Draft | None:
     """None if the recipe is what the run already has, or will have."""
     if live.head.final:
@@ -68,18 +77,23 @@ async def draft(
         )
     if at is not None and at < live.round:
         raise ConfigError(f"--at {at} is in the past, as round {live.round} is open")
-    old = _written(live.run, live.run.stages[-1].first)
+    old, rewind = (
+        _written(live.run, live.run.stages[-1].first),
+        earlier.head.as_rewind() if earlier else None,
+    )
     recipe = subnet_fit.sized_for_immunity(recipe, live.settings)  # As `muster genesis` did.
     if recipe.public is None and await _stays_private(opened, old, recipe, same_data):
         recipe = recipe.model_copy(update={"public": False})
     try:
         new, sources = await asyncio.to_thread(_as_published, opened, recipe, old, same_data)
         new, notes = _with_pay_settled(live.run, old, new, sources)
-        if at is not None and not changes_between(old, new):  # Planned changes come forward.
+        if at is not None and not (
+            rewind or changes_between(old, new)
+        ):  # Planned changes come forward.
             old = _written(live.run, max(at, live.round + NOTICE_ROUNDS))
-        if not (changes := changes_between(old, new)):
+        if not ((changes := changes_between(old, new)) or rewind):
             return None
-        signed = seal(next_amendment(live.run, changes, at or 0), key)
+        signed = seal(next_amendment(live.run, changes, at or 0, rewind), key)
         after = adopt(live.run, live.round, [signed.raw.decode()], verify)
     except Malformed as error:
         raise ConfigError(str(error)) from None
@@ -114,7 +128,8 @@ async def draft(
     if opened.config.network.startswith("http"):
         access = blocking.change_between(*blocked)
         notes += blocking.notes(*blocked)
-    return Draft(signed, after, first, describe(old, new), notes, files, access)
+    lines = describe_rewind(rewind) + describe(old, new)
+    return Draft(signed, after, first, lines, notes, files, access, earlier)
 
 
 def so_far(live: Live) -> Iterator[str]:
@@ -141,6 +156,8 @@ async def publish(opened: OpenedRun, ready: Draft, say: Callable[[str], None]) -
     if left_to_do := await blocking.enforce(config.network, config.chain_token, ready.access):
         say(left_to_do)
     await shared_data.push(opened.hub, opened.run, ready.files)
+    if ready.earlier:
+        await ready.earlier.publish(opened.hub, ready.run, opened.owners_key(), say)
     number = ready.amendment.body.number
     await notices.post(opened.hub, ready.run, number, ready.amendment.raw, opened.scratch)
 
@@ -248,6 +265,9 @@ def _notes(live: Live, after: Run, first: int, at: int | None) -> Iterator[str]:
         if earlier.holds_from > first and both:
             yield f"It overrides {', '.join(sorted(both))} of amendment {number}, which lies ahead."
     progress = live.head.progress + (0 if old.paused else max(0, first - 1 - live.head.round))
+    if rewind := after.amendments[-1].amendment.body.rewind:
+        yield "Nobody trains in that round. What was learned since is dropped, and credit stays."
+        progress = rewind.learned
     if progress >= old.rounds and not old.paused:
         extends = new.rounds > old.rounds
         yield "The run's rounds may be used up by then" + (

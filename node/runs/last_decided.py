@@ -24,7 +24,7 @@ from node.publishing import archive
 from node.results import replay
 from node.results.ledger import Ledger
 from node.results.node_folder import NodeFolder
-from node.results.published import Published, read_record, validators_repos
+from node.results.published import Published, read_record
 from node.runs.opened_run import OpenedRun
 from node.store import history
 
@@ -40,9 +40,7 @@ class LastDecided:
 
 async def last_decided(opened: OpenedRun, chain: Chain) -> LastDecided:
     config, run = opened.config, opened.run
-    published = Published(opened.hub, run, opened.scratch)
-    repos = [config.hub.repo, config.run.repo, *await validators_repos(chain, run)]
-    await published.add_those_that_answer(repos)
+    published = await opened.published(chain)
     if node := NodeFolder.find(config.folder, run.id):
         genesis = node.folder.genesis
     else:

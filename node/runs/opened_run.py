@@ -11,9 +11,13 @@ from node.config.schema import NodeConfig, secret
 from node.daemon.startup import load_key
 from node.data.tokens import Tokenizer
 from node.hub.client import HubClient
+from node.ports import Chain
 from node.protocol.errors import ConfigError, Malformed, NeedsOperator, Refused
 from node.protocol.run import Run, must_migrate
 from node.publishing import archive, notices
+from node.results.decided_rounds import DecidedRounds
+from node.results.node_folder import NodeFolder
+from node.results.published import Published, validators_repos
 from node.runs.live import Live, read_live
 
 
@@ -74,5 +78,19 @@ class OpenedRun:
         return Connection([config.network, *chain.fallbacks], chain.timeout, config.chain_token)
 
     async def live(self, connection: Connection) -> Live:
-        chain = SubtensorChain(connection, self.run.spec.netuid, self.run.id)
-        return await read_live(self.hub, chain, self.run, self.scratch)
+        return await read_live(self.hub, self._chain(connection), self.run, self.scratch)
+
+    async def published(self, chain: Chain) -> Published:
+        """What this node's repo, the run's and the validators' hold of the run."""
+        published = Published(self.hub, self.run, self.scratch)
+        own = self.config.hub.repo, self.config.run.repo
+        await published.add_those_that_answer([*own, *await validators_repos(chain, self.run)])
+        return published
+
+    async def decided_rounds(self, connection: Connection) -> DecidedRounds:
+        published = await self.published(self._chain(connection))
+        node = NodeFolder.find(self.config.folder, self.run.id)
+        return DecidedRounds(self.run, node, published, self.scratch)
+
+    def _chain(self, connection: Connection) -> Chain:
+        return SubtensorChain(connection, self.run.spec.netuid, self.run.id)

@@ -13,7 +13,7 @@ from node.exchange.state import State, digest_tensors, flatten
 from node.exchange.vectors import DEFAULT_ALLOCATOR, TENSOR, Allocator
 from node.old_formats import reading
 from node.protocol.errors import Malformed
-from node.protocol.head import Head
+from node.protocol.head import Head, NamedState
 from node.protocol.messages import Claim
 from node.protocol.run import Run
 from node.protocol.spec import Recipe
@@ -135,7 +135,9 @@ def check_base(genesis: Path, run: Run) -> None:
             raise Malformed(f"{BASE}/{name} differs from the run's")
 
 
-def read_state(folder: Path, head: Head, allocator: Allocator = DEFAULT_ALLOCATOR) -> State:
+def read_state(
+    folder: Path, head: Head | NamedState, allocator: Allocator = DEFAULT_ALLOCATOR
+) -> State:
     """The state in a checkpoint, which must be the one that `head` names."""
     pinned = head.run.spec.genesis
     tensors, _ = read_weights(folder, pinned.weights, allocator)
@@ -145,7 +147,7 @@ def read_state(folder: Path, head: Head, allocator: Allocator = DEFAULT_ALLOCATO
     if not whole or any(tensor.dtype != np.float32 for tensor in tensors.values()):
         raise Malformed(f"{pinned.weights[0]} does not hold the run's tensors")
     state = State.at_rest(layout, flatten(layout, tensors, allocator), allocator)
-    if head.record or head.carried:
+    if head.round or pinned.carried:
         momentum = read_tensors(folder / MOMENTUM, allocator)[0].get(TENSOR)
         if momentum is None or momentum.dtype != np.float32 or momentum.shape != (layout.size,):
             raise Malformed(f"{MOMENTUM} does not hold the run's momentum")

@@ -80,7 +80,7 @@ class SavedState:
 
     def _can_replay(self, head: Head, state: State, since: list[Record]) -> bool:
         """A run's last state is always written. So is one whose aggregates are not compressed."""
-        if head.final or head.run.spec_in(head.round).exchange.codec == "fp32":
+        if head.final or since[-1].rewind or head.run.spec_in(head.round).exchange.codec == "fp32":
             return False
         pieces = [d for each in since if each.outcome is Outcome.APPLIED for d in each.aggregate]
         return (

@@ -92,6 +92,7 @@ class Deciding:
             amendments=await asyncio.to_thread(
                 adoptable, parent.run, now.number, reports.amendments, self.verify
             ),
+            can_rewind=reports.can_rewind,
         )
         inputs = RoundInputs(parent, self.follower.state, facts, updates)
         draft = await asyncio.to_thread(self.judge.draft, inputs)

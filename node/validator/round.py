@@ -69,6 +69,7 @@ class Validator:
         rests = Rules.of(self.run, now.number).rests(self.follower.head)
         training = self.training if self.follower.in_sync and not rests else None
         with phase(self.emit, now.number, Phase.PROBING):
+            earlier = await self._state_to_rewind_to(now, sources)
             await self.probing.probe(now, self.chain, now.mid_training if training else now.commit)
         if training:
             with tolerating(self.emit, "training"):
@@ -83,7 +84,7 @@ class Validator:
         # their probes. Probing goes on until the report is due.
         with phase(self.emit, now.number, Phase.DELIVERING):
             probing = self.probing.probe(now, self.background_chain, now.offered)
-            reports = await run_beside(probing, self._receive(now, subnet, seats))
+            reports = await run_beside(probing, self._receive(now, subnet, seats, bool(earlier)))
 
         # 3. The reports give the verdicts and the aggregate. The validators try that, and pass on
         # their trials too. Each then has the same record, and votes for it on chain.
@@ -104,9 +105,17 @@ class Validator:
         # The next round has opened by now. If no record has a majority, this round is void.
         with phase(self.emit, now.number + 1, Phase.SYNCING), tolerating(self.emit, "applying"):
             if record := await self.follower.next_record(sources):
-                is_own = decided and decided[0].digest == record.digest
-                state = decided[1] if decided and is_own else await self.next_state(record, sources)
-                await self.adopt(record, state)
+                own = decided[1] if decided and decided[0].digest == record.digest else None
+                state = earlier if record.body.rewind else own
+                await self.adopt(record, state or await self.next_state(record, sources))
+
+    async def _state_to_rewind_to(self, now: Round, sources: Sources) -> State | None:
+        """If the owner's amendment asks for one. The report says whether it has come in time."""
+        amendment = self.follower.head.rewinding(now.number)
+        if amendment and amendment.rewind and self.follower.in_sync:
+            with tolerating(self.emit, "rewinding"):
+                return await self.chain.before(now.commit, sources.rewound(amendment.rewind))
+        return None
 
     async def _train_and_commit(self, now: Round, training: Training) -> None:
         """As a miner does, but with no overlap: the device is needed for the trial."""
@@ -117,7 +126,7 @@ class Validator:
             if manifest := await self.submitter.prepare(now, training.model):
                 await self.submitter.commit(now, manifest)
 
-    async def _receive(self, now: Round, subnet: Subnet, seats: Seats) -> Reports:
+    async def _receive(self, now: Round, subnet: Subnet, seats: Seats, can_rewind: bool) -> Reports:
         updates, parent = await self.inbox.updates(now), self.follower.head
         if own := await self.submitter.release(now, subnet):
             await updates.add_manifest(own)
@@ -131,6 +140,7 @@ class Validator:
         async def agree() -> Reports:
             self.probing.warn_of_the_rest()
             report = await self.inbox.report(now, subnet, self.probing.probes(), amendments)
+            report = report.model_copy(update={"can_rewind": can_rewind})
             own = report if self.follower.in_sync else None
             said = await self.reports.agree(seats, range(now.offered, now.shared), own)
             return Reports(seats.stakes, [each for each in said if each.parent == parent.digest])
@@ -166,6 +176,8 @@ class Validator:
 
         Validators take no part in the miners' all-reduce. They serve the pieces that it misses.
         """
+        if rewind := record.body.rewind:
+            return await sources.rewound(rewind)
         state = self.follower.begin_next_state(record)
         if state.needs_aggregate:
             await sources.complete_aggregate(record.body)

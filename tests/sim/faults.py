@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
-from node.observe.events import Detail, Event, Judged
+from node.observe.events import Applied, Detail, Event, Judged
+from node.protocol.amendments import NOTICE_ROUNDS
+from node.protocol.head import REWIND_ROUNDS
 from node.protocol.reasons import Status
 from node.rehearsal.adversaries import ADVERSARIES
 from tests.sim.liars import LIARS
@@ -83,18 +85,19 @@ class Story:
         world, random = self._world, self._random
         world.promises.forbids_voids = True
         world.start()
-        calm = world.round(FAULTY_ROUNDS).tally
+        calm, owner = world.round(FAULTY_ROUNDS).tally, Owner(world)
         async with asyncio.TaskGroup() as faults:
             if world.run.spec.owner:
-                faults.create_task(Owner(world).meddle(Random(self._owners_seed), calm - 10))
+                faults.create_task(owner.meddle(Random(self._owners_seed), calm - 10))
             for _ in range(random.randint(3, 9)):
                 start = random.uniform(0, calm - 10)
                 length = min(
                     random.choice([2, 10, 40, 150, 350]) * random.uniform(0.5, 1), calm - 5 - start
                 )
                 faults.create_task(self._fault(random.choice(_FAULTS), start, length))
-        # The rounds that the faults have cost are made up for.
-        await world.finished(world.run.spec.rounds + 2 + FAULTY_ROUNDS)
+        # The rounds that the faults and a rewind have cost are made up for.
+        rewinding = (NOTICE_ROUNDS + REWIND_ROUNDS + 1) * owner.has_rewound
+        await world.finished(world.run.spec.rounds + 2 + FAULTY_ROUNDS + rewinding)
         last = sorted([0, 0, *world.promises.states])[-2]  # The very last record only pays.
         for actor in world.actors:
             verdicts = [event for event in actor.seen(Judged) if event.round == last]
@@ -193,6 +196,7 @@ def simulate(folder: Path, seed: int, miners: int = 3, trace: bool = False) -> C
         world.watchers.append(show)
     story = Story(world, seed)
     world.play(story.tell())
+    rewound = any(actor.seen(Applied, outcome="rewound") for actor in world.actors)
     return story.fired + Counter(
-        decided=len(world.promises.states), amended=len(world.run.amendments)
+        decided=len(world.promises.states), amended=len(world.run.amendments), rewound=rewound
     )

@@ -61,7 +61,7 @@ def payday(parent: Head, round_number: int, standings: Mapping[str, Standing]) -
         for each in standings.values()
         if not each.refuted
     ]
-    is_last = parent.run.is_over(round_number, parent.progress)
+    is_last = parent.is_over(round_number)
     is_open = (
         bool(record and record.pays)
         or is_last
@@ -73,7 +73,7 @@ def payday(parent: Head, round_number: int, standings: Mapping[str, Standing]) -
         for entry in (record.entries if record else ())
     )
     odds = 1 + passed_over / max(1, len(pending))
-    is_frozen = parent.run.rests(round_number, parent.progress) and not pending
+    is_frozen = parent.rests(round_number) and not pending
     return Payday(then.scoring, is_open, is_last, odds, is_frozen)
 
 

@@ -78,7 +78,7 @@ def give_verdicts(
         for hotkey, known in parent.standings.items()
         if known.banned_until > round_number
     }
-    entries, rests = [], parent.run.rests(round_number, parent.progress)
+    entries, rests = [], parent.rests(round_number)
     for finding in findings:
         hotkey, review = finding.hotkey, reviewed[finding.hotkey]
         standing, credit = payday.pay(hotkey, review.standing)
