@@ -45,7 +45,13 @@ def make_run(validators=("v",), **changes):
     recipe = reference.recipe(Path(), [key(name).hotkey for name in validators], 100, 0, **changes)
     digests = dict.fromkeys(("state", "buffers_digest", "config", "data"), ZEROS)
     genesis = Genesis(
-        repo="a/b", loss=5 * MICRO, parameters=1, buffers=(), files={}, byte_tokens=True, **digests
+        repo="a/b",
+        loss=5 * MICRO,
+        parameters=2500,
+        buffers=(),
+        files={},
+        byte_tokens=True,
+        **digests,
     )
     return Run.seal(RunSpec(**recipe.model_dump(), genesis=genesis))
 

@@ -254,10 +254,11 @@ def test_an_overclaimer_earns_nothing_and_the_run_learns_as_before(tmp_path, kin
     assert game.head.loss < before.loss - 100_000 and game.head.norm > before.norm / 2
 
 
-def test_a_run_learns_beside_a_majority_that_scales_its_updates_up(tmp_path):
+@pytest.mark.parametrize("kind", ["swollen", "scaled"])
+def test_a_run_learns_beside_a_majority_that_scales_its_updates_up(tmp_path, kind):
     game = rehearsal(tmp_path, "a", data=LARGER["data"])
     for name in "XY":
-        game.join(name, CHEATS["swollen"])
+        game.join(name, CHEATS[kind])
     records = [game.play() for _ in range(8)]
     assert sum(record.outcome is Outcome.ROLLED_BACK for record in records) <= 2
     assert records[-1].loss < records[3].loss - 100_000

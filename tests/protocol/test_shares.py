@@ -12,8 +12,9 @@ from tests.support import ERROR, ROUND_TOKENS, decide, make_run, probed, verdict
 
 STEADY = {"warmup_steps": 0, "final_fraction": 1}
 START = Head(make_run(training=STEADY))
-LEAST_NORM = 0.1 * 6e-3 * 15**0.5
-"""Of the one parameter that these runs have."""
+LEAST_NORM = 0.1 * 6e-3 * 15**0.5 * 50
+MOST_NORM = 6e-3 * 15 * 50
+"""Of the 2,500 parameters that these runs have."""
 
 
 def share(head, *uids):
@@ -102,9 +103,19 @@ def test_all_of_them_move_it_only_a_little_in_a_round(norm, moved):
 
 
 def test_the_usual_norm_follows_the_learning_rate():
-    split = [probed(1, norm=0.1), probed(2), probed(3, norm=10)]
+    split = [probed(1, norm=0.01), probed(2, norm=0.1), probed(3)]
     head = rounds(Head(make_run(training={"warmup_steps": 300})), 2, *split)
-    assert head.norm / NORM_UNIT == pytest.approx(23 / 8, 0.02)
+    assert head.norm / NORM_UNIT == pytest.approx(0.1 * 23 / 8, 0.02)
+
+
+def test_no_majority_sets_a_first_norm_beyond_what_the_steps_could_reach():
+    head = decide(START, [probed(uid, norm=1000) for uid in (1, 2, 3)])
+    assert head.norm / NORM_UNIT == pytest.approx(MOST_NORM, 1e-3)
+
+
+def test_a_step_that_wrecked_the_model_is_retried_far_shorter():
+    head = decide(START, PEERS, outcome=Outcome.ROLLED_BACK, loss_rise=2_000_000)
+    assert decide(head, PEERS).norm == NORM_UNIT / 4
 
 
 def test_faint_updates_are_neither_averaged_nor_paid_even_if_they_are_most():
