@@ -44,9 +44,13 @@ def report_pay(runs: list[Json]) -> list[str]:
     print("| Pay | Target | " + " | ".join(map(label, runs)) + " |")
     for name in ["slow", "split", *SOME_WORK, SHORT_CHEAT, *NO_WORK]:
         low, high = bounds(name)
-        shares = [each[name] / max(1, mean(each[key] for key in FULL)) for each in paid]
-        print(f"| {name} | {low:.0%} to {high:.1%} | " + " | ".join(f"{s:.1%}" for s in shares))
-        pairs = zip(runs, shares, strict=True)
+        shares = [
+            each[name] / max(1, mean(each[key] for key in FULL)) if name in each else None
+            for each in paid
+        ]
+        cells = ("" if share is None else f"{share:.1%}" for share in shares)
+        print(f"| {name} | {low:.0%} to {high:.1%} | " + " | ".join(cells))
+        pairs = ((run, share) for run, share in zip(runs, shares, strict=True) if share is not None)
         missed += [f"{name} at {label(run)}" for run, share in pairs if not low <= share <= high]
     return missed
 

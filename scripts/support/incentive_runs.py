@@ -60,6 +60,7 @@ class Case:
     cheat: str | None
     cheats: int
     held_out: int
+    only: list[str]
 
     def rehearsal(self, sequences: int, steps: int, **training: int) -> Rehearsal:
         torch.set_num_threads(1)
@@ -116,7 +117,7 @@ def pay(case: Case) -> Json:
     warm_up = [play(game) for _ in range(case.warm_up)]
     for name in THIRDS:
         game.join(name, speed=1 / 3)
-    for name in NO_WORK + SOME_WORK:
+    for name in case.only or NO_WORK + SOME_WORK:
         game.join(name, CHEATS[name])
     game.join(SHORT_CHEAT, CHEATS["thinned"], speed=1 / 3)
     return {"before": warm_up, "played": play_out(game, case.rounds)}

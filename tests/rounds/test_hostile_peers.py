@@ -9,7 +9,7 @@ from node.daemon.assembly import Conduct
 from node.miner.all_reduce.all_reduce import AllReduce
 from node.miner.delivery import Delivery
 from node.miner.local_model import LocalModel
-from node.observe.events import Applied, Void
+from node.observe.events import Applied, Reduced, Void
 from node.protocol.calls import Method, Reply, Request
 from node.protocol.commitment import NIL, Pointer
 from node.protocol.errors import Refused
@@ -17,6 +17,7 @@ from node.protocol.messages import Attestation, Heartbeat, Presence
 from node.protocol.wire import seal
 from node.rehearsal.adversaries import ADVERSARIES
 from node.rehearsal.cheats import EmptyPiece
+from tests.sim.network import TIMEOUT
 from tests.sim.world import cast
 from tests.support import applied, play_through, reasons, succeeded, troubles, when
 
@@ -171,3 +172,26 @@ def test_an_empty_piece_that_reaches_half_of_the_stake_is_malformed(world, monke
     w = world("validator", "validator", "miner", "odd", rounds=3)
     play_through(w)
     assert succeeded(w.actors[2]) == [1, 2, 3] and reasons(w.actors[3])[1] == "malformed"
+
+
+def test_an_owner_that_serves_each_piece_just_in_time_is_soon_passed_over(world):
+    w = world("validator", "miner", "miner", rounds=2, exchange={"piece_size": 256})
+    honest, dawdler = w.actors[1:]
+    honest.config = {"p2p": {"inbound": False}}  # So the other owns all nine pieces.
+
+    async def script():
+        w.start()
+        await when(w, dawdler, Applied, round=1)
+        handlers = dawdler.participant.service.handlers
+
+        async def slowly(request, payload, serve=handlers[Method.REDUCED]):
+            await asyncio.sleep(0.8 * TIMEOUT)
+            return await serve(request, payload)
+
+        handlers[Method.REDUCED] = slowly
+        await w.finished(3)
+
+    w.play(script())
+    before, after = honest.seen(Reduced)
+    assert before.from_validators == 0 and after.from_miners < before.from_miners
+    assert after.from_validators > 0 and succeeded(honest) == [1, 2]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from node.following.aggregate import Aggregate
 from node.miner.all_reduce.owners import Owners
@@ -20,6 +21,9 @@ MAX_ASKS = 4
 WAITING_ASKS = 3
 """Pieces requested from one owner at once. Such a call waits until the piece is ready, so this
 stays under the limit on calls to one peer, which our own reducing also uses."""
+DAWDLING, SLOW_ANSWERS = 4, WAITING_ASKS + 1
+"""An owner is passed over after so many answers that took so many times as long as the others'.
+Its first ones may all be slow, if it has seen the tally late."""
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Collector:
 
     def __post_init__(self) -> None:
         self._asking = {hotkey: asyncio.Semaphore(WAITING_ASKS) for hotkey in self.owners.hotkeys}
+        self._seconds: dict[str, list[float]] = {hotkey: [] for hotkey in self.owners.hotkeys}
         self.from_miners = self.from_validators = 0
         self.accusations: dict[str, str] = {}
         """By hotkey, the signed word of each miner that has served a wrong piece."""
@@ -57,10 +62,22 @@ class Collector:
                 patience = turn * self.peers.config.timeout
                 try:
                     async with self._asking[hotkey], asyncio.timeout(patience):
-                        return await self._ask(hotkey, index)
+                        began = (clock := asyncio.get_running_loop().time)()
+                        piece = await self._ask(hotkey, index)
+                    if turn == 1:
+                        self._note_answer(hotkey, clock() - began)
+                    return piece
                 except (Unavailable, Malformed, TimeoutError):
                     self.fetcher.failed.add(hotkey)
         return None
+
+    def _note_answer(self, hotkey: str, seconds: float) -> None:
+        """An owner that answers just in time, piece after piece, would hold up all other miners."""
+        self._seconds[hotkey].append(seconds)
+        others = [median(each) for key, each in self._seconds.items() if each and key != hotkey]
+        limit = max(self.peers.config.timeout / 10, DAWDLING * median(others or [0]))
+        if sum(each > limit for each in self._seconds[hotkey]) >= SLOW_ANSWERS:
+            self.fetcher.failed.add(hotkey)
 
     async def _ask(self, hotkey: str, index: int) -> bytes:
         record = self.aggregate.record
