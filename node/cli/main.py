@@ -20,8 +20,10 @@ from node.cli import (
     deny,
     devnet,
     explain,
+    export,
     genesis,
     join,
+    launch,
     migrate,
     models,
     plan,
@@ -53,6 +55,7 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=f"muster {version('muster-node')}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (
+        launch,
         demo,
         join,
         config,
@@ -68,6 +71,7 @@ def parser() -> argparse.ArgumentParser:
         audit,
         models,
         results,
+        export,
         bench,
         plan,
         deny,
