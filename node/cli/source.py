@@ -133,7 +133,7 @@ def connection_for(options: Options) -> "Connection":
 
 
 @asynccontextmanager
-async def _with_own_devnet(options: Options) -> AsyncIterator[None]:
+async def with_own_devnet(options: Options) -> AsyncIterator[None]:
     """Serve a stopped devnet for as long as it is read, if it is in `--dir` or by the config."""
     from node.config.sources import load_config
     from node.devnet import server
@@ -167,7 +167,7 @@ async def open_run(
         options.run = options.run or config.run.id
     if not options.repo:
         raise ConfigError("name the run with --repo, or with a node's --config")
-    async with _with_own_devnet(options), AsyncExitStack() as stack:
+    async with with_own_devnet(options), AsyncExitStack() as stack:
         hub, scratch = hub_for(options), Path(stack.enter_context(TemporaryDirectory()))
         connection = await stack.enter_async_context(connection_for(options))
         run = await find_run(hub, options.repo, options.run, scratch)

@@ -2,8 +2,12 @@
 
 import argparse
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from copy import copy
+from functools import partial
 from ipaddress import ip_address
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from node.cli.common import (
@@ -25,10 +29,13 @@ from node.cli.source import (
     node_folder_of,
     open_run,
     use_demo,
+    with_own_devnet,
 )
-from node.protocol.errors import ConfigError
+from node.protocol.errors import ConfigError, Unavailable
 
 if TYPE_CHECKING:
+    from node.chain.connection import Connection
+    from node.ports import Hub
     from node.results.watching import Watcher
 
 USUAL_PORT = 9960
@@ -73,20 +80,32 @@ def watch(options: Options) -> None:
     run_async(_watch(options))
 
 
+@asynccontextmanager
+async def _connected(options: Options) -> "AsyncIterator[tuple[Connection, Hub]]":
+    async with with_own_devnet(own := copy(options)):
+        hub = hub_for(own)
+        if not own.network:
+            raise Unavailable("give --network")
+        async with connection_for(own) as connection:
+            yield connection, hub
+
+
 def _watcher_for(options: Options) -> "Watcher":
     from node.results.watching import Watcher
 
+    hub = hub_for(addressed := copy(options))
+    # Only the first look may serve a stopped devnet, whose lock would keep its run from resuming.
+    ways = chain([options], repeat(addressed))
+
     def open_published(run_id: str | None) -> Any:
-        (own := copy(options)).run = run_id or options.run  # `open_run` changes what it is given.
+        (own := copy(next(ways))).run = run_id or options.run
         return open_run(own, needs_records=False)
 
-    hub = hub_for(options)
     return Watcher(
         node=node_folder_of(options),
         open_published=open_published,
-        hub=hub,
-        connection=connection_for(options) if options.network else None,
-        on_devnet=not hub.is_public and (options.network or "http").startswith("http"),
+        connected=partial(_connected, options),
+        on_devnet=not hub.is_public and (addressed.network or "http").startswith("http"),
     )
 
 

@@ -40,8 +40,7 @@ class Watcher:
 
     node: NodeFolder | None
     open_published: OpenPublished
-    hub: Hub
-    connection: Connection | None
+    connected: Callable[[], AbstractAsyncContextManager[tuple[Connection, Hub]]]
     on_devnet: bool
     chronicle: Chronicle = field(default_factory=Chronicle)
     notes: dict[str, str] = field(default_factory=dict)
@@ -135,15 +134,13 @@ class Watcher:
                     self._add(await asyncio.to_thread(read_record, raw, self.head.run, number))
 
     async def _read_chain(self) -> None:
-        if not self.connection:
-            raise Unavailable("give --network")
         head, said = self.head, list[str]()
         # A client that stays connected would hold an on-demand devnet's blocks up.
-        async with self.connection:
-            chain = SubtensorChain(self.connection, head.run.spec.netuid, head.run.id)
+        async with self.connected() as (connection, hub):
+            chain = SubtensorChain(connection, head.run.spec.netuid, head.run.id)
             self.chronicle.note_chain(await chain.emissions(), await chain.block_seconds())
             if head.record and not self.decided:
-                await compare_votes(chain, self.hub, head, said.append)
+                await compare_votes(chain, hub, head, said.append)
                 self.decided = not said[-1].startswith("not checked")
 
 

@@ -103,11 +103,10 @@ def test_only_honest_miners_get_weight_on_chain(demo):
 
 def test_watch_shows_the_same_rounds_from_the_folder_and_from_the_hub(demo, capsys):
     folder, summary = demo
+    local = json.loads(in_process(capsys, "watch", "--dir", folder, "--json")[1])
     with devnet_again(folder) as address:
-        local, published = (
-            json.loads(in_process(capsys, "watch", *source, "--network", address, "--json")[1])
-            for source in (("--dir", folder), ("--repo", "uid-0/model"))
-        )
+        source = "--repo", "uid-0/model", "--network", address
+        published = json.loads(in_process(capsys, "watch", *source, "--json")[1])
     for said in (local, published):
         assert said["final"] and said["decided"] and said["notes"] == []
         assert [each["loss"] for each in said["rounds"]] == [r["loss"] for r in summary["rounds"]]
