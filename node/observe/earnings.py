@@ -47,7 +47,7 @@ class Terms:
 def terms_of(
     spec: RunSpec, recent: Sequence[Chapter], block_seconds: float, emission_per_day: float | None
 ) -> Terms:
-    """Credit lags behind the tokens in a young run, and exceeds them when miners take turns."""
+    """Until a run has begun to pay, the claimed tokens stand in for the credit."""
     training, schedule, length = spec.training, spec.schedule, spec.data.sequence_length
     largest_step = training.batch_sizes[-1] * length
     tokens = [each.miners_tokens for each in recent]
@@ -62,6 +62,6 @@ def terms_of(
         overlap_tokens=training.overlap_steps * largest_step,
         least_tokens=training.batch_sizes[0] * length,
         most_tokens=training.inner_steps * largest_step,
-        others_tokens=max(median(tokens or [0]), median(credits or [0])),
+        others_tokens=median(credits or [0]) or median(tokens or [0]),
         emission_per_day=emission_per_day,
     )

@@ -6,6 +6,7 @@ import pytest
 
 from node.data.opening import DataAccess
 from node.observe.events import Applied, Recorded
+from node.observe.report import report_of
 from node.protocol.errors import ConfigError, Malformed
 from node.protocol.head import REWIND_ROUNDS
 from node.protocol.record import Record
@@ -14,6 +15,7 @@ from node.protocol.wire import seal, unseal
 from node.results.audit_run import Audit
 from node.results.published import Published
 from node.store import history
+from tests.observe.made_up import chronicle_of
 from tests.sim.adapters import SimHub
 from tests.sim.network import Link
 from tests.sim.owner import KEY, Owner
@@ -58,6 +60,10 @@ def test_a_rewind_brings_back_the_model_and_keeps_all_credit(world, tmp_path, nu
     earlier, rewound = records.get(number, w.run.spec.genesis), records[6]
     assert (rewound.outcome, rewound.learned) == ("rewound", number)
     assert (rewound.state, rewound.loss) == (earlier.state, earlier.loss)
+    shown = report_of(chronicle_of(event.head for event in w.actors[0].seen(Recorded)))
+    before, then, after = shown["rounds"][4:7]
+    assert then["outcome"] == "rewound" and before["tokens"] == then["tokens"] < after["tokens"]
+    assert shown["final"] and f"rewind to round {number}" in shown["amendments"][0]["lines"][0]
     *_, last = records.values()
     assert (last.round, last.learned) == (12 - number, 5)
     assert [last.standings[a.key.hotkey].credit for a in w.actors[3:]] == [(10 - number) * 256] * 2
