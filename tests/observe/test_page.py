@@ -75,10 +75,13 @@ async def test_a_nodes_page_shows_256_uids_and_a_peers_text_stays_text(browser, 
         rows = "[...document.querySelectorAll('section, .row')].slice(0, 30)"
         assert browser.run(f"return {rows}.filter(e => e.scrollWidth > e.clientWidth + 9)") == []
         columns = browser.count(".head b")
-        assert browser.count(".uid") == 256 and browser.count(".uid i") == 256 * columns
+        assert browser.count(".uid") == 256 and browser.count(square(0, "is(i)")) == columns
         assert 10 < columns < ROUNDS and browser.count("canvas") == 4
         last = [browser.find(square(uid, "last-child")) for uid in range(4)]
         assert len({each.value_of_css_property("background") for each in last}) == 4
+
+        browser.run("arguments[0].scrollIntoView()", browser.find('[data-uid="255"]'))
+        browser.until(lambda: browser.count(square(255, "is(i)")) == columns)
 
         record = board.record
         for figure in (f"{ROUNDS} of 200", f"{record.loss / 1e6:.4f}"):

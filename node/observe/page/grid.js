@@ -1,9 +1,9 @@
 // The grid of UIDs by rounds. It shows as many rounds as fit, and loads only those.
 "use strict";
 
-const LABELS_WIDTH = 44, REASONS_WIDTH = 132;
+const LABELS_WIDTH = 44, REASONS_WIDTH = 132, FILLED_ROWS = 48;
 // `lastShown` is null while the grid follows the newest round.
-const grid = { lastShown: null, columns: 1, rounds: [], picked: null, drawings: 0 };
+const grid = { lastShown: null, columns: 1, side: 12, rounds: [], picked: null, drawings: 0 };
 
 function isWanted(uid, cells) {
   const wanted = $("#filter").value.trim().toLowerCase();
@@ -24,11 +24,17 @@ function square(cell, holder) {
 }
 
 function uidRow(uid, cells) {
-  const { hotkey, reason } = cells.findLast(Boolean);
-  return html("div", { class: hotkey === news.node?.hotkey ? "row uid me" : "row uid", "data-uid": uid },
-    html("button", { "aria-label": `The verdicts of UID ${uid}` }, uid),
-    html("span", { class: "squares" }, ...cells.map((cell) => square(cell, hotkey))),
-    html("span", { class: "reason" }, reason));
+  const { hotkey, reason } = cells.findLast(Boolean), squares = html("span", { class: "squares" });
+  const row = html("div", { class: hotkey === news.node?.hotkey ? "row uid me" : "row uid", "data-uid": uid },
+    html("button", { "aria-label": `The verdicts of UID ${uid}` }, uid), squares, html("span", { class: "reason" }, reason));
+  row.fill = () => squares.firstChild || squares.append(...cells.map((cell) => square(cell, hotkey)));
+  return row;
+}
+
+// A row gets its squares when it comes near the view, as most are never scrolled to.
+function fillRows() {
+  const first = Math.floor($("#grid").scrollTop / (grid.side + 1));
+  for (const row of [...$("#grid").children].slice(first, first + FILLED_ROWS)) row.fill?.();
 }
 
 function headRow(rounds, side) {
@@ -60,10 +66,11 @@ async function drawGrid() {
   if (drawing !== grid.drawings) return;
   const uids = [...new Set(columns.flatMap((column) => [...column.keys()]))].sort((a, b) => a - b);
   const rows = uids.map((uid) => [uid, columns.map((column) => column.get(uid))]).filter((row) => isWanted(...row));
-  grid.rounds = rounds;
+  Object.assign(grid, { rounds, side });
   $("#grid").style.setProperty("--side", `${side}px`);
   $("#grid").replaceChildren(headRow(rounds, side), ...rows.map((row) => uidRow(...row)));
   if (!rows.length) $("#grid").append(html("p", { class: "quiet" }, "No UID fits that in these rounds."));
+  fillRows();
   drawLegend(run.rounds[end - 1]);
   await drawPicked();
 }
@@ -111,6 +118,7 @@ $("#grid").addEventListener("pointerover", ({ target }) => {
   const { cell } = target;
   if (cell) target.title = `UID ${cell.uid}, round ${cell.round}: ${cell.reason}. ${payOf(cell)}`;
 });
+$("#grid").addEventListener("scroll", fillRows);
 $("#filter").addEventListener("input", drawGrid);
 $("#window").addEventListener("input", ({ target }) => showUpTo(target.valueAsNumber));
 $("#earlier").addEventListener("click", () => showUpTo($("#window").valueAsNumber - grid.columns));
