@@ -68,6 +68,8 @@ class FullWork:
     """Of the strength."""
     scatter: float
     """The error of one leading update's strength."""
+    deviations: float
+    """The evidence of one leading update."""
 
     def asked_of(self, claim: Claim) -> float:
         """The share of the strength that an honest claim of this shape has at least."""
@@ -111,7 +113,8 @@ def full_work(models: Sequence[tuple[Claim, int]]) -> FullWork | None:
     if not (tokens and steps and strength > 0):
         return None
     error = weighted_median([(claim.error, say) for claim, say in leaders])
-    return FullWork(tokens, steps, strength, error / sqrt(len(leaders)), error)
+    deviations = weighted_median([(claim.test.deviations / MICRO, say) for claim, say in leaders])
+    return FullWork(tokens, steps, strength, error / sqrt(len(leaders)), error, deviations)
 
 
 def with_evidence(account: Account, claim: Claim, most: int) -> Account:
@@ -190,13 +193,23 @@ def level(account: Account, doubt: float = 0) -> float:
     return (account.shown + doubt * account.noise) / account.compared if account.compared else inf
 
 
-def is_refuted(account: Account, alone: Account) -> bool:
-    """`alone` holds only the newest round, so that good rounds cannot cover for an idle one.
+def alone(claim: Claim, full: FullWork | None) -> Account:
+    """An account of nothing but this claim."""
+    return with_comparison(with_evidence(Account(), claim, 0), claim, full, REFUTED)
+
+
+def is_refuted(before: Account, account: Account, claim: Claim, full: FullWork | None) -> bool:
+    """The newest claim is also tested alone, so that good rounds cannot cover for an idle one.
 
     Now and then honest updates look weak by chance. So claims with signs of work are not refuted,
-    and only lower their miner's level.
+    and only lower their miner's level. One round's effect can be a freak, so a claim is refuted
+    alone only if its evidence too is far below its peers'.
     """
-    return alone.confidence < CLEARLY and (_falls_short(account) or _falls_short(alone))
+    signs = claim.test.deviations / MICRO
+    usual = full.deviations * sqrt(min(1, full.tokens / claim.tokens)) if full else 0
+    if signs < usual - PROVEN and _falls_short(alone(claim, full)):
+        return True
+    return signs < CLEARLY and before.chance > 0 and _falls_short(account)
 
 
 def _falls_short(account: Account) -> bool:

@@ -189,7 +189,6 @@ def _with_work(case: _Case, full: FullWork | None) -> tuple[Account, int, bool]:
     if case.trusted:
         return account, case.tokens, False
     account = credit.with_comparison(account, claim, full, credit.FULL)
-    alone = credit.with_evidence(Account(), claim, 0)
-    alone = credit.with_comparison(alone, claim, full, credit.REFUTED)
-    shown = min(max(credit.level(alone), 0.0), 1.0)
-    return account, round(case.tokens * shown * shown), credit.is_refuted(account, alone)
+    shown = min(max(credit.level(credit.alone(claim, full)), 0.0), 1.0)
+    refuted = credit.is_refuted(case.before.account, account, claim, full)
+    return account, round(case.tokens * shown * shown), refuted
