@@ -133,6 +133,8 @@ def test_weights_are_set_and_paid(node, commit_reveal, least_weights):
         assert await chain.weights(0) == ({} if commit_reveal else wanted)
         await chain.wait(720)
         assert await chain.weights(0) == wanted
+        emissions = list((await chain.emissions()).values())
+        assert {uid: 360 * emissions[uid] for uid in (1, 3)} == wanted
         return (await chain.subnet(720)).neurons
 
     assert {n.uid: n.incentive for n in play(node, script) if n.incentive} == wanted
