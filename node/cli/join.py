@@ -53,6 +53,8 @@ def join(options: Options) -> None:
     given = {key: value is True or str(value) for key, value in chosen.items() if value}
     joining = Joining(invite, file, given, progress)
     if options.start and joining.has_run():
+        if joining.has_finished():
+            return print(f"The run is complete. See `muster ledger --config {quote(str(file))}`.")
         _start(invite.role, file)
     with TemporaryDirectory() as scratch:
         set_up = joining.set_up_patiently if options.start else joining.set_up

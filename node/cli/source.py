@@ -1,6 +1,7 @@
 """How `explain`, `audit`, `ledger` and `export` find a published run."""
 
 import argparse
+import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -47,14 +48,15 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 
 def add_demo(parser: argparse.ArgumentParser) -> None:
-    purpose = f"a launched run's folder, or a demo's (default: {LAUNCHED} or {DEMO}, if it exists)"
+    purpose = f"a launched run's folder, or a demo's (default: the newer of {LAUNCHED} and {DEMO})"
     parser.add_argument("--dir", type=path, metavar="D", help=purpose)
 
 
 def use_demo(options: Options) -> None:
     """Take the config of the validator in `--dir`."""
     if not (options.dir or options.config or options.repo):
-        options.dir = next((each for each in (LAUNCHED, DEMO) if each.is_dir()), None)
+        found = (each for each in (LAUNCHED, DEMO) if each.is_dir())
+        options.dir = max(found, key=os.path.getmtime, default=None)
     if options.dir:
         launched = options.dir / "validator.toml"
         options.config = launched if launched.exists() else options.dir / "nodes/0/config.toml"

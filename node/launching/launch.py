@@ -8,7 +8,7 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from ipaddress import ip_address
 from typing import Any
@@ -16,7 +16,8 @@ from urllib.parse import urlsplit
 
 from node.chain.keys import Key
 from node.concurrency import race
-from node.config.files import load_recipe
+from node.config.files import load_recipe, validate
+from node.config.schema import TrainingConfig
 from node.config.sources import load_config
 from node.daemon.startup import return_freed_memory
 from node.devnet import server
@@ -68,15 +69,17 @@ class Launch:
             check_port(order.host, 0)
         self._notes = home.claim()
 
-    def carry_out(self, run_async: Callable[[Any], Any]) -> None:
+    def carry_out(self, run_async: Callable[[Coroutine[Any, Any, None]], None]) -> None:
         """`run_async` runs a coroutine. Drafting comes before that, so Ctrl-C can end it."""
         home = self._home
         with Folder(home.outputs).locked():
+            if home.model.exists() and not self._is_over():
+                raise ConfigError(f"{home.model} is in the way of the run's result: move it")
             if home.config.exists():
                 self._require_same_order()
             else:
                 self._draft()
-            if not (home.model.exists() and self._is_over()):
+            if not home.model.exists():
                 run_async(self._train_and_export())
         if (node := NodeFolder.find(home.node.path)) and (ledger := node.ledger()):
             self._say("\n".join(ledger.table()))
@@ -87,7 +90,8 @@ class Launch:
 
         order, home = self._order, self._home
         self._say("Reading the model's description and the data")
-        device = self._settings.get("MUSTER_TRAINING__DEVICE") or "auto"
+        named = {"device": self._settings.get("MUSTER_TRAINING__DEVICE") or "auto"}
+        device = validate(TrainingConfig, named, "MUSTER_TRAINING__DEVICE").device
         self._notes.asked, self._notes.data_stamp = asked_in(order), data_stamp(order)
         write_spec(order, self._hotkey(), device, self._say)
         home.keep(self._notes)
@@ -146,14 +150,11 @@ class Launch:
         else:
             await self._publish(address)
         await self._train()
-        if not home.model.exists():
-            self._say("Writing the best round's model")
-            made = await self._command(
-                "export", "--config", home.config, "--best", "--out", home.model
-            )
-            if not made["round"]:
-                self._say("Warning: no round lowered the held-out loss. It is the starting model.")
-            self._say(f"Round {made['round']} was the best: held-out loss {made['loss']:.4f}")
+        self._say("Writing the best round's model")
+        made = await self._command("export", "--config", home.config, "--best", "--out", home.model)
+        if not made["round"]:
+            self._say("Warning: no round lowered the held-out loss, so this is the starting model.")
+        self._say(f"Round {made['round']} was the best, with a held-out loss of {made['loss']:.4f}")
         # A slower partner may still be fetching the last round.
         await self._until(lambda: self._attendance.is_alone, self._order.wait)
 
@@ -203,8 +204,11 @@ class Launch:
                 self._say(f"Ending the run early. {cause}.")
                 await setting_up.end_run(config)
                 is_ending = True
-            if progress.fruitless >= 2 * MOST_FRUITLESS_ROUNDS:
-                raise MusterError(f"the run decides nothing: see {home.node.log}")
+            if progress.fruitless >= MOST_FRUITLESS_ROUNDS and not is_ending:
+                raise MusterError(
+                    f"{progress.fruitless} rounds in a row had no update or no decision: mend what "
+                    f"{home.node.log} names, and launch again"
+                )
             await asyncio.sleep(_POLL)
         if not self._is_over():
             raise failure_of(status, "the validator", output)
@@ -247,9 +251,11 @@ def _partners_in(head: Head) -> list[str]:
 
 
 def _cause_to_end(progress: Progress) -> str | None:
-    if progress.fruitless >= MOST_FRUITLESS_ROUNDS:
-        return f"{progress.fruitless} rounds in a row have learned nothing"
+    """An end cannot be undone, so a fault of the machine, which brings no updates, is no cause."""
     rise, head = progress.curve.rise, progress.head
+    is_judged = head.record and any(entry.finding.manifest for entry in head.record.body.entries)
+    if progress.fruitless >= MOST_FRUITLESS_ROUNDS and is_judged and not progress.is_void:
+        return f"The updates of {progress.fruitless} rounds in a row were of no use"
     # An amendment would come too late for a run that is nearly over.
     if rise and outlook_of(head, head.round + 1).rounds_left > NOTICE_ROUNDS:
         return f"The held-out loss {rise.removeprefix('it ')}"

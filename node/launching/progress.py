@@ -33,7 +33,7 @@ class Progress:
         self.head = Head(run)
         self.curve = LossCurve(self.head)
         self.has_started = False
-        self.is_resting = False
+        self.is_resting = self.is_void = False
         self.fruitless = 0
         """The rounds in a row that should have changed the weights, and did not."""
         self._read = folder.log.stat().st_size if folder.log.exists() else 0
@@ -60,7 +60,7 @@ class Progress:
             case "trained" if event["seconds"] > QUIET_SECONDS:
                 self._say(f"  {event['message']}")
             case "void":
-                self.fruitless += 1
+                self.fruitless, self.is_void = self.fruitless + 1, True
                 self._say(event["message"])
             case "amended":
                 self._say(event["message"])
@@ -83,6 +83,7 @@ class Progress:
         record = head.record.body
         self.curve.add(head)
         self._troubles.clear()
+        self.is_void = False
         waits = any(entry.verdict.reason in _WAITING for entry in record.entries)
         paused = head.run.spec_in(head.round).paused or self._node.folder.paused.exists()
         if (learned := record.outcome is Outcome.APPLIED) and self.has_started:

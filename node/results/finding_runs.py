@@ -25,11 +25,17 @@ def require_run(run: Run, wanted: str | None) -> None:
         raise Malformed(printable(f"the run spec is that of run {run.id}, not of {wanted}"))
 
 
-async def find_run(hub: Hub, repo: str, wanted: str | None, scratch: Path) -> Run:
-    """The run whose id begins as `wanted` does or, without that, the one that started last."""
+async def find_run(
+    hub: Hub, repo: str, wanted: str | None, scratch: Path, tagged: bool = False
+) -> Run:
+    """The run whose id begins as `wanted` does or, without that, the one that started last.
+
+    Before its first checkpoint, a validator's repo has a run's spec only beside the rounds. With
+    `tagged`, such a run is passed over.
+    """
     tags = {short: name for name in await hub.tags(repo) if (short := run_of_tag(name))}
-    # Before its first checkpoint, a validator's repo has the run spec only beside the rounds.
-    untagged = [each for each in history.described_runs(await hub.files(repo)) if each not in tags]
+    described = [] if tagged else history.described_runs(await hub.files(repo))
+    untagged = [short for short in described if short not in tags]
 
     async def read(short: str | None) -> Run:
         if not (short and short in untagged):
@@ -58,7 +64,7 @@ async def tags_of_run(hub: Hub, repo: str, wanted: str | None, scratch: Path) ->
     tags = [name for name in await hub.tags(repo) if not re.fullmatch(BASE_TAG + r"\w{12}", name)]
     if not wanted and len(set(map(run_of_tag, tags)) - {None}) < 2:
         return tags
-    run = await find_run(hub, repo, wanted, scratch)
+    run = await find_run(hub, repo, wanted, scratch, tagged=True)
     return [name for name in tags if run_of_tag(name) in (None, run.id[:12])]
 
 

@@ -17,6 +17,7 @@ from node.failures.retries import at_start
 from node.observe.events import Event
 from node.protocol.errors import ConfigError
 from node.publishing import shared_data
+from node.results.node_folder import NodeFolder
 from node.runs import invite_client
 from node.runs.invite import Invite
 from node.runs.opened_run import OpenedRun
@@ -52,6 +53,12 @@ class Joining:
         runs = config.run.id, *(move.left for move in read_moves(config.folder))
         is_same = config.network == self.invite.network and self.invite.run in runs
         return is_same and Folder(config.folder).pid.exists()
+
+    def has_finished(self) -> bool:
+        """Whether the node has seen its run to the end. A launched run's devnet is gone by then."""
+        config = load_config(self.file)
+        node = NodeFolder.find(config.folder, config.run.id)
+        return bool(node and node.head().final and not config.run.follow_successor)
 
     async def set_up_patiently(self, scratch: Path) -> Joined:
         """Waits for a network that is not up yet."""

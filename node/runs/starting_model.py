@@ -111,7 +111,7 @@ class _Fetcher:
         self, hub: HubClient, repo: str, wanted: str | None, folder: Path
     ) -> None:
         """Without a tag, the newest run's last checkpoint: an agreed one, if the repo has any."""
-        run = await find_run(hub, repo, wanted and run_of_tag(wanted), self._scratch)
+        run = await find_run(hub, repo, wanted and run_of_tag(wanted), self._scratch, tagged=True)
         held = history.checkpoints(run.id, await hub.tags(repo))
         at = position_of(wanted) if wanted else max(held, key=_agreed_first, default=(0, 0))
         self.tag = tag(run.id, *at)

@@ -88,6 +88,6 @@ def test_both_are_killed_lose_nothing_and_the_best_model_is_kept(tmp_path, monke
     kept, again = (load_file(f"{each}/model.safetensors") for each in ("muster-run/model", "again"))
     assert all(np.array_equal(kept[name], again[name]) for name in kept)
     assert muster_json("audit", "--config", "muster-run/validator.toml")["holds"]
-    assert "The model is in" in muster(*launch)
+    assert "The model is in" in muster(*launch) and "is complete" in muster(*join)
     status, error = failure(*launch, "--rounds", 5)
     assert status == 78 and "was launched with other --rounds" in error

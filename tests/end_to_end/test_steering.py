@@ -95,6 +95,8 @@ async def test_a_partner_follows_new_data_and_then_the_successor(tmp_path):
 
         assert partners("started")[-1]["run"] == following and daemon.poll() is None
         assert load_config(partner).run.id == following
+        first = "--repo", "owner/genesis", "--network", swarm.address
+        assert "which is complete: up to round 4" in await muster("ledger", *first)
         earlier = tmp_path / "miner-state" / "earlier-runs" / swarm.run.id[:12]
         assert {"genesis", "state.safetensors", "store.sqlite"} <= {
             p.name for p in earlier.iterdir()

@@ -13,6 +13,7 @@ from node.data.recognizing import readings_of
 from node.launching.attendance import Attendance
 from node.launching.drafting import write_spec
 from node.launching.home import Home, Order
+from node.protocol.errors import ConfigError
 from node.protocol.spec import Origin
 from node.runs import surveying
 from node.runs.defaults import Machine
@@ -102,7 +103,7 @@ def test_lora_is_chosen_only_where_the_whole_model_would_not_fit(draft, tmp_path
     assert not whole.lora and "down_proj" in adapted.lora.modules and "would not fit" in said
     assert adapted.training.learning_rate > whole.training.learning_rate == 2e-4
     assert adapted.exchange.piece_size < whole.exchange.piece_size
-    with pytest.raises(Exception, match=r"even with LoRA, and the machine has 1\.0 GB"):
+    with pytest.raises(ConfigError, match=r"even with LoRA, and the machine has 1\.0 GB"):
         draft(memory=10**9)
     fresh, _ = draft(model="base/config.json")
     assert fresh.training.optimizer == "muon" and fresh.model.pretrained is None

@@ -1,6 +1,7 @@
 """A stopped node's folder gives its last decided state, with no chain and no Hub."""
 
 import csv
+import os
 import sqlite3
 from contextlib import closing
 
@@ -110,6 +111,9 @@ def test_a_node_that_stopped_early_does_not_pass_its_part_for_the_whole_run(tmp_
         assert muster_json("ledger", *config)["round"] == 6
         status, message = failure("ledger", *config, "--csv")
         assert status == 1 and "stopped after round 6" in message
+        # Nor does one whose process lives, as it may be catching up, or be another with its pid.
+        (stored.swarm.home(1) / "pid").write_text(f"{os.getpid()}\n")
+        assert failure("ledger", *config, "--csv") == (status, message)
 
         rows = csv.DictReader(muster("ledger", *config, *stored.network, "--csv").splitlines())
         assert (
