@@ -93,7 +93,15 @@ class Launch:
         named = {"device": self._settings.get("MUSTER_TRAINING__DEVICE") or "auto"}
         device = validate(TrainingConfig, named, "MUSTER_TRAINING__DEVICE").device
         self._notes.asked, self._notes.data_stamp = asked_in(order), data_stamp(order)
-        write_spec(order, self._hotkey(), device, self._say)
+        try:
+            write_spec(order, self._hotkey(), device, self._say)
+        except ConfigError as error:
+            if not str(error).endswith("set data.column"):
+                raise
+            raise ConfigError(
+                f"{error}, and for questions data.prompt, in a file for --spec. Or name the "
+                "columns question and answer"
+            ) from None
         home.keep(self._notes)
         return_freed_memory()
 

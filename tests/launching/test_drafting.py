@@ -125,7 +125,7 @@ def test_a_folder_of_several_shapes_is_read_whole_and_without_the_runs_own_files
         ("--model base", "with --data"),
         ("--model base --data absent.csv", "absent.csv does not exist"),
         ("--model ./absent --data faq.csv", "neither a folder nor a repo"),
-        ("--model base --data odd.csv", "but Frage, Antwort: set data.column"),
+        ("--model base --data odd.csv", "Frage, Antwort: set data.column, and for questions"),
         ("--model base --data faq.csv --spec own.toml", "did you mean training.learning_rate"),
         ("--model base --data faq.csv --dir taken", "would overwrite"),
     ],
