@@ -104,6 +104,34 @@ async def test_a_partner_follows_new_data_and_then_the_successor(tmp_path):
         await swarm.until(lambda: partners("judged")[-1]["status"] == "SUCCESS")
 
 
+async def test_an_owner_rewinds_to_a_round_that_has_no_checkpoint(tmp_path):
+    swarm = Swarm(tmp_path, [Seat("validator"), Seat("miner")], 0, fork=True)
+    owner = "--config", tmp_path / "owner.toml"
+
+    async def muster(*arguments):
+        child = swarm.children.fork(arguments, output := tmp_path / f"{arguments[0]}.txt")
+        await swarm.until(lambda: child.poll() is not None)
+        assert child.returncode == 0, output.read_text()
+        return output.read_text()
+
+    changes = SMALL | {"owner": swarm.owner.hotkey, "checkpoint_every": 2}
+    async with swarm.running(swarm.recipe(STDLIB / "bisect.py", 3, **changes)):
+        await swarm.start_all()
+        for number in (1, 2):
+            await swarm.play(number)
+        await swarm.until(lambda: swarm.events(0, "published"))
+        said = await muster("amend", tmp_path / "run.toml", *owner, "--rewind", 1, "--yes")
+        assert "from round 5" in said and "rewind to round 1" in said
+        for number in range(3, 8):
+            await swarm.play(number)
+        await swarm.finish()
+        said = await muster("audit", *owner, "--repo", swarm.repo(0))
+    assert "round 5 rewinds the run to the model of round 1" in said
+    records, states = swarm.records(), swarm.states()
+    assert [record.learned for record in records] == [1, 2, 3, 3, 1, 2, 3, 3]
+    assert states[5] == states[1] and set(states[8].values()) == {records[-1].state}
+
+
 def test_the_demo_follows_its_owners_amendments(tmp_path):
     spec, owner = tmp_path / "run.toml", ("--config", tmp_path / "owner.toml", "--yes")
     options = [
