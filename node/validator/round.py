@@ -145,7 +145,11 @@ class Validator:
             said = await self.reports.agree(seats, range(now.offered, now.shared), own)
             return Reports(seats.stakes, [each for each in said if each.parent == parent.digest])
 
-        chores = run_all(look_for_amendments(), self._send_heartbeat(now, subnet))
+        # A chain that makes its blocks on demand would reach the report before the Hub answers.
+        if on_demand := not await self.chain.block_seconds():
+            await look_for_amendments()
+        looking = [] if on_demand else [look_for_amendments()]
+        chores = run_all(*looking, self._send_heartbeat(now, subnet))
         return await run_with_chore(chores, self.sharing.share(now, subnet, agree))
 
     async def _send_heartbeat(self, now: Round, subnet: Subnet) -> None:
