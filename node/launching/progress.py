@@ -107,7 +107,7 @@ class Progress:
             Outcome.ROLLED_BACK: "rolled back, as it raised the loss",
             Outcome.EMPTY: "nothing learned",
         }[record.outcome]
-        parts = [f"round {head.round} of {outlook.last_round}", what]
+        parts = [f"round {head.round} of {head.round + outlook.rounds_left}", what]
         parts.append(f"{count} update{'s' * (count != 1)}")
         if outlook.rounds_left and self._round_seconds:
             left = median_low(self._round_seconds) * outlook.rounds_left
