@@ -82,7 +82,7 @@ def test_only_the_text_is_read_however_it_was_saved(tmp_path, name):
         ("a.json", b'[{"text": "a"},', "in the middle of a list"),
         ("a.json", b'{"text": ' + b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b'{"text": 7}\n', "holds int, not text"),
-        ("a.jsonl.gz", gzip.compress(json_lines(ROWS))[:-30], "ended before"),
+        ("a.jsonl.gz", gzip.compress(json_lines(ROWS), mtime=0)[:-30], "ended before"),
         ("a.parquet", parquet(ROWS)[:-9], "not Parquet"),
         ("a.txt", POINTER, "git lfs pull"),
         ("a.parquet", POINTER, "git lfs pull"),

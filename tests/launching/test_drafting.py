@@ -32,7 +32,7 @@ SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49_15
     [
         ("a.csv", table(ROWS), PAIR),
         ("a.csv", "Answers\n\nid;QUESTION;answer \n1;Why?;So.\n".encode("utf-16"), PAIR),
-        ("a.tsv.gz", gzip.compress(b"question\tanswer\ttext\nWhy?\tSo.\tBoth\n"), PAIR),
+        ("a.tsv.gz", gzip.compress(b"question\tanswer\ttext\nWhy?\tSo.\tBoth\n", mtime=0), PAIR),
         ("a.jsonl", json_lines(ROWS), PAIR),
         ("a.json", json.dumps({"version": 1, "data": ROWS}).encode(), PAIR),
         ("a.csv", b"prompt,response\nWhy?,So.\n", {"prompt": "prompt", "column": "response"}),
