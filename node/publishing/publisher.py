@@ -129,7 +129,7 @@ class Publisher:
             with self.folder.scratch() as scratch:
                 holes = await asyncio.to_thread(self._write, scratch, records, due)
                 message = f"Checkpoint {due.tag}" if due else f"Round {records[-1].body.round}"
-                if records and not self.database.number(PUBLISHED):
+                if records and not await asyncio.to_thread(self.database.number, PUBLISHED):
                     write_bytes(scratch / history.spec_path(self.run.id), self.run.raw)
                 files = checkpoint.files_in(scratch)
                 follows_another_run = tags and not history.checkpoints(self.run.id, tags)

@@ -4,6 +4,7 @@ from node.following.catching_up import CatchUp
 from node.observe.events import Applied
 from node.protocol import reports, rewards
 from node.protocol.head import Head
+from node.protocol.reasons import Reason
 from node.store.folder import Folder
 from node.validator import relay, weights
 from tests.sim.faults import Story, build, simulate
@@ -34,7 +35,10 @@ def test_a_seed_replays_exactly(tmp_path):
 
 
 def believe_any_validator(patch):
-    patch.setattr(reports, "is_majority", lambda stakes, hotkeys: bool([*hotkeys]))
+    def obstacle(said, uid):
+        return Reason.UNDELIVERED if set(said.reporters) - set(said.holders(uid)) else None
+
+    patch.setattr(reports.Reports, "obstacle", obstacle)
 
 
 def pass_nothing_on(patch):

@@ -140,7 +140,7 @@ def test_the_probe_turns_to_the_hosts_memory_and_finds_the_same(original, stage)
             full = number == full_at
             with Full(
                 lambda name, _, full=full: (
-                    full and name in ("mm", "empty_like") and not meter.uses_host
+                    full and name in ("mm", "empty_like", "copy_") and not meter.uses_host
                 )
             ):
                 found.append(work())

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, sqrt
 
-from node.protocol.figures import PROVEN, Account, WorkTest
+from node.protocol.figures import PROVEN, Account, Standing, WorkTest
 from node.protocol.units import MICRO
 from node.protocol.weighted import weighted_median, weighted_quantile
 
@@ -198,18 +198,18 @@ def alone(claim: Claim, full: FullWork | None) -> Account:
     return with_comparison(with_evidence(Account(), claim, 0), claim, full, REFUTED)
 
 
-def is_refuted(before: Account, account: Account, claim: Claim, full: FullWork | None) -> bool:
+def is_refuted(before: Standing, account: Account, claim: Claim, full: FullWork | None) -> bool:
     """The newest claim is also tested alone, so that good rounds cannot cover for an idle one.
 
     Now and then honest updates look weak by chance. So claims with signs of work are not refuted,
     and only lower their miner's level. One round's effect can be a freak, so a claim is refuted
-    alone only if its evidence too is far below its peers'.
+    alone only if its evidence too is far below its peers', or its miner is on probation already.
     """
     signs = claim.test.deviations / MICRO
     usual = full.deviations * sqrt(min(1, full.tokens / claim.tokens)) if full else 0
-    if signs < usual - PROVEN and _falls_short(alone(claim, full)):
+    if (before.refuted or signs < usual - PROVEN) and _falls_short(alone(claim, full)):
         return True
-    return signs < CLEARLY and before.chance > 0 and _falls_short(account)
+    return signs < CLEARLY and before.account.chance > 0 and _falls_short(account)
 
 
 def _falls_short(account: Account) -> bool:

@@ -190,5 +190,5 @@ def _with_work(case: _Case, full: FullWork | None) -> tuple[Account, int, bool]:
         return account, case.tokens, False
     account = credit.with_comparison(account, claim, full, credit.FULL)
     shown = min(max(credit.level(credit.alone(claim, full)), 0.0), 1.0)
-    refuted = credit.is_refuted(case.before.account, account, claim, full)
+    refuted = credit.is_refuted(case.before, account, claim, full)
     return account, round(case.tokens * shown * shown), refuted
