@@ -203,17 +203,20 @@ def is_refuted(before: Standing, account: Account, claim: Claim, full: FullWork 
 
     Now and then honest updates look weak by chance. So claims with signs of work are not refuted,
     and only lower their miner's level. One round's effect can be a freak, so a claim is refuted
-    alone only if its evidence too is far below its peers', or its miner is on probation already.
+    alone only if its evidence too is far below its peers'. On probation, it is enough that it is
+    clearly short of full work.
     """
     signs = claim.test.deviations / MICRO
     usual = full.deviations * sqrt(min(1, full.tokens / claim.tokens)) if full else 0
-    if (before.refuted or signs < usual - PROVEN) and _falls_short(alone(claim, full)):
+    if before.refuted and _falls_short(alone(claim, full), FULL):
+        return True
+    if signs < usual - PROVEN and _falls_short(alone(claim, full)):
         return True
     return signs < CLEARLY and before.account.chance > 0 and _falls_short(account)
 
 
-def _falls_short(account: Account) -> bool:
-    return account.confidence < IDLE and level(account, CLEARLY) < REFUTED
+def _falls_short(account: Account, bar: float = REFUTED) -> bool:
+    return account.confidence < IDLE and level(account, CLEARLY) < bar
 
 
 def paid_share(account: Account) -> float:
