@@ -1,8 +1,11 @@
 """A run's held-out loss from round to round: where it was lowest, and whether it keeps rising."""
 
+from typing import NamedTuple
+
 from node.protocol.amendments import data_of
 from node.protocol.head import Head
 from node.protocol.record import Outcome
+from node.protocol.spec import DataSpec
 from node.protocol.units import MICRO
 
 LEAST_PATIENCE = 3
@@ -17,11 +20,24 @@ REMEDY = (
 )
 
 
+class Point(NamedTuple):
+    """What the curve keeps of a round, as a whole record can be large."""
+
+    round: int
+    loss: int
+    progress: int
+    data: tuple[DataSpec, str]
+
+    @classmethod
+    def of(cls, head: Head) -> "Point":
+        return cls(head.round, head.loss, head.progress, data_of(head.run.spec_in(head.round)))
+
+
 class LossCurve:
     """Takes decided heads in order. Losses on different data are never compared."""
 
     def __init__(self, start: Head) -> None:
-        self.best = start
+        self.best = Point.of(start)
         self._above: list[int] = []
         """The newest losses in a row that are clearly above the best."""
 
@@ -30,9 +46,8 @@ class LossCurve:
             self._above = []
         if not (head.record and head.record.body.outcome is Outcome.APPLIED):
             return  # Its loss was not measured, but taken over from its parent.
-        then, now = (data_of(head.run.spec_in(each.round)) for each in (self.best, head))
-        if then != now or head.loss < self.best.loss:
-            self.best = head
+        if (now := Point.of(head)).data != self.best.data or now.loss < self.best.loss:
+            self.best = now
         is_above = head.loss - self.best.loss > max(MARGIN * self.best.loss, LEAST_MARGIN)
         self._above = [*self._above, head.loss] if is_above else []
 

@@ -102,7 +102,7 @@ class Progress:
         count = len(record.accepted)
         what = {
             Outcome.APPLIED: f"held-out loss {head.loss / MICRO:.4f}"
-            + " (best)" * (self.curve.best is head),
+            + " (best)" * (self.curve.best.round == head.round),
             Outcome.REWOUND: "rewound to an earlier round",
             Outcome.ROLLED_BACK: "rolled back, as it raised the loss",
             Outcome.EMPTY: "nothing learned",

@@ -59,7 +59,7 @@ class DecidedRounds:
         curve = LossCurve(Head(self.run))
         async for head in self._since(Head(self.run), (await self.newest()).round):
             curve.add(head)
-        return curve.best
+        return await self._head(curve.best.round)
 
     async def require_leads_to(self, earlier: Head, later: Head) -> None:
         last = earlier

@@ -335,9 +335,6 @@ def test_hundreds_of_rounds_leave_nothing_behind(world, monkeypatch):
             actor.events.clear()
         gc.collect()
         records = sum(type(thing) is Record for thing in gc.get_objects())
-        # Beside its head, a node keeps the one record with the lowest loss.
-        followers = (actor.participant.follower for actor in w.actors)
-        records -= sum(each._curve.best.round < each.head.round for each in followers)
         return (
             len(asyncio.all_tasks()),
             records,
