@@ -9,7 +9,7 @@ Floats meet only +, -, *, / and sqrt here, in a fixed order, so all machines get
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import inf, sqrt
+from math import inf, prod, sqrt
 
 from node.protocol.figures import PROVEN, Account, Standing, WorkTest
 from node.protocol.units import MICRO
@@ -30,6 +30,8 @@ MEMORY = 0.98
 """The share of a proven miner's account that lasts from one probe to the next."""
 SHRINKAGE = 4
 """A claim this many times smaller than the unproven ones before it does not vouch for those."""
+MOMENTUM = 0.9
+"""That of the miners' optimizers."""
 _LARGEST = 2**62
 """A record cannot hold much more, whatever size of claim a spec allows."""
 
@@ -84,15 +86,32 @@ class FullWork:
         """The share of the strength that is asked of a claim of other steps than its peers'.
 
         Such an update drifts another way than theirs, which adds noise to its scores. That matters
-        the more, the weaker the effect of full work is. Thin updates have shown no such loss.
+        the more, the weaker the effect of full work is. And the fewer steps a slow miner takes, the
+        more of them momentum carries into its next update. Thin updates have shown no such loss.
         """
         fewer, more = sorted((claim.steps, self.steps))
         if claim.thin:
             return 1.0
         stray = 2 * self.tokens / (self.strength * self.strength)
         left = 1 / sqrt(1 + stray * (more / fewer - 1))
+        # Larger batches in fewer steps are no slow miner's.
+        steps = max(claim.steps, self.steps * claim.tokens // self.tokens)
+        left *= min(1, _shown_in_time(steps) / _shown_in_time(self.steps))
         # Without the fourth root as a floor, leaving out one step would buy all of the leeway.
         return max(left, sqrt(sqrt(fewer / more)), WEAKEST_SHORT_CLAIM)
+
+
+def _shown_in_time(steps: int) -> float:
+    """The strength of an update of so many steps, as a share of what it has without momentum.
+
+    A gradient with m steps to go has made 1 - MOMENTUM^(m + 1) of its move by the end. The rest of
+    the last update's moves is noise in this one.
+    """
+    faded = prod([MOMENTUM] * min(steps, 400))
+    late = MOMENTUM * MOMENTUM * (1 - faded) / (1 - MOMENTUM)
+    squared = MOMENTUM * MOMENTUM * MOMENTUM * MOMENTUM / (1 - MOMENTUM * MOMENTUM)
+    noise = steps - 2 * late + squared * 2 * (1 - faded)
+    return (steps - late) / sqrt(steps * noise)
 
 
 def full_work(models: Sequence[tuple[Claim, int]]) -> FullWork | None:
