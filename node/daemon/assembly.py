@@ -187,6 +187,11 @@ class Participant:
             if self._data:
                 await self._data.close()
 
+    async def put_steps_aside(self) -> None:
+        """For a node that is told to stop, once `take_part` has been cancelled."""
+        if self.training:
+            await self._submitter.put_aside(self.training.model)
+
     async def _live(self, play: Attempt) -> None:
         chain, emit, role = self._io.chain, self._io.emit, self.role
         await run_all(

@@ -15,8 +15,10 @@ from node.exchange.layout import Vector
 from node.exchange.state import State
 from node.exchange.vectors import Computed, Ranged
 from node.failures.machine import OutOfMemory
+from node.protocol.figures import Standing
 from node.protocol.head import Head
 from node.protocol.messages import Claim, Manifest, Stretch, sequences_in, steps_in
+from node.protocol.reasons import ABSENT
 from node.protocol.record import Outcome, Record
 from node.protocol.rules import Rules
 from node.protocol.run import Run
@@ -31,6 +33,8 @@ class Trainer(Protocol):
     def weights(self) -> Vector: ...
 
     def set_weights(self, weights: Ranged) -> None: ...
+
+    def shift_weights(self, change: Ranged) -> None: ...
 
     def step(self, batch: Batch, rate: float) -> float: ...
 
@@ -94,6 +98,15 @@ class LocalModel:
     def steps(self) -> int:
         return steps_in(self.claim)
 
+    def steps_due(self, round_number: int) -> int:
+        """In this round's update. Those of a round that the miner missed come on top."""
+        rules, head = Rules.of(self.run, round_number), self.head
+        opened = self.run.round(head.round + 1).opens
+        earlier = steps_in(tuple(each for each in self.claim if each.block < opened))
+        missed = _standing_if_missed(head, self.signer.hotkey)
+        usual = rules.usual_steps(head)
+        return min(earlier + usual, rules.most_steps(head, missed)) if missed else usual
+
     def step(self, round_number: int, block: int, block_hash: str, size: int = 0) -> float:
         """Train on the next `size` sequences that this block assigns, and return the loss."""
         rules = Rules.of(self.run, round_number)
@@ -148,32 +161,58 @@ class LocalModel:
     def move_to(self, head: Head, state: State) -> None:
         """Go on from a new agreed state.
 
-        If the last update is in it, the steps taken since that update are kept. If it is not, all
-        local work is dropped. After a void round the head is the same, and all work carries over.
+        If the last update is in it, the steps taken since that update are kept. If the miner missed
+        its round, all steps are kept while they can be claimed. Otherwise they are dropped. After a
+        void round the head is the same, and all work carries over.
         """
         if head.digest == self.head.digest:
             return
         submission = self.submission
-        if not (submission and head.record and averaged(submission.manifest, head.record.body)):
-            self.restart(head, state)
-        else:
+        if submission and head.record and averaged(submission.manifest, head.record.body):
             self.carry_over(submission, head, state)
+        elif self._can_claim_after(head):
+            self.trainer.shift_weights(_difference(state.weights, self.state.weights))
+            self.head, self.state, self.submission = head, state, None
+        else:
+            self.restart(head, state)
+
+    def _can_claim_after(self, head: Head) -> bool:
+        missed, rules = (
+            _standing_if_missed(head, self.signer.hotkey),
+            Rules.of(head.run, head.round + 1),
+        )
+        if not (missed and self.claim):
+            return False
+        is_recent = self.claim[0].block >= rules.oldest_block(head, missed)
+        return is_recent and self.steps < rules.most_steps(head, missed)
 
     def carry_over(self, submission: Submission, head: Head, state: State) -> None:
         """Put the steps taken since this submission on top of the state that it has gone into."""
         since = self.claim[len(submission.manifest.body.claim) :]
-        self.residual = submission.residual  # The old one's memory can now take the local weights.
+        self.residual = submission.residual
         resumed = exchange_for(self.run, head.round).resumed(self.state, state, submission.weights)
         if since:
-            base, local, then = resumed, self.trainer.weights(), submission.weights
-            resumed = Computed(len(local), lambda where: base[where] + (local[where] - then[where]))
-        self.trainer.set_weights(resumed)
+            self.trainer.shift_weights(_difference(resumed, submission.weights))
+        else:
+            self.trainer.set_weights(resumed)
         self.head, self.state, self.claim, self.submission = head, state, since, None
 
     def _diverged(self) -> Diverged:
         self.restart(self.head, self.state)
         self.trainer.set_optimizer_state({})
         return Diverged()
+
+
+def _difference(new: Ranged, old: Ranged) -> Ranged:
+    return Computed(len(new), lambda where: new[where] - old[where])
+
+
+def _standing_if_missed(head: Head, hotkey: str) -> Standing | None:
+    """None unless the head's round went by without an update of this hotkey."""
+    entry = head.record.body.entry(hotkey) if head.record and not head.record.body.rewind else None
+    if entry and entry.verdict.reason in ABSENT:
+        return head.standing(hotkey, entry.finding.registered)
+    return None
 
 
 def averaged(manifest: Signed[Manifest], record: Record) -> bool:

@@ -73,6 +73,8 @@ class Miner:
     async def _train_and_commit(self, now: Round, training: Training) -> None:
         await training.move_to(self.follower.head, self.follower.state)
         if not self.submitter.manifest_of(now):  # After a restart, the saved update is committed.
+            if await self.chain.head() >= now.commit:
+                return  # Any steps that were saved go into the next round's update.
             await training.train(now, until=self.submitter.last_training_block(now))
         with phase(self.emit, now.number, Phase.COMMITTING):
             if manifest := await self.submitter.prepare(now, training.model):

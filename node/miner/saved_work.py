@@ -1,4 +1,4 @@
-"""A miner's work as of its last submission, so that a restart costs it only the steps since.
+"""A miner's work as of its last submission, so that a crash costs it only the steps since.
 
 An update and its manifest are on disk before the miner commits to them. The optimizer's state and
 the error feedback are some 30 times as large. So for a large model they are saved afterwards,
@@ -43,16 +43,21 @@ def secure_update(folder: Folder, database: Database, model: LocalModel) -> Work
     manifest, spacing = submission.manifest, rounds_between_saves(submission.weights)
     database.flush(manifest.body.round)
     if spacing == 1 and submission.weights.nbytes <= SAVED_AT_ONCE_BYTES:
-        folder.save_work(_optimizer(model) | _feedback(model, submission), manifest.raw)
+        folder.save_work(optimizer_tensors(model) | _feedback(model, submission), manifest.raw)
         return None
     write_bytes(folder.manifest, manifest.raw)
     if spacing == 1:
-        return Work(_optimizer(model) | _feedback(model, submission), manifest.raw)
-    return None if manifest.body.round % spacing else Work(_optimizer(model), manifest.raw)
+        return Work(optimizer_tensors(model) | _feedback(model, submission), manifest.raw)
+    return None if manifest.body.round % spacing else Work(optimizer_tensors(model), manifest.raw)
 
 
-def _optimizer(model: LocalModel) -> Tensors:
+def optimizer_tensors(model: LocalModel) -> Tensors:
     return {_OPTIMIZER + name: tensor for name, tensor in model.trainer.optimizer_state().items()}
+
+
+def restore_optimizer(model: LocalModel, tensors: Tensors) -> None:
+    own = {name: tensor for name, tensor in tensors.items() if name.startswith(_OPTIMIZER)}
+    model.trainer.set_optimizer_state({name.removeprefix(_OPTIMIZER): own[name] for name in own})
 
 
 def _feedback(model: LocalModel, submission: Submission) -> Tensors:
@@ -71,13 +76,7 @@ def restore_work(folder: Folder, database: Database, verify: Verify, model: Loca
     manifest = unseal(Manifest, raw, verify)
     if (manifest.body.run, manifest.body.signer) != (model.run.id, model.signer.hotkey):
         return
-    model.trainer.set_optimizer_state(
-        {
-            name.removeprefix(_OPTIMIZER): t
-            for name, t in tensors.items()
-            if name.startswith(_OPTIMIZER)
-        }
-    )
+    restore_optimizer(model, tensors)
     if "next_residual" not in tensors:  # `restore_update` takes up its update.
         return
     record, left = model.head.record, tensors["next_residual"]

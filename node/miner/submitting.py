@@ -10,6 +10,8 @@ from node.failures.reporting import tolerating
 from node.failures.retries import before_deadline
 from node.following.follower import Follower
 from node.miner.local_model import Diverged, LocalModel
+from node.miner.model_thread import on_model_thread
+from node.miner.saved_steps import restore_steps, save_steps
 from node.miner.saved_work import Work, restore_update, restore_work, secure_update
 from node.miner.training_loop import DIVERGED
 from node.observe.events import Committed, Emit, Trouble
@@ -58,6 +60,15 @@ class Submitter:
             with tolerating(self.emit, "loading the saved work"):
                 restore(self.folder, self.database, verify, model)
         self._manifest = model.submission.manifest if model.submission else None
+        with tolerating(self.emit, "loading the saved steps"):
+            restore_steps(self.folder, model)
+
+    async def put_aside(self, model: LocalModel) -> None:
+        """Save the steps that no update holds yet, for a node that is stopping."""
+        with tolerating(self.emit, "saving the steps"):
+            await self.follower.save()
+            await on_model_thread(model.move_to, self.follower.head, self.follower.state)
+            await on_model_thread(save_steps, self.folder, model)
 
     def manifest_of(self, now: Round) -> Signed[Manifest] | None:
         manifest = self._manifest
@@ -77,7 +88,7 @@ class Submitter:
         if self.manifest_of(now) or not model.steps:
             return self.manifest_of(now)
         try:
-            submission, pieces = await asyncio.to_thread(model.submit, now.number)
+            submission, pieces = await on_model_thread(model.submit, now.number)
         except Diverged:
             self.emit(DIVERGED)
             return None
@@ -85,13 +96,12 @@ class Submitter:
             await self.follower.save()  # The work is of no use without the state that it is on.
             await asyncio.to_thread(self.database.add_pieces, pieces, now.number)
             await self.saved()
-            self._unsaved = await asyncio.to_thread(
-                secure_update, self.folder, self.database, model
-            )
+            self._unsaved = await on_model_thread(secure_update, self.folder, self.database, model)
         except OSError:
             model.submission = None  # Committing what cannot be delivered would earn a FAIL.
             raise
         self._manifest = submission.manifest
+        await asyncio.to_thread(self.folder.drop_steps)
         if self.publisher and self.run.spec_in(now.number).is_checkpoint(model.head.progress + 1):
             own = replace(model.state, weights=submission.weights)
             self._checkpoint = model.head, own, submission.manifest.body.claim

@@ -9,13 +9,13 @@ from node.concurrency import cancel_all
 from node.exchange.state import State
 from node.failures.reporting import phase, tolerating
 from node.miner.local_model import LocalModel
+from node.miner.model_thread import on_model_thread
 from node.miner.training_loop import Overlap, TrainingLoop
 from node.observe.events import Emit, Phase
 from node.ports import Chain
 from node.protocol.errors import Unavailable
 from node.protocol.head import Head
 from node.protocol.messages import Manifest, steps_in
-from node.protocol.rules import Rules
 from node.protocol.run import Run
 from node.protocol.schedule import Round
 
@@ -46,14 +46,14 @@ class Training:
             await asyncio.wait([overlap])
             self._overlap = None
             overlap.result()
-        await asyncio.to_thread(self.model.move_to, head, state)
+        await on_model_thread(self.model.move_to, head, state)
 
     async def train(self, now: Round, until: int) -> None:
         """Take the round's steps, or as many of them as fit before block `until`."""
         model, amended = self.model, self.run.stage(now.number).work_since
         if model.claim and model.claim[0].block < amended:  # They were steps on other data.
-            await asyncio.to_thread(model.restart, model.head, model.state)
-        steps = Rules.of(self.run, now.number).most_steps(model.head)
+            await on_model_thread(model.restart, model.head, model.state)
+        steps = model.steps_due(now.number)
         await self.await_start(until)
         with phase(self.emit, now.number, Phase.TRAINING), tolerating(self.emit, "training"):
             if self.model.steps < steps:
@@ -95,3 +95,4 @@ class Training:
 
     async def close(self) -> None:
         await cancel_all([self._overlap] if self._overlap else [])
+        await on_model_thread(lambda: None)  # A step that has begun goes on to its end.

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -11,6 +10,7 @@ from node.concurrency import race
 from node.failures.retries import patiently
 from node.miner.data_blocks import DataBlocks
 from node.miner.local_model import Diverged, LocalModel
+from node.miner.model_thread import on_model_thread
 from node.miner.pacing import Pace
 from node.observe.events import Emit, Trained, Trouble
 from node.ports import Chain
@@ -22,8 +22,6 @@ REPORT_SECONDS = 30
 DATA_PAUSES = (0.5, 12.0)
 """After a failed download of data. The longest is one block of the real chain."""
 DIVERGED = Trouble("training", "the loss is not finite; rolled back to the agreed state")
-_THREAD = ThreadPoolExecutor(1, "steps")
-"""All steps run on one thread, since torch keeps workers and scratch memory for each thread."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,8 @@ class TrainingLoop:
         """The first block whose data the next step may use."""
         model, hotkey = self.model, self.model.signer.hotkey
         me = registered(await newest_subnet(self.chain), hotkey, self.run.spec.netuid)
-        oldest = Rules.of(self.run, now.number).oldest_block(
-            model.head.after_swaps([me]), hotkey, me.registered
-        )
+        standing = model.head.after_swaps([me]).standing(hotkey, me.registered)
+        oldest = Rules.of(self.run, now.number).oldest_block(model.head, standing)
         if model.submission:  # More steps on a submitted block would be claimed twice.
             oldest = max(oldest, model.submission.manifest.body.claim[-1].block + 1)
         return max(oldest, model.claim[-1].block) if model.claim else oldest
@@ -104,9 +101,7 @@ class TrainingLoop:
             if over or block is None or not size:
                 return False
             started = clock.time()
-            loss = await clock.run_in_executor(
-                _THREAD, model.step, now.number, block, blocks.hashes[block], size
-            )
+            loss = await on_model_thread(model.step, now.number, block, blocks.hashes[block], size)
             self._pace.note(size, clock.time() - started)
             progress.add(loss, size)
             return True

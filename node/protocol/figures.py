@@ -90,6 +90,8 @@ class Standing(Model):
     registered: Count
     position: Count = 0
     """The newest block that it has claimed."""
+    missed: Count = absent_unless_set(0)
+    """The rounds in a row that it has missed since, as far as their steps can still be claimed."""
     credit: Count = 0
     score: Count = 0
     """The average of its recent credit, in millionths of a token."""

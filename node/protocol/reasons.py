@@ -60,6 +60,8 @@ WITHOUT_UPDATE = {
     Presence.VALIDATING: Reason.VALIDATING,
 }
 """The reason of a UID that committed no update, by what its heartbeat said."""
+ABSENT = frozenset({Reason.UNDELIVERED, *WITHOUT_UPDATE.values()})
+"""Ways in which a miner misses a round. Its next update may then hold that round's steps too."""
 
 
 class Meaning(NamedTuple):

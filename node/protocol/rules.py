@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from node.protocol.figures import Standing
 from node.protocol.head import Head
-from node.protocol.messages import Manifest, steps_in
+from node.protocol.messages import Claim, Manifest, steps_in
 from node.protocol.reasons import Reason
 from node.protocol.record import Finding
 from node.protocol.run import Run
@@ -30,9 +31,18 @@ class Rules:
     def of(cls, run: Run, round_number: int) -> "Rules":
         return cls(run.spec_in(round_number), round_number)
 
-    def most_steps(self, parent: Head) -> int:
-        """The most steps that an update may claim. Void rounds since the parent add theirs."""
+    def usual_steps(self, parent: Head) -> int:
+        """This round's steps, and those of the void rounds since the parent."""
         return self.spec.training.allowance(self.round - parent.round)
+
+    def most_steps(self, parent: Head, standing: Standing) -> int:
+        """The most steps that an update may claim. The rounds that its miner missed add theirs."""
+        return self.spec.training.allowance(self.round - self._last_attended(parent, standing))
+
+    def _last_attended(self, parent: Head, standing: Standing) -> int:
+        """A hotkey that has claimed nothing yet may have missed any round."""
+        missed = standing.missed if standing.position else self.spec.training.carry_rounds - 1
+        return max(0, parent.round - missed)
 
     def learning_rate(self, parent: Head, steps_taken: int) -> float:
         """The rate of a miner's next step, after this many on top of the parent's state."""
@@ -42,12 +52,11 @@ class Rules:
     def rests(self, parent: Head) -> bool:
         return parent.rests(self.round)
 
-    def oldest_block(self, parent: Head, hotkey: str, registered: int) -> int:
+    def oldest_block(self, parent: Head, standing: Standing) -> int:
         """The first block whose data a hotkey may claim."""
-        opened = parent.run.round(max(1, parent.round)).opens
-        amended = parent.run.stage(self.round).work_since
-        claimed = parent.standing(hotkey, registered).position
-        return max(opened, amended, registered, claimed + 1 if claimed else 0)
+        opened = parent.run.round(max(1, self._last_attended(parent, standing))).opens
+        amended, claimed = parent.run.stage(self.round).work_since, standing.position
+        return max(opened, amended, standing.registered, claimed + 1 if claimed else 0)
 
     def exclusions(self, parent: Head, submitters: Iterable[str]) -> dict[str, Reason]:
         """The hotkeys whose updates this round does not take in, and why."""
@@ -70,23 +79,27 @@ class Rules:
         if made_for != (parent.run.id, self.round, parent.digest):
             return Reason.STALE_PARENT
         blocks = [stretch.block for stretch in manifest.claim]
+        standing = parent.standing(finding.hotkey, finding.registered)
         in_order = (
             blocks
             and all(earlier < later for earlier, later in pairwise(blocks))
-            and self.oldest_block(parent, finding.hotkey, finding.registered) <= blocks[0]
+            and self.oldest_block(parent, standing) <= blocks[0]
             and blocks[-1] <= self.spec.schedule.round(self.round).commit
         )
-        return None if in_order and self._fits_bounds(parent, manifest) else Reason.BAD_BLOCK_LIST
+        is_sound = in_order and self._fits_bounds(parent, standing, manifest.claim)
+        return None if is_sound else Reason.BAD_BLOCK_LIST
 
-    def _fits_bounds(self, parent: Head, manifest: Manifest) -> bool:
-        # Overlapped steps were taken in the parent's round, whose bounds may have been others.
-        then, training = parent.run.spec_in(parent.round).training, self.spec.training
-        least = min(then.batch_sizes[0], training.batch_sizes[0])
-        most = max(then.batch_sizes[-1], training.batch_sizes[-1])
-        steps = max(then.allowance(self.round - parent.round), self.most_steps(parent))
-        return steps_in(manifest.claim) <= steps and all(
+    def _fits_bounds(self, parent: Head, standing: Standing, claim: Claim) -> bool:
+        # Overlapped and carried steps were taken in earlier rounds, which may have had others.
+        since, training = self._last_attended(parent, standing), self.spec.training
+        earlier = (parent.run.spec_in(number) for number in range(since, parent.round + 1))
+        settings = [training, *(spec.training for spec in earlier)]
+        least = min(each.batch_sizes[0] for each in settings)
+        most = max(each.batch_sizes[-1] for each in settings)
+        steps = max(each.allowance(self.round - since) for each in settings)
+        return steps_in(claim) <= steps and all(
             least * stretch.steps <= stretch.size(training.batch_size) <= most * stretch.steps
-            for stretch in manifest.claim
+            for stretch in claim
         )
 
     def verdicts(self, parent: Head, findings: Sequence[Finding], convicts: set[str]) -> Verdicts:

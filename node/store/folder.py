@@ -46,12 +46,14 @@ class Folder:
         self.paused = path / "paused"
         self.state = path / "state.safetensors"
         self.work = path / "work.safetensors"
+        self.steps = path / "steps.safetensors"
         self.manifest = path / "manifest.json"
         self._scratch = path / "scratch"
         self.vectors = self._scratch / "vectors"
         self.allocator = Allocator(self.vectors, vector_bytes, memory)
         self._state = Snapshot(self.state, self.allocator)
         self._work = Snapshot(self.work, self.allocator)
+        self._steps = Snapshot(self.steps, self.allocator)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -69,8 +71,8 @@ class Folder:
             shutil.rmtree(self._scratch, ignore_errors=True)
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
-            self._state.sweep()
-            self._work.sweep()
+            for snapshot in (self._state, self._work, self._steps):
+                snapshot.sweep()
             try:
                 yield
             finally:
@@ -132,11 +134,20 @@ class Folder:
         raise Malformed(f"{self.state} does not match its record")
 
     def save_work(self, tensors: Tensors, manifest: bytes) -> None:
-        notes = {"manifest": manifest.decode(), "digest": self._work.digest(tensors)}
-        self._work.save(tensors, notes)
+        self._work.save_with_digest(tensors, {"manifest": manifest.decode()})
 
     def load_work(self) -> tuple[Tensors, bytes]:
-        tensors, notes = self._work.load()
-        if notes.get("digest") != self._work.digest(tensors):
-            raise Malformed(f"{self.work} does not match its digest")
+        tensors, notes = self._work.load_checked()
         return tensors, notes.get("manifest", "").encode()
+
+    def save_steps(self, tensors: Tensors, steps: bytes) -> None:
+        self._steps.save_with_digest(tensors, {"steps": steps.decode()})
+
+    def load_steps(self) -> tuple[Tensors, bytes]:
+        tensors, notes = self._steps.load_checked()
+        return tensors, notes.get("steps", "").encode()
+
+    def drop_steps(self) -> None:
+        if self.steps.exists():
+            self.steps.unlink()
+            self._steps.sweep()

@@ -81,6 +81,16 @@ class Snapshot:
             finally:
                 self._keep_only(kept)
 
+    def save_with_digest(self, tensors: Tensors, notes: dict[str, str]) -> None:
+        """For tensors that no record vouches for."""
+        self.save(tensors, notes | {"digest": self.digest(tensors)})
+
+    def load_checked(self) -> tuple[Tensors, dict[str, str]]:
+        tensors, notes = self.load()
+        if notes.get("digest") != self.digest(tensors):
+            raise Malformed(f"{self._path} does not match its digest")
+        return tensors, notes
+
     def sweep(self) -> None:
         """Remove the vectors that a killed save left, which could otherwise fill the disk."""
         with suppress(Malformed, ValueError, KeyError, AttributeError):

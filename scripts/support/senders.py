@@ -61,6 +61,8 @@ class Weightless:
     def set_weights(self, weights):
         pass
 
+    shift_weights = set_weights
+
 
 class NeverApplies(Miner):
     """Takes its share of each all-reduce, and then goes on from the record without its state."""

@@ -17,7 +17,7 @@ from node.daemon import process
 from node.daemon.assembly import Conduct, Equipment
 from node.exchange.layout import Layout
 from node.exchange.state import State
-from node.exchange.vectors import DEFAULT_ALLOCATOR, parts, strides
+from node.exchange.vectors import DEFAULT_ALLOCATOR, Computed, Ranged, parts, strides
 from node.miner.training import Training
 from node.proof.judge import Judge
 from node.protocol.spec import ExchangeSpec
@@ -84,6 +84,9 @@ class Drifter:
     def set_weights(self, weights):
         for where, values in parts(weights, slice(0, len(weights))):
             self._weights[where] = values
+
+    def shift_weights(self, change: Ranged) -> None:
+        self.set_weights(Computed(len(change), lambda where: self._weights[where] + change[where]))
 
     def step(self, batch, rate):
         for where in strides(len(self._weights)):

@@ -25,6 +25,7 @@ _GANGS = (["selective"], ["selective"] * 2, ["selective"] * 3, ["crowder"] * 2)
 _FAULTS = (
     "crash",
     "crash",
+    "stop",
     "freeze",
     "partition",
     "delay",
@@ -125,7 +126,7 @@ class Story:
                 world.promises.disturb(
                     actor.key.hotkey, world.chain.final, world.chain.final + int(length) + 40
                 )
-        if kind in ("crash", "disk", "turnover"):
+        if kind in ("crash", "stop", "disk", "turnover"):
             await self._outage(kind, victims[0], length)
         else:
             with _impaired(kind, victims):
@@ -134,7 +135,7 @@ class Story:
 
     async def _outage(self, kind: str, actor: Actor, length: float) -> None:
         world = self._world
-        await world.crash(actor)
+        await (world.stop if kind == "stop" else world.crash)(actor)
         if kind == "disk":
             self._damage(actor)
         if kind == "turnover":
@@ -153,7 +154,9 @@ class Story:
     def _damage(self, actor: Actor) -> None:
         folder = self._world.folder(actor)
         self._world.promises.lost_disk(actor.key.hotkey)
-        path = self._random.choice([folder.state, folder.work, folder.database, folder.path])
+        path = self._random.choice(
+            [folder.state, folder.work, folder.steps, folder.database, folder.path]
+        )
         if path.is_dir():
             shutil.rmtree(path)
             actor.peer_keys_lost += 1

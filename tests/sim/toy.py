@@ -57,6 +57,9 @@ class Bigram:
     def set_weights(self, weights: Ranged) -> None:
         self._weights = weights[0 : LAYOUT.size].copy()
 
+    def shift_weights(self, change: Ranged) -> None:
+        self.set_weights(self._weights + change[0 : LAYOUT.size])
+
     def measure(self, weights: Ranged, batch: Batch) -> Vector:
         return -_log_probabilities(weights[0 : LAYOUT.size])[batch[:, :-1], batch[:, 1:]]
 

@@ -62,6 +62,7 @@ class Actor:
     """How many of the toy's data sets this node has."""
     events: list[Event] = field(default_factory=list)
     peer_keys_lost: int = 0
+    is_stopping: bool = False
     task: asyncio.Task[None] | None = None
     participant: Participant | None = None
     adapters: Adapters | None = None
@@ -159,6 +160,12 @@ class World:
             if not task.cancelled():
                 task.result()
 
+    async def stop(self, actor: Actor) -> None:
+        """As SIGTERM does."""
+        actor.is_stopping = True
+        await self.crash(actor)
+        actor.is_stopping = False
+
     async def finished(self, by_round: int) -> None:
         """Wait until every honest node that runs has seen the run to its end.
 
@@ -225,6 +232,10 @@ class World:
             actor.participant = node = Participant(run, config, actor.adapters, equipment, conduct)
             transport.admit, transport.handle = node.peers.admits, node.service.handle
             self._network[peer] = transport
-            await node.take_part(
-                Commitment(run.id[:16], peer, actor.validates, address, config.hub.repo or "")
-            )
+            try:
+                await node.take_part(
+                    Commitment(run.id[:16], peer, actor.validates, address, config.hub.repo or "")
+                )
+            finally:
+                if actor.is_stopping:
+                    await node.put_steps_aside()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from node.protocol.figures import Account, Standing
 from node.protocol.head import Head
 from node.protocol.messages import sequences_in, steps_in
-from node.protocol.reasons import MEANINGS, WITHOUT_UPDATE, Reason, Status
+from node.protocol.reasons import ABSENT, MEANINGS, WITHOUT_UPDATE, Reason, Status
 from node.protocol.record import Entry, Finding, Result, Verdict
 from node.protocol.spec import RunSpec, ScoringSpec
 from node.protocol.units import FACTOR_UNIT
@@ -86,8 +86,10 @@ def give_verdicts(
         if rests and verdict.reason is Reason.NO_SUBMISSION:
             verdict = verdict.model_copy(update={"reason": Reason.RUN_RESTS})
         entries.append(Entry(finding=finding, verdict=verdict))
-        if hotkey in candidates:
-            standing = standing.model_copy(update={"position": finding.claim[-1].block})
+        position = finding.claim[-1].block if hotkey in candidates else standing.position
+        missed = min(standing.missed + round_number - parent.round, spec.training.carry_rounds - 1)
+        missed = missed if position and verdict.reason in ABSENT else 0
+        standing = standing.model_copy(update={"position": position, "missed": missed})
         standing = _with_conduct(spec.scoring, round_number, standing, verdict, hotkey in convicts)
         if standing != Standing(registered=finding.registered):
             standings[hotkey] = standing
