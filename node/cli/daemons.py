@@ -23,11 +23,20 @@ def serve(options: Options, validator: bool, adversary: str | None = None) -> No
     from node.daemon import equipment, process
     from node.daemon.assembly import Conduct
 
-    if equipment.ranks()[0]:
-        return equipment.assist(config)
     conduct = Conduct()
     if adversary:
         from node.rehearsal.adversaries import conduct_of
 
         conduct = conduct_of(adversary, config.network)
-    run_async(process.serve(config, validator, conduct), cancel_on_signal=False)
+    if equipment.rank_count() == 1:
+        return run_async(process.serve(config, validator, conduct), cancel_on_signal=False)
+    equipment.check_ranks(config, validator)
+
+    from node.daemon.torchrun import Rank
+
+    equipment.set_threads(config)
+    rank = Rank(config)
+    if rank.team.leads:
+        run_async(rank.lead(conduct), cancel_on_signal=False)
+    else:
+        rank.assist()

@@ -5,6 +5,7 @@ torch takes seconds to import, so all that can be wrong without it is checked fi
 
 import json
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +23,6 @@ from node.observe.events import Equipped
 from node.proof.judge import Judge
 from node.protocol.errors import ConfigError
 from node.protocol.run import Run
-from node.protocol.units import BLOCK_SECONDS
 from node.protocol.wire import Verify
 from node.store import checkpoint
 from node.store.files import write_bytes
@@ -33,24 +33,18 @@ if TYPE_CHECKING:
     import torch
 
     from node.training.gradients import GradientMeter
+    from node.training.team import Team
     from node.training.trainer import Trainer
 
 
-def ranks() -> tuple[int, int]:
-    """This process's rank, and their number, as torchrun sets them."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return 0, 1
-    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+def rank_count() -> int:
+    """The processes that torchrun has started for this miner, on all of its machines."""
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
 
 
 def check_ranks(config: NodeConfig, validator: bool) -> None:
-    if (count := ranks()[1]) > 1:
-        if validator or not config.trains(validator):
-            raise ConfigError("torchrun is for a miner that trains; validators use a device_map")
-        if config.run.follow_successor:
-            raise ConfigError("run.follow_successor does not work under torchrun")
-        if count != int(os.environ["LOCAL_WORLD_SIZE"]):
-            raise ConfigError("all ranks of a miner must be on one machine")
+    if rank_count() > 1 and (validator or not config.trains(validator)):
+        raise ConfigError("torchrun is for a miner that trains; validators use a device_map")
     if config.training.device_map and not validator:
         raise ConfigError("training.device_map is for validators; a miner uses torchrun")
 
@@ -74,7 +68,12 @@ def data_access(config: NodeConfig, token_cache: Path | None) -> DataAccess:
 
 
 def equip(
-    config: NodeConfig, validator: bool, run: Run, genesis: State, verify: Verify
+    config: NodeConfig,
+    validator: bool,
+    run: Run,
+    genesis: State,
+    verify: Verify,
+    make_trainer: Callable[[NodeConfig, Run], "Trainer"] | None = None,
 ) -> Equipment:
     folder, options = folder_of(config), config.training
     if not (validator or config.trains(validator)):
@@ -91,7 +90,11 @@ def equip(
         judge = Judge(corpus, meter, verify)
         modules.append(meter.model.module)
     if config.trains(validator):
-        trainer = load_trainer(config, run, device, folder.genesis, folder.allocator)
+        trainer = (
+            make_trainer(config, run)
+            if make_trainer
+            else load_trainer(config, run, device, folder.genesis, folder.allocator)
+        )
         modules.append(trainer.model.module)
     write_bytes(folder.devices, json.dumps(device_summary(modules[0]), indent=2).encode() + b"\n")
     encoder = _encoder(config, run, device) if trainer else None
@@ -114,32 +117,19 @@ def _encoder(config: NodeConfig, run: Run, device: "torch.device") -> Encoder | 
     return DeviceEncoder(device) if wanted else None
 
 
-def assist(config: NodeConfig) -> None:
-    """Run a rank other than 0.
-
-    By the time all have joined, rank 0 has put the run in the folder.
-    """
-    from node.training.ranks import ShardedTrainer
-
-    device, folder = open_device(config), folder_of(config)
-    run = checkpoint.read_run(folder.genesis)
-    trainer = load_trainer(config, run, device, folder.genesis, folder.allocator)
-    assert isinstance(trainer, ShardedTrainer)
-    trainer.obey()
-
-
-def open_device(config: NodeConfig) -> "torch.device":
+def set_threads(config: NodeConfig) -> None:
     import torch
-
-    from node.training.devices import pick_device
 
     if config.training.threads:
         torch.set_num_threads(config.training.threads)
-    if ranks()[1] == 1:
-        return pick_device(config.training.device)
-    from node.training.ranks import join
 
-    return join(pick_device(config.training.device, int(os.environ["LOCAL_RANK"])).type == "cuda")
+
+def open_device(config: NodeConfig) -> "torch.device":
+    from node.training.devices import pick_device
+
+    set_threads(config)
+    index = int(os.environ["LOCAL_RANK"]) if rank_count() > 1 else None
+    return pick_device(config.training.device, index)
 
 
 def load_meter(
@@ -155,7 +145,12 @@ def load_meter(
 
 
 def load_trainer(
-    config: NodeConfig, run: Run, device: "torch.device", genesis: Path, allocator: Allocator
+    config: NodeConfig,
+    run: Run,
+    device: "torch.device",
+    genesis: Path,
+    allocator: Allocator,
+    team: "Team | None" = None,
 ) -> "Trainer":
     from node.training.devices import require_compiler, uses_bf16
     from node.training.fastest import compile_if_faster, compile_now
@@ -166,13 +161,12 @@ def load_trainer(
     base, length = checkpoint.base_of(genesis, spec), spec.data.sequence_length
     bf16 = uses_bf16(options.precision, device)
     settings = spec.training, options.micro_batch, bf16, options.checkpointing, allocator
-    if ranks()[1] == 1:
+    if not team:
         trainer = Trainer(LanguageModel.load(base, device, spec.lora), *settings)
     else:
-        from node.training.ranks import ShardedTrainer, load_sharded, patience_for
+        from node.training.ranks import ShardedTrainer, load_sharded
 
-        trainer = ShardedTrainer(load_sharded(base, device, spec.lora, bf16), *settings)
-        trainer.limit_waits(patience_for(spec.schedule.round_blocks * BLOCK_SECONDS))
+        trainer = ShardedTrainer(team, load_sharded(base, team, spec.lora, bf16), *settings)
     if not options.micro_batch:
         trainer.fit(length, trainer.room())
     if options.compile:

@@ -37,6 +37,7 @@ from node.protocol.head import Head
 from node.protocol.run import Run, must_migrate
 from node.protocol.schedule import EPOCH_BLOCKS
 from node.protocol.subnet import Neuron
+from node.protocol.units import BLOCK_SECONDS
 from node.protocol.wire import Verify
 from node.store.moves import Move
 
@@ -47,10 +48,16 @@ if TYPE_CHECKING:
 STALL_SECONDS = 600
 RECALLED_ROUNDS = 100
 Equip = Callable[[NodeConfig, bool, Run, State, Verify], Equipment]
+OnReady = Callable[[float], None]
+"""Is told the seconds of a round, once a run's models are loaded."""
 
 
 async def serve(
-    config: NodeConfig, validator: bool, conduct: Conduct, equip: Equip = equip
+    config: NodeConfig,
+    validator: bool,
+    conduct: Conduct,
+    equip: Equip = equip,
+    on_ready: OnReady = lambda seconds: None,
 ) -> None:
     """Returns when the run ends, or on SIGTERM or SIGINT."""
     folder = folder_of(config)
@@ -65,7 +72,7 @@ async def serve(
         stopping.listen()
         while True:  # Once for each run, if the node follows successors.
             async with monitoring(config, role, key.hotkey, stopping) as emit:
-                living = _live(config, validator, conduct, equip, key, emit)
+                living = _live(config, validator, conduct, equip, on_ready, key, emit)
                 if isinstance(outcome := await race(stopping.signalled(emit), living), str):
                     return emit(Stopped(outcome))
                 config = succession.commit_to(outcome, config, emit)
@@ -74,7 +81,13 @@ async def serve(
 
 
 async def _live(
-    config: NodeConfig, validator: bool, conduct: Conduct, equip: Equip, key: Key, emit: Watchdog
+    config: NodeConfig,
+    validator: bool,
+    conduct: Conduct,
+    equip: Equip,
+    on_ready: OnReady,
+    key: Key,
+    emit: Watchdog,
 ) -> str | Move:
     """Returns why the node is done, or the run that it goes on to."""
     folder = folder_of(config)
@@ -106,6 +119,8 @@ async def _live(
         loading = partial(asyncio.to_thread, equip, config, validator, run, genesis, verify)
         equipment = await at_start(emit, "opening the data", loading)
         equipped = equipment.report
+        pace = await at_start(emit, "reaching the chain", chain.block_seconds) or BLOCK_SECONDS
+        await asyncio.to_thread(on_ready, run.spec.schedule.round_blocks * pace)
         await asyncio.to_thread(importlib.import_module, "node.peers.transport")
         from node.peers.transport import Libp2pTransport
 
@@ -171,7 +186,11 @@ async def _live(
         if follows:
             playing = race(lookout.overtaken(connection), playing)
         chores = run_all(_keep_alive(transport, emit), dialling, checking, paying, *guards)
-        move = await race(chores, playing)
+        try:
+            move = await race(chores, playing)
+        except asyncio.CancelledError:
+            await participant.put_steps_aside()
+            raise
     if follows:
         return move or await lookout.named()
     if participant.follower.head.state == run.spec.genesis.state:

@@ -13,7 +13,7 @@ from node.chain.registration import registered
 from node.chain.subtensor import SubtensorChain
 from node.config.schema import NodeConfig, secret
 from node.daemon import startup
-from node.daemon.equipment import check_ranks, open_device, ranks
+from node.daemon.equipment import check_ranks, open_device, rank_count
 from node.daemon.monitor import broker_of
 from node.daemon.status import ask_daemon
 from node.doctor import machine, reach, run_data, settings
@@ -226,7 +226,7 @@ class Doctor:
 
         from node.doctor import step
 
-        if ranks()[1] > 1:
+        if rank_count() > 1:
             return step.without_a_step(config, "the doctor does not shard a model")
         if not (self._run and self._needs):
             return step.without_a_step(config, "the run is not here")

@@ -118,9 +118,9 @@ class LanguageModel:
         parts = (part for layer in layers_of(self.module) for part in layer.modules())
         return [part for part in parts if isinstance(part, linear)]
 
-    def set_weights(self, weights: Ranged | None) -> None:
+    def set_weights(self, weights: Ranged | None, adding: bool = False) -> None:
         for name, where in self.layout.ranges.items():
-            shards.load(self.parameters[name], weights, where)
+            shards.load(self.parameters[name], weights, where, adding)
 
     def weights(self, allocator: Allocator = DEFAULT_ALLOCATOR) -> Vector:
         weights = allocator.blank(self.layout.size * self.leads)

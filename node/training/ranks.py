@@ -1,9 +1,7 @@
-"""Several devices as one miner, with FSDP2. Rank 0 is the node, and tells the others what to do."""
+"""A trainer over the ranks of a team, with FSDP2."""
 
-import os
 from collections.abc import Mapping
-from datetime import timedelta
-from enum import IntEnum
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +9,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from node.data.corpus import Batch
 from node.data.masks import count_targets, masked
@@ -21,85 +19,42 @@ from node.exchange.vectors import Ranged
 from node.failures.machine import OutOfMemory
 from node.protocol.errors import MusterError
 from node.protocol.spec import LoraSpec
+from node.training.backing_off import backing_off
+from node.training.collectives import Collectives
+from node.training.compiling import without_compiling
 from node.training.losses import Scorer
 from node.training.model import LanguageModel, layers_of, load_module
+from node.training.team import Order, Team
 from node.training.trainer import Trainer
 
-_IDLE = timedelta(days=365)
-"""How long the other ranks wait for rank 0 to join, or for an order. It outlasts any outage."""
 
-
-def patience_for(round_seconds: float) -> timedelta:
-    """How long a rank at work waits for the others. A restart then still fits into the round."""
-    return timedelta(seconds=min(max(round_seconds / 4, 60), 600))
-
-
-class _Order(IntEnum):
-    STEP = 0
-    WEIGHTS = 1
-    SET_WEIGHTS = 2
-    OPTIMIZER_STATE = 3
-    SET_OPTIMIZER_STATE = 4
-    LEAVE = 5
-
-
-def join(cuda: bool) -> torch.device:
-    """Returns this rank's device, once all ranks have joined."""
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo")
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if cuda else "cpu")
-    if cuda:
-        torch.cuda.set_device(device)
-    # Orders go over gloo even between GPUs: waiting in NCCL keeps a device busy.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=_IDLE)
-    dist.all_reduce(torch.zeros(1))
-    return device
-
-
-def load_sharded(
-    folder: Path, device: torch.device, lora: LoraSpec | None, bf16: bool
-) -> LanguageModel:
+def load_sharded(folder: Path, team: Team, lora: LoraSpec | None, bf16: bool) -> LanguageModel:
     """Shard a model a layer at a time, so that no device ever holds all of it."""
     scorer = Scorer(module := load_module(folder, lora))
     policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, torch.float32)
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for unit in (*layers_of(module), scorer):
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
-    return LanguageModel(module, scorer, leads=dist.get_rank() == 0)
+        fully_shard(unit, mesh=team.shards, mp_policy=policy)
+    return LanguageModel(module, scorer, team.leads)
 
 
 class ShardedTrainer(Trainer):
-    """A `Trainer` over several devices.
+    """Each method is collective. On rank 0, it first orders the other ranks to call it too.
 
-    Each method is collective. On rank 0, it first orders the other ranks to call it too.
-
-    If there is room, each rank keeps the whole model and its gradients through a step. The ranks
-    then gather the weights and reduce the gradients once a step, and not in every micro-batch.
+    If there is room, each rank keeps the whole model and its gradients through a step. A machine's
+    ranks then gather the weights and reduce the gradients once a step, and not in every
+    micro-batch. Machines always add up their gradients once a step.
     """
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, team: Team, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        model = self.model
+        self._team, model = team, self.model
+        self._collectives = Collectives(model.scorer)
         parameters = sum(parameter.numel() for parameter in model.module.parameters())
         whole = (2 if self._bf16 else 4) * parameters + 4 * model.layout.size
         self._kept_bytes = 0
-        self._orders = dist.group.WORLD
         if whole < self.room() // 2:
             self._kept_bytes = whole
             self._root.set_reshard_after_forward(False)
-
-    def limit_waits(self, patience: timedelta) -> None:
-        """From now on a rank that hangs makes the others fail, and so ends the miner.
-
-        Orders get a group of their own, as only the wait for the next one may take any time.
-        """
-        self._orders = dist.new_group(
-            timeout=patience if self.model.leads else _IDLE, backend="gloo"
-        )
-        sharded: Any = next(iter(self.model.parameters.values()))
-        groups: list[Any] = [dist.group.WORLD, sharded.device_mesh.get_group()]
-        for group in groups:
-            group.set_timeout(patience)
 
     @property
     def _root(self) -> FSDPModule:
@@ -107,9 +62,7 @@ class ShardedTrainer(Trainer):
         return self.model.scorer
 
     def room(self, ranks: int = 1) -> int:
-        room = torch.tensor(super().room(dist.get_world_size()))
-        dist.all_reduce(room, dist.ReduceOp.MIN)
-        return int(room) - self._kept_bytes
+        return self._team.least(super().room(self._team.per_machine)) - self._kept_bytes
 
     def _before_pass(self, last: bool) -> None:
         if self._kept_bytes:
@@ -126,78 +79,104 @@ class ShardedTrainer(Trainer):
     def try_pass(self, batch: Batch) -> None:
         """Every rank calls this by itself, and takes the whole batch."""
         try:
-            super().try_pass(np.repeat(batch, dist.get_world_size(), axis=0))
+            super().try_pass(np.repeat(batch, self._team.size, axis=0))
         except Exception:
             self._root.reset_iter_state()
             raise
 
-    def _order(self, order: _Order, *values: float) -> None:
-        if self.model.device.type == "cuda":  # Calls come from a pool of threads.
-            torch.cuda.set_device(self.model.device)
-        if self.model.leads:
-            message = torch.tensor([order, *values, 0, 0, 0][:4], dtype=torch.float64)
-            dist.broadcast(message, 0, self._orders)
-
-    def obey(self) -> None:
-        """Carry out rank 0's orders, until it dismisses this rank or exits."""
+    def obey(self) -> Order:
+        """Carry out rank 0's orders. Returns the first that is not for this trainer."""
         while True:
-            try:
-                dist.broadcast(message := torch.zeros(4, dtype=torch.float64), 0, self._orders)
-            except RuntimeError:
-                return
-            order, value, rows, columns = message.tolist()
+            order, (value, rows, columns) = self._team.next_order()
             match order:
-                case _Order.STEP:
-                    self.step(np.zeros((int(rows), int(columns)), np.int64), value)
-                case _Order.WEIGHTS:
+                case Order.STEP:
+                    with suppress(OutOfMemory):  # Rank 0 reports it, and tries again later.
+                        self.step(np.zeros((int(rows), int(columns)), np.int64), value)
+                case Order.WEIGHTS:
                     self.weights()
-                case _Order.SET_WEIGHTS:
+                case Order.SET_WEIGHTS:
                     self.set_weights(None)
-                case _Order.OPTIMIZER_STATE:
+                case Order.SHIFT_WEIGHTS:
+                    self.shift_weights(None)
+                case Order.OPTIMIZER_STATE:
                     self.optimizer_state()
-                case _Order.SET_OPTIMIZER_STATE:
+                case Order.SET_OPTIMIZER_STATE:
                     self.set_optimizer_state({"buffers": None} if value else {})
-                case _Order.LEAVE:
-                    return
-
-    def dismiss(self) -> None:
-        self._order(_Order.LEAVE)
+                case Order.LIMIT_WAITS:
+                    self._team.limit_waits(value)
+                case _:
+                    return order
 
     def step(self, batch: Batch, rate: float) -> float:
-        self._order(_Order.STEP, rate, *batch.shape)
+        self._team.order(Order.STEP, rate, *batch.shape)
         dist.broadcast(torch.from_numpy(batch), 0)
+        return super().step(batch, rate)
+
+    def _all_buffers(self) -> list[tuple[torch.Tensor, slice]]:
+        return list(self._buffers())
+
+    def _descend(self, loss: torch.Tensor, rate: float) -> float:
         try:
-            return super().step(batch, rate)
-        except (torch.OutOfMemoryError, OutOfMemory):
-            # The other ranks are mid-step and cannot start again, so the whole miner must.
-            raise MusterError("out of memory: set a lower training.micro_batch") from None
+            return super()._descend(loss, rate)
+        except torch.OutOfMemoryError:
+            raise MusterError("out of memory in the optimizer: use more GPUs") from None
 
     def _gradients(self, batch: Batch) -> torch.Tensor:
         """All ranks must make as many passes, so a short share is padded with masked rows."""
-        ranks = dist.get_world_size()
-        rows = np.arange(-(-len(batch) // ranks)) * ranks + dist.get_rank()
+        team = self._team
+        rows = np.arange(-(-len(batch) // team.size)) * team.size + team.rank
         share, padding = batch[rows % len(batch)], rows >= len(batch)
         share[padding] = masked(share[padding])
         self.model.module.train()
-        # FSDP takes the mean of the ranks' gradients.
-        loss = self._accumulate(share, ranks / count_targets(batch))
+        # FSDP takes the mean of a machine's gradients.
+        weight = team.per_machine / count_targets(batch)
+        loss = backing_off("one sequence", lambda: self._in_step(share, weight), self._make_room)
+        if team.size > team.per_machine:
+            for parameter in self.model.parameters.values():
+                if isinstance(parameter.grad, DTensor):
+                    dist.all_reduce(parameter.grad.to_local(), group=team.replicas)
         dist.all_reduce(loss)
-        return loss / ranks
+        return loss / team.per_machine
+
+    def _in_step(self, share: Batch, weight: float) -> torch.Tensor:
+        """This rank's passes. If any rank runs out of memory, all raise OutOfMemory."""
+        parts, loss = self._parts(share), None
+        self._forget_gradients()
+        self._collectives.begin()
+        with suppress(torch.OutOfMemoryError):
+            loss = self._accumulate(parts, weight)
+        if loss is None:
+            self._make_up_for(len(parts))
+        if not self._team.least(loss is not None) or loss is None:
+            raise OutOfMemory("one sequence")
+        return loss
+
+    def _make_up_for(self, passes: int) -> None:
+        """The other ranks wait in collectives. As many passes over a few tokens let them finish."""
+        self._root.reset_iter_state()
+        self._forget_gradients()
+        self._collectives.begin_again()
+        with without_compiling(self.model.is_compiled):
+            self._accumulate([np.zeros((1, 3), np.int64)] * passes, 0)
 
     def weights(self) -> Vector:
-        self._order(_Order.WEIGHTS)
+        self._team.order(Order.WEIGHTS)
         return super().weights()
 
     def set_weights(self, weights: Ranged | None) -> None:
-        self._order(_Order.SET_WEIGHTS)
+        self._team.order(Order.SET_WEIGHTS)
         super().set_weights(weights)
 
+    def shift_weights(self, change: Ranged | None) -> None:
+        self._team.order(Order.SHIFT_WEIGHTS)
+        super().shift_weights(change)
+
     def optimizer_state(self) -> dict[str, NDArray[Any]]:
-        self._order(_Order.OPTIMIZER_STATE)
+        self._team.order(Order.OPTIMIZER_STATE)
         return super().optimizer_state()
 
     def set_optimizer_state(self, tensors: Mapping[str, NDArray[Any] | None]) -> None:
-        self._order(_Order.SET_OPTIMIZER_STATE, bool(tensors))
+        self._team.order(Order.SET_OPTIMIZER_STATE, bool(tensors))
         super().set_optimizer_state(tensors)
         for tensor, _ in self._buffers() if tensors else ():
             if not tensor.ndim:  # A step count, which is not sharded.

@@ -4,6 +4,7 @@ For a sharded tensor these are collective: every rank calls them, and only rank 
 """
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from node.exchange.layout import Vector
@@ -16,22 +17,25 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sharers(tensor: torch.Tensor) -> tuple[int, int]:
-    """This rank's place among those that the tensor is sharded over, and their number."""
-    if not isinstance(tensor, DTensor):
-        return 0, 1
-    return tensor.device_mesh.get_local_rank(), tensor.device_mesh.size()
+    """This rank's place among those that hold shards of the tensor, and their number."""
+    return (dist.get_rank(), dist.get_world_size()) if isinstance(tensor, DTensor) else (0, 1)
 
 
 def like(values: torch.Tensor, model: torch.Tensor, source: int) -> torch.Tensor:
     """The values that the `source` rank gives, sharded as `model` is."""
     if not isinstance(model, DTensor):
         return values
-    return distribute_tensor(values, model.device_mesh, model.placements, src_data_rank=source)
+    mesh, placements = model.device_mesh, model.placements
+    if mesh.size() == dist.get_world_size():
+        return distribute_tensor(values, mesh, placements, src_data_rank=source)
+    dist.broadcast(values := values.contiguous(), source)  # Other machines need them too.
+    return distribute_tensor(values, mesh, placements, src_data_rank=None)
 
 
 @torch.no_grad()
-def load(tensor: torch.Tensor, values: Ranged | None, where: slice) -> None:
-    direct = tensor.is_contiguous() and not isinstance(tensor, DTensor)
+def load(tensor: torch.Tensor, values: Ranged | None, where: slice, adding: bool = False) -> None:
+    """Puts this range of the values in the tensor's place, or adds it."""
+    direct = tensor.is_contiguous() and not isinstance(tensor, DTensor) and not adding
     target = tensor if direct else torch.empty(tensor.shape, device=tensor.device)
     if values is not None and target.is_cuda:
         to_device(target.detach().view(-1), values, where)
@@ -39,7 +43,7 @@ def load(tensor: torch.Tensor, values: Ranged | None, where: slice) -> None:
         for place, part in parts(values, where):
             target.view(-1)[place] = torch.from_numpy(part)
     if not direct:
-        tensor.copy_(like(target, tensor, source=0))
+        (tensor.add_ if adding else tensor.copy_)(like(target, tensor, source=0))
 
 
 @torch.no_grad()

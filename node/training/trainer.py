@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from math import nan
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
@@ -120,6 +121,9 @@ class Trainer:
     def set_weights(self, weights: Ranged | None) -> None:
         self.model.set_weights(weights)
 
+    def shift_weights(self, change: Ranged | None) -> None:
+        self.model.set_weights(change, adding=True)
+
     def step(self, batch: Batch, rate: float) -> float:
         """Returns the loss, or NaN without a change to the weights if a gradient is not finite.
 
@@ -164,7 +168,7 @@ class Trainer:
 
         def attempt() -> torch.Tensor:
             self._forget_gradients()
-            return self._accumulate(batch, 1 / count_targets(batch))
+            return self._accumulate(self._parts(batch), 1 / count_targets(batch))
 
         return backing_off("one sequence", attempt, self._make_room)
 
@@ -193,14 +197,16 @@ class Trainer:
         """With checkpointing, memory is too short to keep a bf16 copy of every weight."""
         return self.model.linear_layers() if self._bf16 and not self.checkpointing else []
 
-    def _accumulate(self, batch: Batch, weight: float) -> torch.Tensor:
+    def _parts(self, batch: Batch) -> list[Batch]:
+        return np.split(batch, range(self.micro_batch, len(batch), self.micro_batch))
+
+    def _accumulate(self, parts: list[Batch], weight: float) -> torch.Tensor:
         """The sum of the tokens' losses times `weight`, whose gradients the parameters get."""
         device = self.model.device
         total = torch.zeros((), device=device)
         with rounded(self._rounded_layers()):
-            for start in range(0, len(batch), self.micro_batch):
-                self._before_pass(last=start + self.micro_batch >= len(batch))
-                rows = batch[start : start + self.micro_batch]
+            for number, rows in enumerate(parts, 1):
+                self._before_pass(last=number == len(parts))
                 with (
                     without_compiling(self.model.is_compiled and len(rows) < self.micro_batch),
                     # Autocast's cache would keep every bf16 weight, even with checkpointing.

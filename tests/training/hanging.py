@@ -1,11 +1,10 @@
 """Run under torchrun: a sharded miner rests for longer than its patience, and then a rank hangs."""
 
 import sys
-from datetime import timedelta
 from pathlib import Path
 from time import sleep
 
-from node.training import ranks
+from node.training import ranks, rendezvous
 from tests.training.sharded import BATCHES, settings
 
 PATIENCE = 5
@@ -16,11 +15,12 @@ def hang(*_):
 
 
 if __name__ == "__main__":
-    model = ranks.load_sharded(Path(sys.argv[1]), ranks.join(False), None, False)
-    trainer = ranks.ShardedTrainer(model, *settings("muon"))
+    team, _ = rendezvous.join(False, has_hotkey=True)
+    model = ranks.load_sharded(Path(sys.argv[1]), team, None, False)
+    trainer = ranks.ShardedTrainer(team, model, *settings("muon"))
     trainer.try_pass(BATCHES[0])
-    trainer.limit_waits(timedelta(seconds=PATIENCE))
     if model.leads:
+        team.limit_waits(PATIENCE)
         sleep(PATIENCE + 2)
         trainer.set_optimizer_state({})
         print("rested", flush=True)

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -15,6 +14,7 @@ from node.rehearsal.reference import MODEL
 from node.training import fresh, optimizers
 from node.training.devices import device_summary
 from node.training.model import LanguageModel
+from node.training.team import Team
 from node.training.trainer import Trainer
 from tests.support import torchrun
 from tests.training import sharded
@@ -29,13 +29,21 @@ def save_model(folder):
     fresh.skeleton(config, "cpu").save_pretrained(folder)
 
 
-def test_two_ranks_take_the_same_steps_as_one_process(tmp_path):
+@pytest.mark.parametrize("machines", [1, 2])
+def test_ranks_back_off_together_and_take_the_same_steps_as_one_process(tmp_path, machines):
     save_model(tmp_path)
-    subprocess.run([*torchrun(2), "-m", "tests.training.sharded", tmp_path], cwd=ROOT, check=True)
+    start, agents = torchrun(2), []
+    for machine in range(machines):
+        where = "--nnodes", str(machines), "--node-rank", str(machine)
+        holds = "hotkey" if machine == machines - 1 else "none"
+        command = [*start, *where, "-m", "tests.training.sharded", tmp_path, holds]
+        agents.append(subprocess.Popen(command, cwd=ROOT))
+    assert [agent.wait() for agent in agents] == [0] * machines
     for case, lora in sharded.CASES.items():
         model = LanguageModel.load(tmp_path, CPU, lora)
         alone = sharded.exercise(Trainer(model, *sharded.settings(case)))
-        found = dict(np.load(tmp_path / f"{case}.npz"))
+        found = dict(np.load(tmp_path / f"hotkey-{case}.npz"))
+        assert found.pop("micro_batch") == 1
         one_pass, three_passes = found.pop("collectives")
         assert one_pass and (
             three_passes > one_pass if case == "adamw" else three_passes == one_pass
@@ -61,8 +69,10 @@ def test_a_rank_that_hangs_ends_the_miner_and_a_rest_does_not(tmp_path, hangs_in
     assert done.returncode == 1 and "rested" in done.stdout and "Timed out" in done.stderr
 
 
-@pytest.mark.parametrize("rank", [0, 7])
-def test_each_of_eight_ranks_does_at_most_a_sixth_of_muons_arithmetic(monkeypatch, rank):
+@pytest.mark.parametrize(("rank", "per_machine"), [(0, 8), (7, 8), (0, 4), (7, 2)])
+def test_each_of_eight_ranks_does_at_most_a_sixth_of_muons_arithmetic(
+    monkeypatch, rank, per_machine
+):
     config = load_recipe(ROOT / "configs/runs/llama-1b.toml").model.config
     shapes = [p.shape for p in fresh.skeleton(config).model.layers.parameters() if p.ndim == 2]
     flops = []
@@ -84,7 +94,7 @@ def test_each_of_eight_ranks_does_at_most_a_sixth_of_muons_arithmetic(monkeypatc
     monkeypatch.setattr(optimizers, "orthogonalize", counted)
     dist.init_process_group("fake", rank=rank, world_size=8, store=FakeStore())
     try:
-        mesh = init_device_mesh("cpu", (8,))
+        mesh = Team(CPU, per_machine).shards
         share = step(lambda matrix: distribute_tensor(matrix, mesh, [Shard(0)]))
     finally:
         dist.destroy_process_group()
