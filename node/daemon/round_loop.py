@@ -92,7 +92,7 @@ class RoundLoop:
             play = self.role.play(now, self.new_sources())
         else:
             play = self.chain.wait(now.tally)
-        await run_all(self.housekeeping.save_and_prune(), play)
+        await run_all(self.housekeeping.save_and_prune(now.number), play)
 
     async def _read_tallies(self, identity: Commitment) -> int:
         try:

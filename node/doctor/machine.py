@@ -78,7 +78,9 @@ def disk(config: NodeConfig, validator: bool, needs: Needs, uids: int) -> Diagno
     if not (place.is_dir() and os.access(place, os.W_OK)):
         return Diagnosis(Result.FAIL, f"cannot write in {place}", "Change folder, or its owner.")
     updates = min(uids, needs.spec.scoring.max_updates)
-    need = needs.disk(config.trains(validator), validator, updates, config.storage.keep_rounds)
+    keeping = partial(needs.disk, config.trains(validator), validator, updates)
+    budget = max(keeping(1), int(config.storage.max_gb * 1e9))
+    need = min(keeping(config.storage.keep_rounds), budget)
     room = shutil.disk_usage(place).free + Folder(config.folder).size_without_database()
     return enough(str(place), room, need, "Free space, move folder, or lower storage.keep_rounds.")
 

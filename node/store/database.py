@@ -241,6 +241,7 @@ class Database:
         with self._transaction() as db:
             for table in ("pieces", "documents"):
                 db.execute(f"DELETE FROM {table} WHERE round > ? AND round < ?", (after, before))
+        self._free_files()
 
     def _drop(self, updates: int, aggregates: int, records: int) -> None:
         with self._transaction() as db:
@@ -248,5 +249,8 @@ class Database:
             db.execute("DELETE FROM pieces WHERE round <= ?", (aggregates,))
             db.execute("DELETE FROM documents WHERE round <= ?", (aggregates,))
             db.execute("DELETE FROM decided WHERE round <= ?", (records,))
+        self._free_files()
+
+    def _free_files(self) -> None:
         with self._spooling:
             self._spool.keep_only(self._shelves())
