@@ -75,6 +75,10 @@ async def download_state(
     return await asyncio.to_thread(checkpoint.read_state, folder, head, allocator)
 
 
+def most_update_bytes(run: Run, round_number: int) -> int:
+    return _tensor_bytes(run) * run.spec_in(round_number).scoring.max_updates
+
+
 async def download_part(
     hub: Hub,
     repo: str,
@@ -85,13 +89,11 @@ async def download_part(
     read: Callable[[Path], T],
 ) -> T:
     """One of a round's files, read and then removed."""
-    limits = {
-        history.RECORD: MAX_DOCUMENT_BYTES,
-        history.AGGREGATE: _tensor_bytes(run),
-        history.UPDATES: _tensor_bytes(run) * run.spec_in(round_number).scoring.max_updates,
-    }
+    limits = {history.RECORD: MAX_DOCUMENT_BYTES, history.AGGREGATE: _tensor_bytes(run)}
     name = history.path(run.id, round_number, part)
-    await hub.download(repo, "main", [name], folder, limits[part])
+    await hub.download(
+        repo, "main", [name], folder, limits.get(part, most_update_bytes(run, round_number))
+    )
     try:
         return await asyncio.to_thread(read, folder / name)
     except Outdated:

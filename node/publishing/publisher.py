@@ -184,12 +184,10 @@ class Publisher:
             at for at in history.checkpoints(run_id, await hub.tags(self._repo)) if at != (0, 0)
         ]
         if old := found[:-keep]:
-            parts = [history.UPDATES] + [history.AGGREGATE] * (not self.config.keep_aggregates)
-            held = await hub.files(self._repo)
-            files = [
-                history.path(run_id, number, part)
-                for part in parts
-                for number in history.rounds_with(run_id, part, held)
-                if number <= old[-1][0]
-            ]
+            held, last = await hub.files(self._repo), old[-1][0]
+            updates = history.files_of_updates(run_id, held)
+            files = [name for number in updates if number <= last for name in updates[number]]
+            if not self.config.keep_aggregates:
+                rounds = history.rounds_with(run_id, history.AGGREGATE, held)
+                files += [history.path(run_id, n, history.AGGREGATE) for n in rounds if n <= last]
             await hub.forget(self._repo, [tag(run_id, *at) for at in old], files)

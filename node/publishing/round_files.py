@@ -13,6 +13,8 @@ from node.store import history
 from node.store.database import Database
 from node.store.files import write_blobs, write_bytes
 
+MEGABYTE = 10**6
+
 
 def write_round(
     folder: Path, run: Run, database: Database, record: Signed[Record], with_updates: bool
@@ -22,28 +24,39 @@ def write_round(
     place = partial(history.path, run.id, body.round)
     write_bytes(folder / place(history.RECORD), record.raw)
     if with_updates:
-        _write_updates(folder / place(history.UPDATES), run, database, body)
-    return _write_bundle(folder / place(history.AGGREGATE), database, body.aggregate, {})
+        for number, shard in enumerate(_shards(_update_sizes(run, database, body), run)):
+            path = folder / place(history.updates_shard(number))
+            write_blobs(path, shard, lambda d: database.raw_document(d) or database.piece(d))
+    if sizes := _sizes(database, body.aggregate):
+        write_blobs(folder / place(history.AGGREGATE), sizes, database.piece)
+    return sizes is not None
 
 
-def _write_updates(path: Path, run: Run, database: Database, body: Record) -> None:
+def _update_sizes(run: Run, database: Database, body: Record) -> dict[str, int]:
+    """Of the judged updates' manifests and pieces, by digest. Empty unless all are held."""
     judged = [e.finding.manifest or "" for e in body.entries if e.finding.examined]
     found = list(filter(None, (database.document(Manifest, digest) for digest in judged)))
-    if len(found) == len(judged):
-        needed = exchange_for(run, body.round).needed
-        pieces = [digest for manifest in found for digest in needed(manifest.body.pieces)]
-        manifests = {manifest.digest: manifest.raw for manifest in found}
-        _write_bundle(path, database, pieces, manifests)
+    needed = exchange_for(run, body.round).needed
+    sizes = _sizes(database, [d for manifest in found for d in needed(manifest.body.pieces)])
+    if sizes is None or len(found) < len(judged):
+        return {}
+    return sizes | {manifest.digest: len(manifest.raw) for manifest in found}
 
 
-def _write_bundle(
-    path: Path, database: Database, pieces: Sequence[str], documents: dict[str, bytes]
-) -> bool:
-    """Whether all pieces are held. If they are not, nothing is written."""
+def _sizes(database: Database, pieces: Sequence[str]) -> dict[str, int] | None:
+    """None unless all pieces are held."""
     sizes = {d: size for d in pieces if (size := database.piece_size(d)) is not None}
-    if sizes.keys() != set(pieces):
-        return False
-    if sizes or documents:
-        sizes |= {digest: len(raw) for digest, raw in documents.items()}
-        write_blobs(path, sizes, lambda digest: documents.get(digest) or database.piece(digest))
-    return True
+    return sizes if sizes.keys() == set(pieces) else None
+
+
+def _shards(sizes: dict[str, int], run: Run) -> list[dict[str, int]]:
+    """The Hub's client cannot download a file of over 50 GB, and a round's updates may be more."""
+    shards: list[dict[str, int]] = []
+    room = 0
+    for digest, size in sizes.items():
+        if size > room or not shards:
+            shards.append({})
+            room = run.spec.shard_mb * MEGABYTE
+        shards[-1][digest] = size
+        room -= size
+    return shards

@@ -122,7 +122,7 @@ class Audit:
             check_probes(record, judge.prober(parent, state, earlier, parent.round).probe_all())
         spec = parent.run.spec_in(record.round)
         if self._published.has(record.round, history.UPDATES) and (judge := judges.for_spec(spec)):
-            blobs = await self._published.part(record.round, history.UPDATES, history.Bundle)
+            blobs = await self._published.updates(record.round)
             updates = updates_in(blobs, parent, record)
             pieces = check_aggregate(judge, parent, state, record, updates)
             aggregate = dict(zip(record.aggregate, pieces, strict=True))

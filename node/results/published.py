@@ -1,6 +1,7 @@
 """A run as its validators have published it, read without a wallet."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -46,6 +47,7 @@ class Published:
     def __init__(self, hub: Hub, run: Run, scratch: Path) -> None:
         self.hub, self.run, self.scratch = hub, run, scratch
         self.repos: list[str] = []
+        self._shards: dict[int, int] = {}
         self._where: dict[str, dict[int, str]] = {
             part: {} for part in (history.RECORD, history.AGGREGATE, history.UPDATES)
         }
@@ -55,6 +57,8 @@ class Published:
         for repo in repos:
             files = await self.hub.files(repo)
             self.repos.append(repo)
+            for number, shards in history.files_of_updates(self.run.id, files).items():
+                self._shards.setdefault(number, len(shards))
             for part, where in self._where.items():
                 for number in history.rounds_with(self.run.id, part, files):
                     where.setdefault(number, repo)
@@ -77,6 +81,17 @@ class Published:
         return await archive.download_part(
             self.hub, repo, self.run, number, part, self.scratch, read
         )
+
+    async def updates(self, number: int) -> Mapping[str, bytes]:
+        """A round's manifests and pieces, by digest."""
+        shards = [await self.part(number, history.UPDATES, history.Bundle)]
+        source = self.hub, self._where[history.UPDATES][number], self.run, number
+        room = archive.most_update_bytes(self.run, number) - shards[0].size
+        for part in map(history.updates_shard, range(1, self._shards[number])):
+            shards.append(await archive.download_part(*source, part, self.scratch, history.Bundle))
+            if (room := room - shards[-1].size) < 0:
+                raise Malformed(f"the updates of round {number} are larger than they can be")
+        return ChainMap(*shards)  # type: ignore[arg-type]
 
     async def record(self, number: int) -> Signed[Record]:
         return read_record(

@@ -23,6 +23,20 @@ def path(run_id: str, round_number: int, part: str) -> str:
     return f"rounds/{run_id[:12]}/{round_number // 1000}/{round_number}.{part}"
 
 
+def updates_shard(number: int) -> str:
+    """The part that holds a further shard of a round's updates. They are counted from 0."""
+    return f"updates-{number}.safetensors" if number else UPDATES
+
+
+def files_of_updates(run_id: str, files: Iterable[str]) -> dict[int, list[str]]:
+    """All shards among these files, by round."""
+    pattern = re.compile(rf"rounds/{run_id[:12]}/\d+/(\d{{1,10}})\.updates(-\d+)?\.safetensors")
+    found: dict[int, list[str]] = {}
+    for match in filter(None, map(pattern.fullmatch, files)):
+        found.setdefault(int(match[1]), []).append(match[0])
+    return found
+
+
 def rounds_with(run_id: str, part: str, files: Iterable[str]) -> list[int]:
     pattern = re.compile(rf"rounds/{run_id[:12]}/\d+/(\d{{1,10}})\.{re.escape(part)}")
     return sorted(int(match[1]) for name in files if (match := pattern.fullmatch(name)))
@@ -65,6 +79,7 @@ class Bundle(Mapping[str, bytes]):
     def __init__(self, file: Path) -> None:
         self._tensors, notes = read_tensors(file)
         formats.BUNDLE.require(format_in(notes), file.name)
+        self.size = file.stat().st_size
 
     def __getitem__(self, digest: str) -> bytes:
         return self._tensors[digest].tobytes()
