@@ -6,8 +6,16 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 _LOOPBACK = "localhost", "127.0.0.1", "::1"
-_CONSULTED = {"ws": ("ws", "http", "https"), "wss": ("wss", "https")}
+_CONSULTED = {"ws": ("ws", "socks", "https", "http"), "wss": ("wss", "socks", "https")}
 """The kinds of proxy that a websocket may go through. HTTP takes that of its own scheme."""
+
+
+def extend_to_websockets() -> None:
+    """Their library knows every proxy variable but `all_proxy`."""
+    proxies = getproxies()
+    for scheme, kinds in _CONSULTED.items():
+        if "all" in proxies and not proxies.keys() & set(kinds):
+            os.environ[f"{scheme}_proxy"] = proxies["all"]
 
 
 def spare_loopback(url: str = "") -> None:
@@ -33,7 +41,7 @@ def proxy_note(url: str) -> str:
     if not proxy_bypass(parts.hostname or ""):
         for kind in (*_CONSULTED.get(parts.scheme, [parts.scheme]), "all"):
             if kind in proxies:
-                name = f"{kind}_proxy"
+                name = "all_proxy" if proxies[kind] == proxies.get("all") else f"{kind}_proxy"
                 name = name if name in os.environ else name.upper()
                 return f" (through the proxy in {name}; add the host to no_proxy to go direct)"
     return ""

@@ -8,7 +8,7 @@ from node.chain.devnet import DevnetLink, DevnetSocket
 from node.chain.link import Link
 from node.chain.pacing import Pacer
 from node.chain.rpc import RpcLink
-from node.proxies import proxy_note, spare_loopback
+from node.proxies import extend_to_websockets, proxy_note, spare_loopback
 
 
 def route_note(endpoint: str) -> str:
@@ -26,6 +26,7 @@ async def dial(endpoint: str, pacer: Pacer, token: str | None = None) -> Link:
             await socket.connect()
             link = DevnetLink(socket, *await socket.ask("follow"))
         else:
+            extend_to_websockets()
             spare_loopback(url := resolve_endpoint(endpoint)[1])
             node = RpcLink(url, pacer)
             unless_open.push_async_callback(node.close)

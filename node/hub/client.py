@@ -157,7 +157,8 @@ class HubClient:
                 if error.response.status_code != 404:
                     return False
                 owners = [account["name"], *(org["name"] for org in account.get("orgs", ()))]
-                role = account["auth"]["accessToken"]["role"]
+                # A login through the browser has no access token, and so no role.
+                role = ((account.get("auth") or {}).get("accessToken") or {}).get("role")
                 if role == "read" or repo.partition("/")[0] not in owners:
                     return False
                 return True if role == "write" else None

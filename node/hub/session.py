@@ -9,7 +9,7 @@ from huggingface_hub.utils._http import hf_request_event_hook
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from node.hub.failures import asked_wait
-from node.protocol.errors import Unavailable
+from node.protocol.errors import NeedsOperator, Unavailable, redacted
 
 
 class _Session(httpx2.Client):
@@ -30,10 +30,18 @@ class _Session(httpx2.Client):
         return response
 
 
+def _new_session(timeout: float) -> _Session:
+    try:
+        hooks = {"request": [hf_request_event_hook]}
+        return _Session(event_hooks=hooks, follow_redirects=True, timeout=timeout)
+    except ValueError as error:  # The proxy variables are all that it parses.
+        remedy = "Begin all_proxy, https_proxy and http_proxy with http://, https:// or socks5h://."
+        raise NeedsOperator(redacted(str(error)), remedy) from None
+
+
 def configure(timeout: float) -> None:
     """Set up the library for this process."""
-    hooks = {"request": [hf_request_event_hook]}
-    set_client_factory(lambda: _Session(event_hooks=hooks, follow_redirects=True, timeout=timeout))
+    set_client_factory(lambda: _new_session(timeout))
     disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     # Xet transfers bypass the session: they ignore its timeout, and buffer gigabytes. The Hub

@@ -68,6 +68,11 @@ class Folder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ConfigError(f"the folder {self.path} is in use by another process") from None
+            except OSError as error:
+                raise ConfigError(
+                    f"the volume of {self.path} has no file locks ({error.strerror}), which keep "
+                    "two processes from damaging the folder. Put `folder` on a local disk."
+                ) from None
             shutil.rmtree(self._scratch, ignore_errors=True)
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
