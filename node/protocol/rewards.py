@@ -1,6 +1,6 @@
 """Chain weights, as a pure function of the newest record."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from node.protocol.record import Holder, Record, renamed
 
@@ -26,6 +26,14 @@ def weights(record: Record, holders: Sequence[Holder] | None = None) -> dict[int
     return {uid: score / total for uid, score in scores.items()}
 
 
-def same_weights(expected: dict[int, float], shown: dict[int, float]) -> bool:
-    """Up to the chain's rounding to 16 bits."""
+def same_weights(
+    expected: dict[int, float], shown: dict[int, float], recycled: Container[int] = ()
+) -> bool:
+    """Up to the chain's rounding to 16 bits. It zeroes the weight of a UID that it recycles."""
+    expected, shown = _without(expected, recycled), _without(shown, recycled)
     return all(abs(expected.get(uid, 0) - shown.get(uid, 0)) < 1e-4 for uid in {*expected, *shown})
+
+
+def _without(shares: dict[int, float], uids: Container[int]) -> dict[int, float]:
+    kept = {uid: share for uid, share in shares.items() if share and uid not in uids}
+    return {uid: share / sum(kept.values()) for uid, share in kept.items()}

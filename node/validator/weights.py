@@ -23,7 +23,7 @@ from node.ports import Chain
 from node.protocol.errors import NeedsOperator, Unavailable
 from node.protocol.rewards import same_weights, weights
 from node.protocol.run import Run
-from node.protocol.subnet import Neuron, SubnetSettings
+from node.protocol.subnet import Neuron, Subnet, SubnetSettings
 
 RETRY_BLOCKS = 5
 OPERATOR_RETRY_BLOCKS = 60
@@ -120,10 +120,10 @@ class WeightSetter:
         written = await chain.head(fresh=True)
         lead = self.run.spec_in(head.round + 1).schedule.lead_blocks
         await chain.wait(written + max(lead, settings.finality_lag + 1))
-        shown = await chain.weights(me.uid)
+        shown, now = await chain.weights(me.uid), await newest_subnet(chain)
         if settings.reveal_epochs:
-            check = self._check_revealed(settings, written, expected, shown)
-        elif same_weights(expected, shown):
+            check = self._check_revealed(settings, subnet.block, expected, shown, now)
+        elif same_weights(expected, shown, _registered_after(subnet.block, now)):
             check = "read back"
         else:
             raise Unavailable("the chain does not show the weights that were set")
@@ -141,13 +141,17 @@ class WeightSetter:
         block: int,
         expected: dict[int, float],
         shown: dict[int, float],
+        subnet: Subnet,
     ) -> str:
         """Under commit-reveal the chain shows weights an epoch or so later, or silently never.
 
         So what it shows now is compared with the earlier settings. Returns what that tells.
         """
         pending = self._unrevealed
-        found = max((at for at, old in pending if same_weights(old, shown)), default=None)
+        alike = (
+            at for at, old in pending if same_weights(old, shown, _registered_after(at, subnet))
+        )
+        found = max(alike, default=None)
         while found is not None and pending and pending[0][0] <= found:
             pending.popleft()
         pending.append((block, expected))
@@ -159,6 +163,10 @@ class WeightSetter:
             self.emit(Alert("setting weights", f"the chain takes them, but {lost}", remedy))
             return f"committed, but {lost}"
         return "committed, to be revealed"
+
+
+def _registered_after(block: int, subnet: Subnet) -> set[int]:
+    return {neuron.uid for neuron in subnet.neurons if neuron.registered > block}
 
 
 def _require_permit(me: Neuron, settings: SubnetSettings) -> None:

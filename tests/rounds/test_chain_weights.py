@@ -3,7 +3,9 @@
 import pytest
 
 from node.devnet.writes import Writes
-from node.observe.events import Alert, Judged, PayEnds, Void, WeightsSet
+from node.observe.events import Alert, Judged, PayEnds, Trouble, Void, WeightsSet
+from node.protocol.rewards import same_weights
+from tests.sim.world import Actor
 from tests.support import play_through, play_until
 
 CUTOFF = 360
@@ -81,3 +83,33 @@ def test_weights_that_the_chain_drops_in_silence_raise_an_alert(world, monkeypat
     w.chain.ledger.change(commit_reveal=True)
     play_until(w, 15)
     assert "were revealed" in w.actors[0].seen(Alert)[0].error
+
+
+@pytest.mark.parametrize("commit_reveal", [False, True])
+def test_evicting_paid_miners_raises_no_alert(world, commit_reveal):
+    """The chain zeroes the weights on a recycled UID, so they never read back as they were set."""
+    w = world("validator", "miner", "miner", rounds=30)
+    w.chain.ledger.change(commit_reveal=commit_reveal)
+
+    async def script():
+        w.start()
+        for number in range(4, 24, 2):
+            await w.chain.reached(w.round(number).tally + 2)
+            await w.crash(w.actors[2])
+            w.actors[2] = Actor(f"heir-{number}", "miner")
+            w.register(w.actors[2], replace=2)
+            w.promises.turnovers.add(2)
+            w.promises.disturb(w.actors[2].key.hotkey, w.chain.final, w.chain.final + 10)
+            await w.chain.reached(w.chain.final + 4)
+            w.start(w.actors[2])
+
+    w.play(script())
+    assert not w.actors[0].seen(Alert) and not w.actors[0].seen(Trouble, task="setting weights")
+    assert "read back" in " ".join(event.check for event in w.actors[0].seen(WeightsSet)[-6:])
+
+
+def test_weights_read_back_without_a_recycled_uid():
+    assert same_weights({1: 0.25, 2: 0.25, 3: 0.5}, {1: 0.5, 2: 0.5}, recycled={3})
+    assert same_weights({1: 0.5, 3: 0.5}, {1: 0.5, 3: 0.5}, recycled={3})
+    assert not same_weights({1: 0.25, 2: 0.25, 3: 0.5}, {1: 0.5, 2: 0.5})
+    assert not same_weights({1: 0.25, 2: 0.25, 3: 0.5}, {1: 1.0}, recycled={3})
