@@ -13,7 +13,7 @@ _OF_THE_SUBNET = (
     *("Tempo", "LastEpochBlock", "PendingEpochAt", "SubnetEpochIndex", "BlocksSinceLastStep"),
     *("ImmunityPeriod", "ActivityCutoff", "ActivityCutoffFactorMilli", "SubnetOwner"),
     *("WeightsSetRateLimit", "WeightsVersionKey", "MinAllowedWeights", "SubnetworkN"),
-    *("CommitRevealWeightsEnabled", "RevealPeriodEpochs"),
+    *("CommitRevealWeightsEnabled", "RevealPeriodEpochs", "SubnetEpochConsensus"),
 )
 
 
@@ -50,6 +50,7 @@ def settings_from(stored: Mapping[str, Any], finalized: int) -> SubnetSettings:
         if stored["CommitRevealWeightsEnabled"]
         else 0,
         owner=str(stored["SubnetOwner"]),
+        null_consensus=stored["SubnetEpochConsensus"] in ("Null", {"Null": None}),
     )
 
 

@@ -52,6 +52,9 @@ def _fitted(
 
     fitted = subnet_fit.sized_for_immunity(recipe, settings)
     found = [*subnet_fit.to_run(fitted, settings), *subnet_fit.to_owners_miners(subnet, settings)]
+    found += subnet_fit.to_validators(
+        recipe, map(subnet.by_hotkey.__getitem__, recipe.validators.first)
+    )
     subnet_fit.require_none_fatal(found)
     say(f"Subnet {recipe.netuid}: {subnet_fit.summary(settings)}")
     if fitted != recipe:

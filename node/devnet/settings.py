@@ -26,6 +26,8 @@ class Settings(Model):
     owner: str = ""
     """The coldkey of the subnet's owner."""
     burn_commitments: bool = False
+    null_consensus: bool = False
+    """Only the setting is shown. Permits are given as ever."""
 
     @property
     def cutoff_factor(self) -> int:
@@ -48,4 +50,5 @@ class Settings(Model):
             "MinAllowedWeights": self.least_weights,
             "CommitRevealWeightsEnabled": self.commit_reveal,
             "RevealPeriodEpochs": 1,
+            "SubnetEpochConsensus": "Null" if self.null_consensus else "Yuma",
         }

@@ -168,11 +168,13 @@ class Doctor:
         me, run = _given(self._me, "registration"), _given(self._run, "run")
         spec = run.spec_in(run.round_at(self._head or 0).number)
         detail = f"{'a' if me.permit else 'no'} permit, and a stake of {me.stake / RAO_PER_TAO:g}"
-        if eligible(spec, me):
+        if eligible(spec, me) and me.stake:
             return passed(detail)
         if spec.validators.allowed and me.hotkey not in spec.validators.allowed:
             return Diagnosis(Result.FAIL, "the run does not allow this hotkey to validate", "Mine.")
-        remedy = f"Stake enough for a permit, and at least {spec.validators.min_stake:g}."
+        remedy = (
+            f"Stake enough for a permit and a vote, and at least {spec.validators.min_stake:g}."
+        )
         return Diagnosis(Result.FAIL, detail, remedy)
 
     def _port(self) -> Diagnosis:
@@ -200,7 +202,9 @@ class Doctor:
                 return Diagnosis(Result.WARN, "this validator publishes nothing", "Set hub.repo.")
             return passed("no repo is set, and a miner needs none")
         if (allowed := await self._hub.may_write(repo)) is None:
-            raise Unknown(f"{repo} does not exist, and the token is fine-grained", "Create it.")
+            raise Unknown(
+                f"{repo} does not exist, and the login does not show its rights", "Create it."
+            )
         if not allowed:
             raise MusterError(f"the token cannot write to {repo}")
         if self._run and self._run.is_private:

@@ -7,6 +7,7 @@ from node.ports import Chain
 from node.protocol import subnet_fit
 from node.protocol.run import Run
 from node.protocol.subnet import Neuron
+from node.protocol.tally import active
 
 
 async def check(
@@ -14,9 +15,11 @@ async def check(
 ) -> Diagnosis:
     """It needs no registration, so that it can speak before the operator pays for one."""
     head = await chain.head()
-    await chain.subnet(head)  # A subnet that does not exist would show the default settings.
-    settings, spec = await chain.settings(), run.spec_in(run.round_at(head).number)
+    subnet = await chain.subnet(head)  # One that does not exist would show the default settings.
+    settings, spec = await chain.settings(), run.spec_in(number := run.round_at(head).number)
     found = list(subnet_fit.to_run(spec, settings))
+    if voters := active(run, subnet, number):
+        found += subnet_fit.to_validators(spec, voters)
     if config.trains(validator):
         coldkey = me.coldkey if me else coldkey_beside(config.wallet.keyfile)
         found += subnet_fit.to_training(coldkey, validator, settings)

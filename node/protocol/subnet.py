@@ -101,6 +101,8 @@ class SubnetSettings:
     """For how many epochs commit-reveal hides weights. Without commit-reveal, none."""
     owner: str
     """The owner's coldkey. The chain burns the incentive of all its hotkeys."""
+    null_consensus: bool = False
+    """Whether the chain gives only one hotkey a permit."""
 
     @property
     def weights_gap(self) -> int:

@@ -10,8 +10,9 @@ from math import ceil
 from node.protocol.commitment import MAX_BYTES
 from node.protocol.errors import NeedsOperator
 from node.protocol.schedule import WRITES_PER_ROUND
-from node.protocol.spec import Recipe
-from node.protocol.subnet import Subnet, SubnetSettings
+from node.protocol.spec import RAO_PER_TAO, Recipe
+from node.protocol.subnet import Neuron, Subnet, SubnetSettings
+from node.protocol.tally import eligible
 from node.protocol.verdicts.pay import averaged_rounds
 
 VOTE_BYTES = 160
@@ -62,6 +63,12 @@ def to_subnet(settings: SubnetSettings) -> Iterator[Objection]:
             f"the chain ignores a validator {settings.activity_cutoff:,} blocks after its last "
             f"weights, and takes new ones only every {settings.weights_gap:,}",
             "The subnet's owner must raise its activity cutoff.",
+        )
+    if settings.null_consensus:
+        yield Objection(
+            "the subnet uses null consensus, under which only one hotkey has a permit: it decides "
+            "every round alone, and none is decided if it has no stake or does not validate here",
+            "The subnet's owner can switch its epoch consensus to Yuma.",
         )
     if settings.least_weights > 1:
         yield Objection(
@@ -136,6 +143,17 @@ def to_lag(spec: Recipe, settings: SubnetSettings) -> Iterator[Objection]:
                 f"Make schedule.{name} at least {lag + 2}.",
                 fatal=blocks <= lag,
             )
+
+
+def to_validators(spec: Recipe, validators: Iterable[Neuron]) -> Iterator[Objection]:
+    """To those whose votes count. A subnet's owner has a permit even without stake."""
+    stake = sum(each.stake for each in validators if eligible(spec, each)) / RAO_PER_TAO
+    if not stake or stake < spec.validators.min_deciding_stake:
+        yield Objection(
+            f"no round can be decided, as the run's eligible validators have a stake of {stake:g}",
+            "Stake on them, beyond any validators.min_stake and validators.min_deciding_stake.",
+            fatal=True,
+        )
 
 
 def to_owners_miners(subnet: Subnet, settings: SubnetSettings) -> Iterator[Objection]:

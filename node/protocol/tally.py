@@ -5,11 +5,11 @@ from collections import Counter
 from node.protocol.commitment import NIL, Pointer
 from node.protocol.draws import shuffled
 from node.protocol.run import Run
-from node.protocol.spec import RAO_PER_TAO, RunSpec
+from node.protocol.spec import RAO_PER_TAO, Recipe, RunSpec
 from node.protocol.subnet import Neuron, Subnet
 
 
-def eligible(spec: RunSpec, neuron: Neuron) -> bool:
+def eligible(spec: Recipe, neuron: Neuron) -> bool:
     """Whether a hotkey may validate at all."""
     wanted = spec.validators
     return (

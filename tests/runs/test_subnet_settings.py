@@ -3,6 +3,7 @@
 import asyncio
 import re
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from node.doctor import settings
 from node.observe.events import Alert, Trouble
 from node.protocol import subnet_fit
 from node.protocol.errors import NeedsOperator
+from node.protocol.subnet import Neuron
 from node.rehearsal import reference
 from tests.sim.adapters import SimChain
 from tests.sim.network import Link
@@ -39,6 +41,7 @@ DOUBTFUL = {
     "immunity": ({"immunity": 1000}, "a full subnet evicts it first"),
     "cutoff": ({"activity_cutoff": 90}, "ignores a validator 90 blocks after"),
     "least weights": ({"least_weights": 8}, "demands 8 weights"),
+    "null consensus": ({"null_consensus": True}, "only one hotkey has a permit"),
     "owner": ({"owner": OWNER}, "burns all that .* earns as a miner"),
 }
 CASES = [
@@ -88,6 +91,25 @@ def test_genesis_and_doctor_say_what_will_go_wrong_before_anyone_pays(
     assert status == 78 and ("missing" in told, "Warning: " in told) == (not fatal, not fatal)
     assert re.search(words, told) and re.search(words, found.detail) and found.remedy
     assert found.result == ("fail" if fatal else "warn")
+
+
+@pytest.mark.parametrize("wanted", [{"min_stake": 1001}, {"min_deciding_stake": 1001}])
+def test_genesis_refuses_a_run_whose_validators_can_decide_nothing(
+    subnet, tmp_path, capsys, wanted
+):
+    spec = {"name": "x", "netuid": 1, "rounds": 1, "model": {"config": reference.MODEL}}
+    spec |= {"data": {"path": "missing"}, "validators": {"first": [key("v").hotkey], **wanted}}
+    (path := tmp_path / "run.toml").write_text(tomli_w.dumps(spec))
+    with subnet({}) as address:
+        status, _, told = in_process(capsys, "genesis", path, "--repo", "a/b", "--network", address)
+    assert status == 78 and "no round can be decided" in told
+
+
+def test_a_permit_without_stake_decides_nothing():
+    owner = Neuron(uid=0, hotkey=key("v").hotkey, coldkey=OWNER, registered=0, stake=0, permit=True)
+    (objection,) = subnet_fit.to_validators(make_run().spec, [owner])
+    assert objection.fatal and "a stake of 0" in objection.cause
+    assert not list(subnet_fit.to_validators(make_run().spec, [replace(owner, stake=1)]))
 
 
 def test_the_doctor_passes_a_usual_subnet_and_warns_a_validator_that_trains(subnet, tmp_path):
