@@ -138,7 +138,7 @@ class Participant:
         self.service = conduct.service(
             self.peers, io.database, lambda: self.follower.state, config.secrets
         )
-        self._announcer = Announcer(run, io.chain, hotkey)
+        self.announcer = Announcer(run, io.chain, hotkey)
         self._heartbeats = Heartbeats(run.id, io.signer, self.peers)
         self._publisher = Publisher(
             run=run,
@@ -154,7 +154,7 @@ class Participant:
         self._submitter = conduct.submitter(
             run=run,
             chain=io.chain,
-            announcer=self._announcer,
+            announcer=self.announcer,
             follower=self.follower,
             folder=io.folder,
             database=io.database,
@@ -210,6 +210,8 @@ class Participant:
             database=io.database,
             config=config.storage,
             publishes_history=self._publisher.with_history and bool(config.hub.repo),
+            validates=isinstance(self.role, Validator),
+            publishes_updates=config.hub.publish_updates,
             emit=io.emit,
         )
         return RoundLoop(
@@ -218,7 +220,7 @@ class Participant:
             role=self.role,
             follower=self.follower,
             peers=self.peers,
-            announcer=self._announcer,
+            announcer=self.announcer,
             housekeeping=housekeeping,
             data=self._data,
             new_sources=self._new_sources,
@@ -382,7 +384,7 @@ class Participant:
             probing=probing,
             reports=reports,
             deciding=deciding,
-            announcer=self._announcer,
+            announcer=self.announcer,
             publisher=self._publisher,
             weights=weights,
             emit=io.emit,

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from node.chain.connection import Connection
 from node.observe.events import Dialled, Emit, Trouble
+from node.peers.announcer import Announcer
 from node.peers.calls import Peers
 from node.peers.identity import answers_as
 from node.peers.service import Answer
@@ -14,7 +15,7 @@ from node.protocol.run import Run
 
 REMEDY = (
     "Open or forward that port to this node, or correct p2p.host, p2p.announce and "
-    "p2p.announce_port. A miner can set p2p.inbound = false instead, and still earns."
+    "p2p.announce_port. Meanwhile a miner opens all connections itself, and still earns."
 )
 RECHECK_ROUNDS = 50
 _ASKED = 3
@@ -47,9 +48,18 @@ async def ask(peers: Peers) -> bool:
 
 
 async def watch(
-    run: Run, chain: Connection, peers: Peers, emit: Emit, identity: Commitment
+    run: Run,
+    chain: Connection,
+    peers: Peers,
+    announcer: Announcer,
+    emit: Emit,
+    identity: Commitment,
 ) -> None:
-    """Asks at each commit deadline until the port is known to be open, and then now and again."""
+    """Asks at each commit deadline until there is an answer, and then now and again.
+
+    A miner that cannot be dialled takes its address off the chain until it next asks, and opens
+    all connections itself. A validator has no such way out, so it asks every round.
+    """
     while identity.address:
         try:
             now = run.round_at(await chain.head())
@@ -60,9 +70,11 @@ async def watch(
         skipped = 0
         with suppress(Unavailable):
             emit(Dialled(reachable := await ask(peers)))
-            if reachable:
-                skipped = RECHECK_ROUNDS
-            else:
+            announcer.is_reachable = reachable or identity.validator
+            skipped = RECHECK_ROUNDS if reachable or not identity.validator else 0
+            if not reachable:
                 where = f"{identity.address.ip} port {identity.address.port}"
                 emit(Trouble("dial-back", f"no validator can connect to {where}. {REMEDY}"))
+        await chain.reached(run.round(now.number + skipped).commit)
+        announcer.is_reachable = True
         await chain.reached(run.round(now.number + skipped).tally)

@@ -177,7 +177,7 @@ async def _live(
                 await asyncio.to_thread(startup.return_freed_memory)
 
         guards = emit.watch_loop(STALL_SECONDS), emit.watch_rounds(next_round), trim_every_round()
-        dialling = dial_back.watch(run, connection, peers, emit, identity)
+        dialling = dial_back.watch(run, connection, peers, participant.announcer, emit, identity)
         checking = watch.keep_checking(connection.reached)
         paying = _keep_reading_emission(chain, emit)
         follows = config.run.follow_successor and run.spec.owner

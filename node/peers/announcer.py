@@ -23,6 +23,8 @@ class Announcer:
         self._own: deque[Commitment | None] = deque(maxlen=REMEMBERED_WRITES)
         """What this node found at its start or has tried to write. A failed write may land."""
         self._written_at = 0
+        self.is_reachable = True
+        """If not, the address is left out, so that no peer waits for this node to answer a dial."""
         self._overwritten_at: int | None = None
 
     @property
@@ -43,6 +45,7 @@ class Announcer:
             self._written, self._written_at = me.commitment, me.commitment_block
             self._own.append(self._written)
         old = self._written or identity
+        identity = identity if self.is_reachable else replace(identity, address=None)
         wanted = replace(identity, submission=old.submission, vote=old.vote, decided=old.decided)
         self.require_sole_writer(subnet)
         if wanted != self._written:

@@ -95,6 +95,8 @@ async def test_a_node_is_watched_paused_and_told_of_its_closed_port(tmp_path, mo
                 problems == {"dial-back": "warn"} and "p2p.announce" in rows["dial-back"]["remedy"]
             )
             assert any(event["task"] == "dial-back" for event in swarm.events(2, "trouble"))
+            neurons = (await swarm.chain.subnet(await swarm.chain.head())).neurons
+            assert neurons[1].commitment.address and not neurons[2].commitment.address
 
             seats[1].process.kill()
             seen = {}
