@@ -44,6 +44,8 @@ USER 10001:10001
 WORKDIR /var/lib/muster
 VOLUME /var/lib/muster
 EXPOSE 31400 9956
-HEALTHCHECK --interval=60s --timeout=20s --start-period=120s CMD ["muster", "status"]
+# `join` writes its config into the volume.
+HEALTHCHECK --interval=60s --timeout=20s --start-period=120s \
+    CMD muster status || muster status --config miner.toml || muster status --config validator.toml
 ENTRYPOINT ["muster"]
 CMD ["miner"]

@@ -1,5 +1,6 @@
 """The steps of `muster join`. Each can be repeated, so a join that broke off is run again."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,7 +84,8 @@ class Joining:
                 if self.invite.role == "validator":
                     settings["hub.repo"] = f"{welcome.namespace}/model"
                 if "data" not in settings:
-                    settings["data"] = str(Folder(Path(str(settings["folder"]))).shared_data)
+                    folder = os.environ.get("MUSTER_FOLDER") or str(settings["folder"])
+                    settings["data"] = str(Folder(Path(folder)).shared_data)
             run = (await OpenedRun.open(config, scratch)).run
             self.say(f"Run {run.spec.name}, {run.id[:12]}, at {config.network}")
             if not self.file.exists():

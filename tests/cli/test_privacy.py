@@ -225,3 +225,14 @@ def test_a_blocked_partner_is_cut_off_until_it_is_unblocked(lab):
     withdraw = "devnet", "withdraw", hotkey, "--dir", lab.devnet
     assert json.loads(lab.muster(*withdraw)[1]) == {"withdrawn": [hotkey]} and not can_read()
     assert lab.muster(*withdraw, "--undo")[0] == 0 and can_read()
+
+
+def test_a_containers_folder_gets_the_shared_data(lab, monkeypatch):
+    lab.genesis("lab/contained", LOCAL)
+    word, file = lab.owner("invite")[1].strip(), lab.folder / "contained.toml"
+    monkeypatch.setenv("MUSTER_FOLDER", str(volume := lab.folder / "volume"))
+    code, _, said = lab.muster("join", word, "--config", file, "--wallet-path", volume / "wallets")
+    assert code == 0, said
+    assert load_config(file).data == volume / "shared-data" and any(
+        (volume / "shared-data").iterdir()
+    )
