@@ -14,6 +14,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from torch.distributed.run import get_args_parser
 
 from node.doctor import machine
 from tests.support import require_program
@@ -36,6 +37,21 @@ def test_a_unit_is_valid_and_hardened(role):
     lines = unit.read_text().splitlines()
     assert {"Type=notify", "RestartPreventExitStatus=78"} <= set(lines)
     assert f"ExecStart=/usr/bin/env muster {role} --config /etc/muster/{role}.toml" in lines
+
+
+def test_the_torchrun_unit_and_the_slurm_job_are_valid_and_use_torchruns_own_flags():
+    analyze = require_program("systemd-analyze", "systemd")
+    unit, job = (
+        ROOT / "configs/systemd/muster-torchrun.service",
+        ROOT / "configs/slurm/miner.sbatch",
+    )
+    assert output(analyze, "verify", "--recursive-errors=no", unit) == ""
+    output(analyze, "security", "--offline=true", "--threshold=40", unit)
+    output("bash", "-n", job)
+    for text in (unit.read_text(), job.read_text()):
+        words = re.search(r"(?s) torchrun (--.*\.toml|--.*CONFIG.)", text)[1].replace("\\\n", "")
+        found = get_args_parser().parse_args(re.sub(r"\S*\$\S*", "1", words).split())
+        assert (found.training_script, found.no_python) == ("muster", True) and found.max_restarts
 
 
 def test_each_alert_fires_for_its_fault_and_no_other():

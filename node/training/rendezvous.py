@@ -8,6 +8,8 @@ import time
 import psutil
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from node.protocol.errors import ConfigError
 from node.training.team import IDLE, Team
@@ -15,7 +17,7 @@ from node.training.team import IDLE, Team
 _LOOK_SECONDS = 0.1
 
 
-def join(cuda: bool, has_hotkey: bool) -> tuple[Team, dist.Store]:
+def join(cuda: bool, has_hotkey: bool) -> tuple[Team, Store]:
     """Returns once all ranks have joined, with a store that holds nothing of an earlier attempt.
 
     Ranks are numbered anew, from the first machine that has the hotkey.
@@ -23,7 +25,7 @@ def join(cuda: bool, has_hotkey: bool) -> tuple[Team, dist.Store]:
     rank, size, per_machine = (
         int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     )
-    shared, _, _ = next(dist.rendezvous("env://", timeout=IDLE))
+    shared, _, _ = next(rendezvous("env://", timeout=IDLE))
     store = _fresh_store(shared, rank, size, f"{int(has_hotkey)} {per_machine}")
     said = [store.get(f"joined/{each}").decode().split() for each in range(size)]
     if {int(count) for _, count in said} != {per_machine}:
@@ -42,7 +44,7 @@ def join(cuda: bool, has_hotkey: bool) -> tuple[Team, dist.Store]:
     return Team(device, per_machine, dist.new_group(timeout=IDLE, backend="gloo")), store
 
 
-def _fresh_store(shared: dist.Store, rank: int, size: int, words: str) -> dist.Store:
+def _fresh_store(shared: Store, rank: int, size: int, words: str) -> Store:
     """torchrun keeps its store over restarts, and its agents may count those differently.
 
     So each rank asks under a name that it has just made up, and the first answers with its own.
@@ -54,7 +56,7 @@ def _fresh_store(shared: dist.Store, rank: int, size: int, words: str) -> dist.S
             shared.set(f"muster/answers/{asker.decode()}", name)
         time.sleep(_LOOK_SECONDS)
     agreed = name if rank == 0 else shared.get(f"muster/answers/{name}").decode()
-    store = dist.PrefixStore(agreed, shared)
+    store = PrefixStore(agreed, shared)
     store.set(f"joined/{rank}", words)
     return store
 
