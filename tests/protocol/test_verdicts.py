@@ -182,6 +182,15 @@ def test_only_a_dense_codec_gives_short_claims_leeway(codec, least, most):
     assert least <= 3 * total(head, 0) / total(head, 1) <= most
 
 
+@pytest.mark.parametrize(("batch", "least", "most"), [(4, 1, 1), (12, 0, 0.6)])
+def test_a_slow_miner_is_paid_for_the_steps_that_its_momentum_delays(batch, least, most):
+    """Five steps of the reference model show 0.81 of the strength of fifteen."""
+    strong_peers = [probed(uid, 6.0) for uid in (1, 2, 3)]
+    effect = 0.81 * 6.0 * sqrt(60 / (5 * batch))
+    head = rounds(START, 40, probed(0, effect, steps=5, batch=batch), *strong_peers)
+    assert least <= total(head, 0) / total(head, 1) * 60 / (5 * batch) <= most
+
+
 @pytest.mark.parametrize("miners", [2, 4])
 @pytest.mark.parametrize("effect", [0.25, 0.5, 1.0, 3.0])
 @pytest.mark.parametrize("seed", range(4))

@@ -66,8 +66,6 @@ def test_an_equal_newcomer_outlasts_its_immunity_on_a_full_subnet(world):
     phases = {"deliver_blocks": 20, "slots": 1, "slot_blocks": 10}
     phases |= {"share_blocks": 10, "judge_blocks": 10}
     scoring = sized_for_immunity(llama, settings).scoring.model_dump(include={"average_rounds"})
-    # On the toy's tiny claims, the proof's noise would decide who is paid least.
-    scoring["trusted"] = [actor.key.hotkey for actor in (*actors, newcomer)]
     phases["train_blocks"] = llama.schedule.round_blocks - 60
     w = world(*actors, rounds=60, schedule=phases, scoring=scoring, lag=2)
     w.chain.ledger.change(commit_reveal=True)

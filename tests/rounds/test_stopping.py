@@ -44,8 +44,14 @@ def require_credit_for_every_step(w, miner, steps_taken):
     own = [(block, size) for hotkey, block, size in steps_taken if hotkey == miner.key.hotkey]
     # The steps that overlap the last round's decision have no round to go into.
     assert standing.position >= w.round(w.run.spec.rounds - 1).commit
-    sequences = sum(size for block, size in own if block <= standing.position)
-    assert standing.credit == sequences * toy.DATA.sequence_length
+    tokens = (
+        sum(size for block, size in own if block <= standing.position) * toy.DATA.sequence_length
+    )
+    assert standing.account.claimed == tokens
+    # A thin update keeps only its largest values, so the small steps after a start show less.
+    assert (
+        (0.99 if w.run.spec.exchange.codec == "thin" else 1) * tokens <= standing.credit <= tokens
+    )
 
 
 @pytest.mark.parametrize(
