@@ -17,16 +17,16 @@ CLAIMED = probed(0).model_copy(update={"claim": (Stretch(block=120, steps=15),)}
 PARENT = decide(decide(START, []), [CLAIMED], aggregate=("a" * 64,))  # Round 2: blocks 102 to 203.
 
 
-def fault(claim, uid=0, number=3, **changes):
+def fault(claim, uid=0, number=3, after=PARENT, **changes):
     fields = {
         "run": START.run.id,
         "round": number,
         "signer": key(uid).hotkey,
-        "parent": PARENT.digest,
+        "parent": after.digest,
     }
     stretches = tuple(Stretch(block=block, steps=steps) for block, steps in claim)
     return Rules.of(START.run, number).manifest_fault(
-        PARENT, arrival(uid), Manifest(**fields | changes, claim=stretches, pieces=())
+        after, arrival(uid), Manifest(**fields | changes, claim=stretches, pieces=())
     )
 
 
@@ -52,7 +52,10 @@ def test_a_bad_block_list_fails(claim):
 
 
 def test_blocks_from_before_the_parents_round_are_too_old():
-    assert fault([(101, 1)], uid=1) == "bad_block_list"
+    early = probed(1).model_copy(update={"claim": (Stretch(block=50, steps=15),)})
+    attended = decide(decide(START, []), [early], aggregate=("a" * 64,))
+    assert fault([(101, 1)], uid=1, after=attended) == "bad_block_list"
+    assert fault([(102, 1)], uid=1, after=attended) is None
 
 
 def test_void_rounds_add_to_the_allowance_up_to_a_bound():

@@ -8,7 +8,7 @@ import pytest
 
 from node.miner import saved_work
 from node.miner.local_model import LocalModel
-from node.observe.events import Committed, Judged, Trouble
+from node.observe.events import Committed, Judged, Recorded, Trouble
 from node.protocol.messages import Manifest, Stretch
 from node.protocol.reasons import ABSENT, Reason
 from node.protocol.record import Finding
@@ -47,7 +47,8 @@ def require_credit_for_every_step(w, miner, steps_taken):
     tokens = (
         sum(size for block, size in own if block <= standing.position) * toy.DATA.sequence_length
     )
-    assert standing.account.claimed == tokens
+    entries = [event.record.entry(miner.key.hotkey) for event in w.actors[0].seen(Recorded)]
+    assert sum(entry.verdict.claimed or 0 for entry in entries) == tokens
     # A thin update keeps only its largest values, so the small steps after a start show less.
     assert (
         (0.99 if w.run.spec.exchange.codec == "thin" else 1) * tokens <= standing.credit <= tokens
