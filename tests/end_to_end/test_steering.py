@@ -12,9 +12,10 @@ import tomli_w
 
 from node.config.sources import load_config
 from node.rehearsal import reference
+from node.rehearsal.processes import ONE_THREAD
 from node.rehearsal.swarm import Seat, Swarm
 from node.store.folder import Folder
-from tests.support import STDLIB
+from tests.support import STDLIB, torchrun
 from tests.support import muster as command_line
 
 SMALL = {
@@ -24,7 +25,7 @@ SMALL = {
 }
 
 
-async def test_a_partner_follows_new_data_and_then_the_successor(tmp_path):
+async def test_a_partner_under_torchrun_follows_new_data_and_then_the_successor(tmp_path):
     (data := tmp_path / "data").mkdir()
     shutil.copy(STDLIB / "bisect.py", data / "old.txt")
     follows = {"run": {"follow_successor": True}}  # Both have only the old data of their own.
@@ -63,7 +64,8 @@ async def test_a_partner_follows_new_data_and_then_the_successor(tmp_path):
         assert "from round 3" in await muster("amend", spec, *owner, "--yes")
 
         await swarm.start_all()
-        daemon = swarm.children.fork(["miner", "--config", partner], tmp_path / "partner.txt")
+        command, ranks = ["miner", "--config", partner], [*torchrun(2), "--no-python"]
+        daemon = swarm.children.start(command, tmp_path / "partner.txt", ONE_THREAD, ranks)
         await swarm.until(lambda: partners("started"))
         for number in (1, 2, 3):
             await swarm.play(number)
