@@ -37,7 +37,8 @@ def load_recipe(path: Path, for_chain: bool = True, owner: str | None = None) ->
     recipe = validate(Recipe, values, str(path))
     check_limits(recipe, str(path))
     fields = recipe.model_dump()
-    fields["scoring"] = recipe.scoring  # It knows which keys the owner has set, as a dump does not.
+    # These know which keys the owner has set, as a dump does not.
+    fields |= {table: getattr(recipe, table) for table in ("training", "exchange", "scoring")}
     for origin in (fields["data"], *fields["data"].get("sources", ())):
         if origin["path"]:
             origin["path"] = str(beside(path, Path(origin["path"])))

@@ -63,25 +63,51 @@ def completed(
     lora = draft.lora or _lora_if_needed(draft, model, machine)
     trained = _adapter_parameters(lora, model) if lora else model.parameters
     batch, inner_steps, rounds = _lengths(chosen, draft, model, machine, sequences, miners)
-    is_fresh = not draft.model.pretrained
-    training = {
-        "optimizer": "muon" if is_fresh else "adamw",
-        "learning_rate": _learning_rate(model, is_fresh, bool(lora)),
+    steps = step_sizes(model.parameters, not draft.model.pretrained, bool(lora), miners > 1)
+    training = steps["training"] | {
         "warmup_steps": min(200, 2 + rounds * inner_steps // 30),
         "decay_rounds": ceil(rounds / 3),
-        "weight_decay": 0.1 if is_fresh else 0.0,
         "inner_steps": inner_steps,
         "batch_size": batch,
     }
     piece = _multiple_of(256, trained / max(16, 4 * miners))
     exchange: Values = {"piece_size": min(max(4096, piece), 1 << (22 if trained > 1e10 else 20))}
-    if not is_fresh:  # A trained model is near a minimum, which the usual momentum overshoots.
-        outer = (0.7, 0.3) if miners > 1 else (1.0, 0.0)
-        exchange |= dict(zip(("outer_learning_rate", "outer_momentum"), outer, strict=True))
+    exchange |= steps["exchange"]
     derived: Values = {"rounds": rounds, "training": training, "exchange": exchange}
     if lora and not draft.lora:
         derived["lora"] = lora.model_dump(mode="json")
     return overlaid(derived, chosen)
+
+
+def step_sizes(parameters: int, is_fresh: bool, has_adapters: bool, is_swarm: bool) -> Values:
+    """The keys that decide how far the inner and the outer optimizer go, by their tables."""
+    rate = usual_rate(parameters, is_fresh, has_adapters)
+    if is_fresh:
+        return {
+            "training": {"optimizer": "muon", "learning_rate": rate, "weight_decay": 0.1},
+            "exchange": {},
+        }
+    # A trained model is near a minimum, which the usual outer momentum overshoots.
+    outer_rate, momentum = (0.7, 0.3) if is_swarm else (1.0, 0.0)
+    return {
+        "training": {"optimizer": "adamw", "learning_rate": rate, "weight_decay": 0.0},
+        "exchange": {"outer_learning_rate": outer_rate, "outer_momentum": momentum},
+    }
+
+
+def for_fine_tuning(recipe: Recipe, parameters: int, published: Recipe | None = None) -> Recipe:
+    """A spec's plain defaults suit a tiny new model, and would wreck a trained one.
+
+    So a fine-tune that names no rate gets its own. Once it is `published`, it keeps what it has.
+    """
+    if not recipe.model.pretrained or "learning_rate" in recipe.training.model_fields_set:
+        return recipe
+    tables = {}
+    for name, derived in step_sizes(parameters, False, bool(recipe.lora), True).items():
+        own, known = getattr(recipe, name), dict(getattr(published, name)) if published else derived
+        unset = derived.keys() - own.model_fields_set
+        tables[name] = own.model_copy(update={key: known[key] for key in unset})
+    return recipe.model_copy(update=tables)
 
 
 def overlaid(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> Values:
@@ -113,12 +139,12 @@ def _lengths(
     return batch, inner_steps, draft.rounds if "rounds" in chosen else rounds
 
 
-def _learning_rate(model: ModelFacts, is_fresh: bool, has_adapters: bool) -> float:
+def usual_rate(parameters: int, is_fresh: bool, has_adapters: bool) -> float:
     """Larger models take smaller steps. Muon's steps are scaled to AdamW's, so both can use it."""
     if is_fresh:
-        rate = min(6e-3, 6e-3 * (250_000 / model.parameters) ** 0.21)
+        rate = min(6e-3, 6e-3 * (250_000 / parameters) ** 0.21)
     else:
-        rate = 2e-4 * sqrt(135e6 / model.parameters)
+        rate = 2e-4 * sqrt(135e6 / parameters)
         rate = min(3e-3, rate * (8 if has_adapters else 1))
     return float(f"{rate:.1g}")
 

@@ -22,6 +22,7 @@ from node.publishing.leftovers import leftovers
 from node.results import description
 from node.results.finding_runs import BASE_TAG
 from node.runs import starting_model
+from node.runs.defaults import for_fine_tuning
 from node.runs.owner_data import read_data, require_end_token, save_tokenizer
 from node.runs.provable import obstacle_to_proof, settled
 from node.store import checkpoint
@@ -74,7 +75,7 @@ def create(
         state = State.at_rest(source.layout, source.weights())
     named = recipe.model.model_copy(update={"revision": start.revision})
     pinned = {"data": data.spec, "model": named, "scoring": scoring}
-    recipe = _without_paths(recipe.model_copy(update=pinned))
+    recipe = _without_paths(for_fine_tuning(recipe, state.layout.size).model_copy(update=pinned))
     fresh.require_positions(source.module, recipe.data.sequence_length)
 
     plain.require_causal(source.module)
