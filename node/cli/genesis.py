@@ -128,6 +128,7 @@ def genesis(options: Options) -> None:
     say(_who_steers(recipe))
     from node.data.report import summary_lines
     from node.runs.genesis import create, publish
+    from node.runs.learning import obstacles_to_learning
     from node.runs.provable import obstacle_to_proof, untested_note
 
     with tempfile.TemporaryDirectory() as name:
@@ -138,6 +139,11 @@ def genesis(options: Options) -> None:
             say(line)
         if recipe.scoring.test_work and not run.spec.scoring.test_work:
             progress(untested_note(obstacle_to_proof(recipe, created.data.sources)), 1000)
+        if (chosen := run.spec.training).learning_rate != recipe.training.learning_rate:
+            say(f"Fine-tuning with {chosen.optimizer}, at a rate of {chosen.learning_rate:g}")
+        size = run.spec.genesis.frozen or run.spec.genesis.parameters
+        for problem in obstacles_to_learning(run.spec, size):
+            progress(f"Problem: {problem}", 1000)
         if model.revision != recipe.model.revision:
             say(f"Starting from the checkpoint {model.revision} of {model.pretrained}")
         if options.network.startswith("http"):

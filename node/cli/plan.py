@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from node.cli.common import Commands, Options, add, add_json, at_least, path, print_json, progress
-from node.protocol.errors import ConfigError
+from node.protocol.errors import ConfigError, MusterError
 
 
 def add_commands(commands: Commands) -> None:
@@ -66,7 +66,9 @@ def plan(options: Options) -> None:
     )
     price, other = options.price_per_hour, options.validator_price
     prices = None if price is None else (price, price if other is None else other)
-    (print_json if options.json else _report)(plan_run(recipe, swarm, table, prices))
+    (print_json if options.json else _report)(found := plan_run(recipe, swarm, table, prices))
+    if count := len(found["problems"]):
+        raise MusterError(f"the plan has {count} problem{'s' * (count > 1)}")
 
 
 def _predict(options: Options) -> None:
@@ -113,7 +115,7 @@ def _report(found: Any) -> None:
         "Goodput": "{goodput:.2f}, with {averaged_updates} updates averaged".format_map(found),
         "Round": f"{found['round_blocks']:,} blocks or {figure(found['round_seconds'])} s, "
         f"of which {found['settling_share']:.0%} is settling",
-        "Steps": f"{found['inner_steps']:,} a round, of {found['swarm_batch_tokens']:,} tokens "
+        "Steps": f"{found['inner_steps']:,} a round, of {found['step_tokens']:,} tokens "
         f"across the swarm; taking all needs {figure(found['needed_tokens_per_second'])} tokens/s",
         "Length": f"{found['rounds']:,} rounds in {length}, for {found['run_tokens']:,} tokens",
         "Cost": "give --price-per-hour" if found["cost"] is None else f"{found['cost']:,.2f}",

@@ -10,6 +10,7 @@ from node.planning.links import seconds_to_carry, transfers
 from node.planning.problems import LEAST_PROBED_SHARE
 from node.planning.scenario import WRITE_BLOCKS, Scenario
 from node.protocol.schedule import KEPT_BLOCKS, LEAST_SHARE_BLOCKS, Schedule
+from node.runs.learning import largest_useful_batch
 
 MARGIN = 1.25
 """Each phase gets this much more than its estimate."""
@@ -20,6 +21,8 @@ SHORTEST_ROUND = 72
 SLOT_BLOCKS = WRITE_BLOCKS + 2
 BATCH_LEEWAY = 2
 """The bounds also suit miners that are this many times slower or faster than any expected."""
+USEFUL_BATCH = 1 / 3
+"""Of the largest useful batch. About a quarter of the tokens is then lost to its size."""
 LARGEST_BATCH = MOST_STEPS = 100_000
 
 
@@ -86,11 +89,17 @@ def _schedule(scenario: Scenario) -> Schedule:
 
 
 def _training(scenario: Scenario) -> dict[str, int]:
-    """Without `swarm_batch_tokens`, the rounds keep their steps."""
+    """Without `swarm_batch_tokens`, the rounds keep their steps, unless those are too large."""
     recipe, swarm, busy = scenario.recipe, scenario.swarm, busy_seconds(scenario)
     steps, schedule = recipe.training.inner_steps, recipe.schedule
+    tokens = swarm.miners * fmean(swarm.speeds) * busy
     if wanted := recipe.training.swarm_batch_tokens:
-        steps = min(max(1, round(swarm.miners * fmean(swarm.speeds) * busy / wanted)), MOST_STEPS)
+        steps = round(tokens / wanted)
+    elif tokens > 0:
+        steps = max(
+            steps, ceil(tokens / (USEFUL_BATCH * largest_useful_batch(tokens * recipe.rounds)))
+        )
+    steps = min(max(1, steps), MOST_STEPS)
 
     def batch(speed: float) -> int:
         return min(max(1, round(speed * busy / steps / recipe.data.sequence_length)), LARGEST_BATCH)

@@ -19,6 +19,8 @@ from node.planning.speed import name_with_size
 from node.planning.suggestion import settings, suggest
 from node.planning.throughput import Row
 from node.protocol.spec import Recipe
+from node.runs.defaults import for_fine_tuning
+from node.runs.learning import obstacles_to_learning
 from node.training import fresh
 from node.training.flops import forward_flops
 from node.training.model import LanguageModel, with_adapters
@@ -33,6 +35,7 @@ def scenario_of(spec: Recipe, swarm: Swarm) -> tuple[Scenario, Needs]:
     module = fresh.skeleton(config := fresh.described(spec.model))
     fresh.require_positions(module, spec.data.sequence_length)
     size, flops = module.num_parameters(), forward_flops(module, spec.data.sequence_length)
+    spec = for_fine_tuning(spec, size)
     trained = LanguageModel(with_adapters(module, spec.lora) if spec.lora else module).layout
     needs = Needs(spec, config, trained.size, size if spec.lora else 0)
     return Scenario(spec, trained, flops, swarm), needs
@@ -60,11 +63,10 @@ def plan_run(
         "miners": swarm.miners,
         "validators": swarm.validators,
         "tokens_per_second": speeds,
-        **_verdict(scenario),
+        **_verdict(scenario, parameters),
         "averaged_updates": averaged_updates(scenario),
         "probed_updates": scenario.probed,
         "inner_steps": steps,
-        "swarm_batch_tokens": round(round_tokens(scenario) / steps),
         "needed_tokens_per_second": _speed_for_all_steps(scenario),
         "rounds": spec.rounds,
         "run_hours": round(hours, 2),
@@ -91,15 +93,18 @@ def plan_run(
         "hub_api_calls_per_5_minutes": upkeep.hub_api_calls(scenario),
         "hub_downloads_per_5_minutes": max(upkeep.hub_downloads(scenario)),
         "hardware": [asdict(each) for each in hardware(scenario, needs, known)],
-        "suggested": {"spec": settings(better), **_verdict(better)},
+        "suggested": {"spec": settings(better), **_verdict(better, parameters)},
     }
 
 
-def _verdict(scenario: Scenario) -> dict[str, Any]:
-    schedule = scenario.spec.schedule
+def _verdict(scenario: Scenario, parameters: int) -> dict[str, Any]:
+    spec, schedule = scenario.spec, scenario.spec.schedule
+    step_tokens = round(round_tokens(scenario) / spec.training.inner_steps)
     return {
         "goodput": round(goodput(scenario), 3),
-        "problems": problems(scenario),
+        "problems": [*problems(scenario), *obstacles_to_learning(spec, parameters, step_tokens)],
+        "step_tokens": step_tokens,
+        "total_steps": spec.rounds * spec.training.inner_steps,
         "round_blocks": schedule.round_blocks,
         "round_seconds": scenario.round_seconds,
         "settling_share": round(1 - schedule.train_blocks / schedule.round_blocks, 3),

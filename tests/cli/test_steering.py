@@ -400,3 +400,8 @@ def test_no_partner_or_stranger_can_fetch_a_column_that_is_not_trained_on(lab, d
     assert len(holders(" says ")) >= 2 and len(holders("Say ")) >= 2
     for private in ("@example", "someone", "PHONE", "UNASKED", "nobody's business"):
         assert holders(private) == [], private
+
+
+def test_an_amendment_that_cannot_learn_is_named(lab):
+    code, shown, said = lab.amend(training={"learning_rate": 5})
+    assert code == 0 and "Problem: A rate of 5 would wreck this model" in shown + said

@@ -65,11 +65,13 @@ def scenario(swarm=None, **changes):
     return replace(usual(), recipe=spec, swarm=replace(SWARM, **swarm or {}))
 
 
-def test_the_figures_of_a_run_that_works(tmp_path, capsys):
+def test_the_figures_of_a_run_that_fits_its_machines(tmp_path, capsys):
     swarm = "--miners", 64, "--validators", 4, "--tokens-per-second", 24_000
     arguments = "plan", "--spec", write_spec(tmp_path), *swarm, "--price-per-hour", 2
     found = json.loads(in_process(capsys, *arguments, "--validator-price", 1, "--json")[1])
-    assert found["problems"] == [] and 0.98 < found["goodput"] < 1
+    (problem,) = found["problems"]
+    assert "would teach nothing" in problem and 0.98 < found["goodput"] < 1
+    assert found["total_steps"] == 10_000 == round(found["run_tokens"] / found["step_tokens"])
     assert (found["round_seconds"], found["run_hours"]) == (ROUND, 180)
     assert found["cost"] == 180 * (64 * 2 + 4)
     offered = 64 * 24_000 * 100 * ROUND
@@ -90,8 +92,34 @@ def test_the_figures_of_a_run_that_works(tmp_path, capsys):
     updates_a_day = 64 * UPDATE / 1e9 * 86_400 / ROUND
     assert updates_a_day < found["validator_written_gb_per_day"] < 1.2 * updates_a_day
     text = in_process(capsys, *arguments)[1]
-    assert "No problems" in text and "7.5 days" in text
+    assert f"Problem: {problem}" in text and "7.5 days" in text
     assert tomllib.loads(text[text.index("protocol = ") :]) == found["suggested"]["spec"]
+
+
+def test_the_shipped_run_has_no_problem_and_steps_of_at_most_16m_tokens(capsys):
+    swarm = "plan", "--spec", LLAMA, "--miners", 64, "--tokens-per-second", 24_000
+    code, text, _ = in_process(capsys, *swarm)
+    assert code == 0 and "No problems" in text
+    assert json.loads(in_process(capsys, *swarm, "--json")[1])["step_tokens"] <= 16e6
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"training": {"learning_rate": 5}}, "would wreck"),
+        ({"training": {"learning_rate": 1e-6}}, "would hardly move"),
+        (
+            {"rounds": 40, "training": {"inner_steps": 5, "max_batch_size": 100_000}},
+            "takes 200 steps",
+        ),
+    ],
+)
+def test_a_spec_that_cannot_learn_is_a_problem(tmp_path, capsys, changes, words):
+    swarm = "--miners", 64, "--tokens-per-second", 24_000, "--json"
+    code, out, _ = in_process(capsys, "plan", "--spec", write_spec(tmp_path, **changes), *swarm)
+    found = json.loads(out)
+    assert code == 1 and words in " ".join(found["problems"])
+    assert "teach nothing" not in " ".join(found["suggested"]["problems"])
 
 
 def test_a_measured_time_to_judge_replaces_the_estimate(tmp_path, capsys):
