@@ -32,11 +32,11 @@ def serve(options: Options, validator: bool, adversary: str | None = None) -> No
         return run_async(process.serve(config, validator, conduct), cancel_on_signal=False)
     equipment.check_ranks(config, validator)
 
-    from node.daemon.torchrun import Rank
+    from node.daemon.torchrun import Rank, naming_lost_ranks
 
     equipment.set_threads(config)
-    rank = Rank(config)
-    if rank.team.leads:
-        run_async(rank.lead(conduct), cancel_on_signal=False)
-    else:
-        rank.assist()
+    with naming_lost_ranks():
+        if (rank := Rank(config)).team.leads:
+            run_async(rank.lead(conduct), cancel_on_signal=False)
+        else:
+            rank.assist()

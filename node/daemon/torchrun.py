@@ -6,7 +6,8 @@ import shutil
 import signal
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +42,18 @@ class _Job(BaseModel):
     training: TrainingConfig
     sizes: dict[str, int]
     """Of the starting checkpoint's files."""
+
+
+@contextmanager
+def naming_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # gloo's errors have no class of their own.
+        if isinstance(error, dist.DistError) or "/gloo/" in str(error):
+            raise MusterError(
+                f"another rank has failed, hangs or is out of reach: {error}"
+            ) from None
+        raise
 
 
 class Rank:
