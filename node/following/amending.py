@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from node.chain.registration import newest_subnet
 from node.concurrency import for_each
@@ -65,12 +65,33 @@ class Amending:
         """
         if decided == self._newest:
             self._read_through = max(self._read_through, known_through)
-        now = self.run.round_at(block).number
-        if now <= self._read_through + NOTICE_ROUNDS:
-            return await newest_decision(self.chain, self.run, now - 1, known_through)
-        return await self._search(block)
+        decision = await self._decision_at(block, known_through)
+        # The tally of a record that was learned on the way is not read again.
+        is_news = not decision.record and self._newest.round > decided.round
+        return replace(decision, record=self._newest) if is_news else decision
 
-    async def _search(self, block: int) -> Decision:
+    async def _decision_at(self, block: int, known_through: int) -> Decision:
+        while (now := self.run.round_at(block).number) > self._read_through + NOTICE_ROUNDS:
+            if decision := await self._search(block):
+                return decision
+            if not await self._count_on():
+                raise Unavailable(_UNHEARD.format(self._read_through))
+        return await newest_decision(self.chain, self.run, now - 1, known_through)
+
+    async def _count_on(self) -> bool:
+        """Read the next tallies, whose rules are still known. Returns whether that told anything.
+
+        The validators may name no course by a majority, as when this one holds half of the stake.
+        """
+        after, last = self._read_through, self._read_through + NOTICE_ROUNDS
+        decision = await newest_decision(self.chain, self.run, last, after)
+        if (found := decision.record) and after < found.round <= last:
+            self.learn(await self.new_sources().record(found))
+        elif len(decision.voids) == last - after:
+            self._read_through = last
+        return self._read_through > after
+
+    async def _search(self, block: int) -> Decision | None:
         """Finds a record that the tally decides under the very course that it carries."""
         subnet, sources = await newest_subnet(self.chain), self.new_sources()
         run = vouched_run(self.run, subnet, await self._read_named(subnet, sources))
@@ -88,7 +109,7 @@ class Amending:
                     self.learn(record)
                 return decision
             run = carried if decision.certain else None
-        raise Unavailable(_UNHEARD.format(self._read_through))
+        return None
 
     async def _read_named(self, subnet: Subnet, sources: Sources) -> dict[Pointer, Course]:
         named = sorted({pointer for neuron in subnet.neurons for pointer in named_by(neuron)})

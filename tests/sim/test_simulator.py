@@ -93,3 +93,11 @@ def test_a_planted_bug_is_caught(tmp_path, monkeypatch, plant, symptom):
     with pytest.raises(BrokenPromise, match=symptom):
         for seed in range(30):
             simulate(tmp_path / str(seed), seed)
+
+
+@pytest.mark.parametrize("seed", [80991, 81046])
+def test_a_validator_with_half_of_the_stake_learns_of_the_amendment_that_gave_it_that(
+    tmp_path, seed
+):
+    """It was down while the other two removed one of themselves, so only its tally can tell it."""
+    assert simulate(tmp_path, seed)["amended"]
