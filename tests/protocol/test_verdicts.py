@@ -191,6 +191,17 @@ def test_a_slow_miner_is_paid_for_the_steps_that_its_momentum_delays(batch, leas
     assert least <= total(head, 0) / total(head, 1) * 60 / (5 * batch) <= most
 
 
+@pytest.mark.parametrize("is_honest", [False, True])
+def test_lucky_evidence_does_not_prove_a_claim_of_twenty_times_the_work(is_honest):
+    """Three lucky rounds add up to proof of some work. Full work would show an effect of 0.6."""
+    head, peers = rounds(START, 2, probed(0), *PEERS), [probed(uid) for uid in (1, 2, 3)]
+    for effect in [0.1, 0.5, 0.5, 0.5, *[0.62 if is_honest else 0.1] * 16]:
+        head = decide(head, [probed(0, effect, batch=80), *peers])
+        assert is_honest or verdict(head, 0).share <= 0.4 * FACTOR_UNIT  # Twice a peer's.
+    # The first of the large claims showed nothing, and rested on the small ones.
+    assert total(head, 0) == (2 + 19 * 20 * is_honest) * ROUND_TOKENS
+
+
 @pytest.mark.parametrize("miners", [2, 4])
 @pytest.mark.parametrize("effect", [0.25, 0.5, 1.0, 3.0])
 @pytest.mark.parametrize("seed", range(4))

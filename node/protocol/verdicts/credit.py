@@ -17,6 +17,10 @@ from node.protocol.weighted import weighted_median, weighted_quantile
 
 CLEARLY = 3.0
 """Standard errors of doubt that a miner is given before anything counts against it."""
+SURELY = 4.0
+"""Those that it is given before a claim is called false, which costs it more than that claim."""
+FAR_BELOW = 5.0
+"""Standard deviations of evidence by which an honest round all but never trails its peers'."""
 IDLE = 2.0
 """Standard deviations of evidence below which one round can undo the good ones before it. One
 idle round in 44 exceeds them by chance, which is too few for idling to pay."""
@@ -30,6 +34,8 @@ MEMORY = 0.98
 """The share of a proven miner's account that lasts from one probe to the next."""
 SHRINKAGE = 4
 """A claim this many times smaller than the unproven ones before it does not vouch for those."""
+OUTSIZED = 2
+"""A claim this many times larger than its peers' needs more than signs of work to be proven."""
 MOMENTUM = 0.9
 """That of the miners' optimizers."""
 _LARGEST = 2**62
@@ -195,6 +201,19 @@ def with_comparison(
     return account.model_copy(update=bounded)
 
 
+def held_back(account: Account, claim: Claim, full: FullWork | None) -> Account:
+    """For an account that was not proven before this claim.
+
+    A twentieth of an outsized claim's work leaves evidence too, and the test of so large a claim is
+    too weak to show soon that the rest is missing. So it stays just short of proof until its level
+    is known not to be false.
+    """
+    if not (full and claim.tokens > OUTSIZED * full.tokens) or level(account, -IDLE) >= REFUTED:
+        return account
+    almost = int(0.99 * PROVEN * account.chance)
+    return account.model_copy(update={"evidence": min(account.evidence, almost)})
+
+
 def _joint(first: float, second: float) -> float:
     return sqrt(first * first + second * second)
 
@@ -227,15 +246,15 @@ def is_refuted(before: Standing, account: Account, claim: Claim, full: FullWork 
     """
     signs = claim.test.deviations / MICRO
     usual = full.deviations * sqrt(min(1, full.tokens / claim.tokens)) if full else 0
-    if before.refuted and _falls_short(alone(claim, full), FULL):
+    if before.refuted and _falls_short(alone(claim, full), FULL, CLEARLY):
         return True
-    if signs < usual - PROVEN and _falls_short(alone(claim, full)):
+    if signs < usual - FAR_BELOW and _falls_short(alone(claim, full)):
         return True
     return signs < CLEARLY and before.account.chance > 0 and _falls_short(account)
 
 
-def _falls_short(account: Account, bar: float = REFUTED) -> bool:
-    return account.confidence < IDLE and level(account, CLEARLY) < bar
+def _falls_short(account: Account, bar: float = REFUTED, doubt: float = SURELY) -> bool:
+    return account.confidence < IDLE and level(account, doubt) < bar
 
 
 def paid_share(account: Account) -> float:

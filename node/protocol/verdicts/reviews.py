@@ -189,6 +189,8 @@ def _with_work(case: _Case, full: FullWork | None) -> tuple[Account, int, bool]:
     if case.trusted:
         return account, case.tokens, False
     account = credit.with_comparison(account, claim, full, credit.FULL)
+    if not case.before.account.is_proven:
+        account = credit.held_back(account, claim, full)
     shown = min(max(credit.level(credit.alone(claim, full)), 0.0), 1.0)
     refuted = credit.is_refuted(case.before, account, claim, full)
     return account, round(case.tokens * shown * shown), refuted
