@@ -28,6 +28,8 @@ from node.protocol.errors import Refused
 
 CACHE = Path(__file__).parents[2] / ".pytest_cache" / "bittensor"
 NOTHING = "0x" + "00" * 32
+NEWER_ITEMS = "CommitBurnConfig", "SubnetEpochConsensus"
+"""The recorded runtime lacks these, and so shows that muster does without them."""
 _LOCK_TO_DRAND = bittensor_core.get_encrypted_commit_v2
 
 
@@ -100,7 +102,7 @@ class RuntimeNode:
         self._headers, self._numbers, self._bodies, self._pool = [], {}, {}, []
         self._plain_weights, self._nonces = {}, Counter()
         self._items = {
-            self._key(i): i for i in storage.settings_items(1) if i[1] != "CommitBurnConfig"
+            self._key(i): i for i in storage.settings_items(1) if i[1] not in NEWER_ITEMS
         }
         self._extend()
         self._seal, shared.seal = shared.seal, self.seal

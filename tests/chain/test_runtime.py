@@ -18,7 +18,7 @@ from node.protocol.commitment import Commitment, Pointer
 from node.protocol.errors import ConfigError, NeedsOperator, Pruned, Refused, Unavailable
 from node.protocol.schedule import COMMITMENT_BUDGET
 from node.protocol.subnet import SubnetSettings
-from tests.chain.runtime_node import RuntimeNode, error_indices, real_codec, recording
+from tests.chain.runtime_node import NEWER_ITEMS, RuntimeNode, error_indices, real_codec, recording
 from tests.sim.adapters import SharedChain
 from tests.sim.time import VirtualLoop
 from tests.support import ZEROS, key
@@ -74,7 +74,7 @@ def test_a_recorded_headers_hash_is_computed_right():
 def test_the_runtime_has_every_item_and_error_that_is_named_and_the_defaults_that_are_assumed():
     codec, named = real_codec(), {}
     for pallet, name, keys in storage.settings_items(1):
-        if name != "CommitBurnConfig":  # It is newer than the recording.
+        if name not in NEWER_ITEMS:
             entry = codec.storage_entry(pallet, name)
             assert len(entry.param_types) == len(keys)
             named[name] = codec.decode(entry.value_type, entry.default_bytes)

@@ -1,5 +1,6 @@
 """Run under torchrun: takes the steps of `exercise` as one sharded miner, and saves the results."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -80,3 +81,4 @@ if __name__ == "__main__":
             if team.rank == team.size - 1:
                 run_out_of_memory(trainer)
             trainer.obey()
+    os._exit(0)  # As muster does. gloo's threads can abort a normal exit.
