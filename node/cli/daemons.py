@@ -34,7 +34,6 @@ def serve(options: Options, validator: bool, adversary: str | None = None) -> No
 
     from node.daemon.torchrun import Rank, naming_lost_ranks
 
-    equipment.set_threads(config)
     with naming_lost_ranks():
         if (rank := Rank(config)).team.leads:
             run_async(rank.lead(conduct), cancel_on_signal=False)

@@ -117,17 +117,13 @@ def _encoder(config: NodeConfig, run: Run, device: "torch.device") -> Encoder | 
     return DeviceEncoder(device) if wanted else None
 
 
-def set_threads(config: NodeConfig) -> None:
+def open_device(config: NodeConfig) -> "torch.device":
     import torch
+
+    from node.training.devices import pick_device
 
     if config.training.threads:
         torch.set_num_threads(config.training.threads)
-
-
-def open_device(config: NodeConfig) -> "torch.device":
-    from node.training.devices import pick_device
-
-    set_threads(config)
     index = int(os.environ["LOCAL_RANK"]) if rank_count() > 1 else None
     return pick_device(config.training.device, index)
 

@@ -22,7 +22,7 @@ from node.protocol.errors import MusterError
 from node.protocol.run import Run
 from node.store import checkpoint
 from node.training import rendezvous
-from node.training.devices import pick_device, uses_bf16
+from node.training.devices import uses_bf16
 from node.training.ranks import ShardedTrainer
 from node.training.team import Order
 from node.training.trainer import Trainer
@@ -61,7 +61,7 @@ class Rank:
 
     def __init__(self, config: NodeConfig) -> None:
         self._config = config
-        device = pick_device(config.training.device, int(os.environ["LOCAL_RANK"]))
+        device = equipment.open_device(config)
         self.team, self._store = rendezvous.join(
             device.type == "cuda", config.wallet.keyfile.exists()
         )
