@@ -24,23 +24,25 @@ def write_round(
     place = partial(history.path, run.id, body.round)
     write_bytes(folder / place(history.RECORD), record.raw)
     if with_updates:
-        for number, shard in enumerate(_shards(_update_sizes(run, database, body), run)):
-            path = folder / place(history.updates_shard(number))
-            write_blobs(path, shard, lambda d: database.raw_document(d) or database.piece(d))
+        _write_updates(folder, run, database, body)
     if sizes := _sizes(database, body.aggregate):
         write_blobs(folder / place(history.AGGREGATE), sizes, database.piece)
     return sizes is not None
 
 
-def _update_sizes(run: Run, database: Database, body: Record) -> dict[str, int]:
-    """Of the judged updates' manifests and pieces, by digest. Empty unless all are held."""
+def _write_updates(folder: Path, run: Run, database: Database, body: Record) -> None:
+    """The judged updates' manifests and pieces, if all are held."""
     judged = [e.finding.manifest or "" for e in body.entries if e.finding.examined]
     found = list(filter(None, (database.document(Manifest, digest) for digest in judged)))
     needed = exchange_for(run, body.round).needed
     sizes = _sizes(database, [d for manifest in found for d in needed(manifest.body.pieces)])
     if sizes is None or len(found) < len(judged):
-        return {}
-    return sizes | {manifest.digest: len(manifest.raw) for manifest in found}
+        return
+    manifests = {manifest.digest: manifest.raw for manifest in found}
+    sizes |= {digest: len(raw) for digest, raw in manifests.items()}
+    for number, shard in enumerate(_shards(sizes, run)):
+        path = folder / history.path(run.id, body.round, history.updates_shard(number))
+        write_blobs(path, shard, lambda digest: manifests.get(digest) or database.piece(digest))
 
 
 def _sizes(database: Database, pieces: Sequence[str]) -> dict[str, int] | None:
