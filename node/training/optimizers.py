@@ -12,6 +12,8 @@ from node.protocol.spec import TrainingSpec
 from node.training.shards import like, sharers, whole
 
 STACK_VALUES = 1 << 24
+ADAMW_BETAS = 0.9, 0.99
+"""A miner's batch is a small part of the swarm's, so its second moments need a long memory."""
 
 
 class Muon(torch.optim.Optimizer):
@@ -142,5 +144,5 @@ def make_optimizers(
         {"params": [p for p in rest if p.ndim >= 2], "weight_decay": spec.weight_decay},
         {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
     ]
-    adamw = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+    adamw = torch.optim.AdamW(groups, betas=ADAMW_BETAS, fused=True)
     return [adamw, Muon(matrices.values(), spec.weight_decay, dtype)] if matrices else [adamw]

@@ -24,6 +24,7 @@ from node.exchange.layout import Layout, Vector, layer_of
 from node.exchange.state import State
 from node.planning.bench import device_name
 from node.planning.bench_judging import LEAST_SAMPLES, time_judging
+from node.planning.gpus import PEAK_TFLOPS
 from node.protocol.errors import MusterError
 from node.protocol.spec import DataSpec, ExchangeSpec, TrainingSpec
 from node.protocol.units import FACTOR_UNIT
@@ -39,18 +40,6 @@ from node.training.needs import Needs
 from node.training.trainer import Trainer
 
 SPEC = Path(__file__).parents[2] / "configs" / "runs" / "llama-1b.toml"
-PEAK_TFLOPS = {
-    "H100-PCIe": 756,
-    "H100-NVL": 835,
-    "H100": 989,
-    "H200-NVL": 835,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "RTX-4090": 165,
-}
-"""NVIDIA's figures for dense bf16. The first name that is part of the GPU's counts."""
 WARM_STEPS, TIMED_STEPS, RATE = 2, 3, 1e-4
 COMPARED_WEIGHTS = 1 << 26
 
