@@ -1,18 +1,33 @@
 """`muster plan`, which tells how a run would go with some swarm, or how fast some GPUs train."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from node.cli.common import Commands, Options, add, add_json, at_least, path, print_json, progress
+from node.cli.common import (
+    Commands,
+    Options,
+    add,
+    add_json,
+    at_least,
+    path,
+    print_json,
+    progress,
+    run_async,
+)
+from node.cli.source import add_source, open_run
 from node.protocol.errors import ConfigError, MusterError
+
+if TYPE_CHECKING:
+    from node.protocol.spec import Recipe
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add(commands, "plan", plan, "say how a run would go: goodput, time, cost and links")
-    option, question = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
+    parser = add(commands, "plan", plan, "say how a run would go: learning, time, cost and links")
+    option, question = parser.add_argument, parser.add_mutually_exclusive_group()
     count, rate, money = at_least(1, int), at_least(0.001, float), at_least(0.0, float)
     question.add_argument("--spec", type=path, metavar="FILE", help="the run spec")
     question.add_argument("--predict", type=path, metavar="CSV", help="or rows to predict")
+    add_source(parser)
     option("--miners", type=count, metavar="N", help="(default: scoring.max_updates)")
     option("--validators", type=count, metavar="V", help="(default: those in validators.first)")
     option(
@@ -22,6 +37,7 @@ def add_commands(commands: Commands) -> None:
         metavar="T",
         help="a miner's speed; with several, equally many miners have each",
     )
+    option("--gpu", nargs="+", default=[], metavar="NAME", help="or its GPUs, as A100 or 8xH100")
     option("--table", type=path, metavar="CSV", help="or measured throughput, as bench writes it")
     option(
         "--judge-seconds",
@@ -33,6 +49,7 @@ def add_commands(commands: Commands) -> None:
     option("--validator-mbit", type=rate, default=1000, metavar="MBIT", help="(default: 1000)")
     option("--price-per-hour", "--price", type=money, metavar="P", help="of a miner, for the cost")
     option("--validator-price", type=money, metavar="P", help="(default: a miner's)")
+    option("--budget", type=at_least(0.01, float), metavar="B", help="the most to spend in all")
     option("--block-time", type=at_least(0.01, float), default=12, help="seconds (default: 12)")
     add_json(parser)
 
@@ -40,20 +57,25 @@ def add_commands(commands: Commands) -> None:
 def plan(options: Options) -> None:
     if options.predict:
         return _predict(options)
-    if not (options.tokens_per_second or options.table):
-        raise ConfigError("give the miners' speed, with --tokens-per-second or --table")
-    if options.validator_price is not None and options.price_per_hour is None:
-        raise ConfigError("--validator-price needs --price-per-hour")
+    if (options.spec and options.repo) or not (options.spec or options.repo or options.config):
+        raise ConfigError("give either --spec, or a published run with --repo or --config")
+    if not (options.gpu or options.tokens_per_second or options.table):
+        raise ConfigError("give the miners' speed, with --gpu, --tokens-per-second or --table")
+    for name in ("validator_price", "budget"):
+        if vars(options)[name] is not None and options.price_per_hour is None:
+            raise ConfigError(f"--{name.replace('_', '-')} needs --price-per-hour")
     from node.config.files import load_recipe
     from node.planning.throughput import read_table
 
-    recipe = load_recipe(options.spec)
+    recipe, config = (
+        (load_recipe(options.spec), None) if options.spec else run_async(_published(options))
+    )
     table = read_table(options.table, say=progress) if options.table else []
     if options.table and not any(row.dataset_tokens_per_second for row in table):
         raise ConfigError(f"{options.table} has no row with a dataset_tokens_per_second")
 
     from node.planning.scenario import Swarm
-    from node.planning.whole_run import plan_run
+    from node.planning.whole_run import Money, plan_run, scenario_of
 
     swarm = Swarm(
         miners=options.miners or recipe.scoring.max_updates,
@@ -65,10 +87,29 @@ def plan(options: Options) -> None:
         judge_seconds=options.judge_seconds,
     )
     price, other = options.price_per_hour, options.validator_price
-    prices = None if price is None else (price, price if other is None else other)
-    (print_json if options.json else _report)(found := plan_run(recipe, swarm, table, prices))
+    other = price if other is None else other
+    money = None if price is None else Money(price, other, options.budget)
+    found = plan_run(*scenario_of(recipe, swarm, config), table, options.gpu, money)
+    (print_json if options.json else _report)(found)
     if count := len(found["problems"]):
         raise MusterError(f"the plan has {count} problem{'s' * (count > 1)}")
+
+
+async def _published(options: Options) -> tuple["Recipe", dict[str, Any]]:
+    """The run's spec with all amendments that it has adopted, and its model's config."""
+    from node.chain.keys import verify
+    from node.protocol.adoption import as_amended_in
+    from node.protocol.timeline import amended_spec
+    from node.publishing.archive import download_description
+    from node.store import checkpoint
+
+    async with open_run(options, needs_records=False) as (published, _):
+        run, folder = published.run, published.scratch / "description"
+        await download_description(published.hub, run.spec.genesis.repo, run.id, folder)
+        if rounds := published.rounds():
+            run = as_amended_in(run, (await published.record(rounds[-1])).body, verify)
+        spec = amended_spec(run.spec, run.amendments, run.stages[-1].first)
+        return spec, checkpoint.without_metadata(checkpoint.read_config(folder))
 
 
 def _predict(options: Options) -> None:
@@ -105,9 +146,12 @@ def _report(found: Any) -> None:
         disk, written = found[f"{node}_disk_gb"], amount(found[f"{node}_written_gb_per_day"] * 1e9)
         return f"{up} Mbit/s up, {down} down, and {disk:g} GB of disk; writes {written} a day"
 
-    speeds, hours, better = found["tokens_per_second"], found["run_hours"], found["suggested"]
+    def length(hours: float) -> str:
+        return f"{figure(hours / 24)} days" if hours >= 48 else f"{figure(hours)} hours"
+
+    speeds, alone, better = found["tokens_per_second"], found["one_machine"], found["suggested"]
     speed = " to ".join(map(figure, sorted({min(speeds), max(speeds)})))
-    length = f"{figure(hours / 24)} days" if hours >= 48 else f"{figure(hours)} hours"
+    low, high = found["efficiency_range"]
     source = "as measured" if found["judging_measured"] else "estimated for an A100"
     rows = {
         "Run": "{run}, with {parameters:,} parameters".format_map(found),
@@ -117,8 +161,15 @@ def _report(found: Any) -> None:
         f"of which {found['settling_share']:.0%} is settling",
         "Steps": f"{found['inner_steps']:,} a round, of {found['step_tokens']:,} tokens "
         f"across the swarm; taking all needs {figure(found['needed_tokens_per_second'])} tokens/s",
-        "Length": f"{found['rounds']:,} rounds in {length}, for {found['run_tokens']:,} tokens",
+        "Length": f"{found['rounds']:,} rounds and {found['total_steps']:,} steps in "
+        f"{length(found['run_hours'])}, for {found['run_tokens']:,} tokens",
         "Cost": "give --price-per-hour" if found["cost"] is None else f"{found['cost']:,.2f}",
+        "Learning": f"an efficiency of about {found['efficiency']:.0%}, likely {low:.0%} to "
+        f"{high:.0%}: {found['efficiency_source']}",
+        "Instead": f"one machine with eight GPUs learns as much in {length(alone['hours'])}"
+        + ("" if alone["cost"] is None else f", for {alone['cost']:,.2f}"),
+        "Growth": f"beyond {found['most_useful_miners']:,} such miners, twice as many would "
+        "learn under a quarter faster",
         "Judging": f"{figure(found['deciding_seconds'])} s before the vote; a probe takes "
         f"{figure(found['judge_seconds_per_update'])} s, {source}, so a round has time for "
         f"{found['probed_updates']}",
@@ -146,8 +197,9 @@ def _report(found: Any) -> None:
         )
     print(*([f"Problem: {each}" for each in found["problems"]] or ["No problems found."]), sep="\n")
     print(
-        f"\nSuggested, for a goodput of {better['goodput']:.2f} in rounds of "
-        f"{better['round_blocks']:,} blocks:\n\n{tomli_w.dumps(better['spec']).strip()}"
+        f"\nSuggested, for an efficiency of {better['efficiency']:.0%} and a goodput of "
+        f"{better['goodput']:.2f}, in {length(better['run_hours'])}:\n\n"
+        f"{tomli_w.dumps(better['spec']).strip()}"
     )
     for problem in better["problems"]:
         print(f"\nA problem even so: {problem}")

@@ -1,16 +1,17 @@
-"""Settings that give a swarm short rounds that fit, and keep its miners busy."""
+"""The settings with which a swarm learns most in a given time."""
 
 from dataclasses import replace
 from math import ceil
 from statistics import fmean, median
 from typing import Any
 
+from node.planning.efficiency import useful_tokens
 from node.planning.goodput import busy_seconds
 from node.planning.links import seconds_to_carry, transfers
 from node.planning.problems import LEAST_PROBED_SHARE
 from node.planning.scenario import WRITE_BLOCKS, Scenario
 from node.protocol.schedule import KEPT_BLOCKS, LEAST_SHARE_BLOCKS, Schedule
-from node.runs.learning import largest_useful_batch
+from node.runs import defaults
 
 MARGIN = 1.25
 """Each phase gets this much more than its estimate."""
@@ -21,21 +22,30 @@ SHORTEST_ROUND = 72
 SLOT_BLOCKS = WRITE_BLOCKS + 2
 BATCH_LEEWAY = 2
 """The bounds also suit miners that are this many times slower or faster than any expected."""
-USEFUL_BATCH = 1 / 3
-"""Of the largest useful batch. About a quarter of the tokens is then lost to its size."""
+STRETCHES = 1, 1.5, 2, 3, 5
+"""The lengths of round that are compared, as multiples of the shortest. A longer round averages
+less often, but takes fewer of its steps on old weights."""
+NEARLY_BEST = 0.97
+"""A shorter round is preferred if it learns this share of the most, as it pays miners sooner."""
 LARGEST_BATCH = MOST_STEPS = 100_000
 
 
-def suggest(scenario: Scenario) -> Scenario:
-    """The round has room for just this swarm, and records lengthen it for a larger one."""
+def suggest(scenario: Scenario, seconds: float | None = None) -> Scenario:
+    """For a run of `seconds`, or else as long as the scenario's.
+
+    The round has room for just this swarm, and records lengthen it for a larger one.
+    """
     recipe = scenario.recipe
+    seconds = seconds or recipe.rounds * scenario.round_seconds
     cap = max(recipe.scoring.max_updates, scenario.swarm.miners)
     scoring = recipe.scoring.model_copy(update={"max_updates": cap})
     for_all = recipe.schedule.model_copy(update={"miners": None})
     scenario = _with(scenario, scoring=scoring, schedule=for_all)
     for _ in range(2):  # The samples of data that a validator downloads depend on the schedule.
         scenario = _with(scenario, schedule=_schedule(scenario))
-    return _with(scenario, training=recipe.training.model_copy(update=_training(scenario)))
+    tried = [_stretched(scenario, by, seconds) for by in STRETCHES]
+    enough = NEARLY_BEST * max(map(useful_tokens, tried))
+    return next(each for each in tried if useful_tokens(each) >= enough)
 
 
 def settings(scenario: Scenario) -> dict[str, Any]:
@@ -43,7 +53,8 @@ def settings(scenario: Scenario) -> dict[str, Any]:
     recipe = scenario.recipe
     return {
         "protocol": recipe.protocol,
-        "training": {key: getattr(recipe.training, key) for key in _training(scenario)},
+        "rounds": recipe.rounds,
+        "training": _training(scenario),
         "scoring": {"max_updates": recipe.scoring.max_updates},
         "schedule": recipe.schedule.model_dump(exclude={"start_block"}),
     }
@@ -51,6 +62,15 @@ def settings(scenario: Scenario) -> dict[str, Any]:
 
 def _with(scenario: Scenario, **changes: Any) -> Scenario:
     return replace(scenario, recipe=scenario.recipe.model_copy(update=changes))
+
+
+def _stretched(scenario: Scenario, by: float, seconds: float) -> Scenario:
+    shortest = scenario.recipe.schedule
+    train = shortest.train_blocks + round((by - 1) * shortest.round_blocks)
+    scenario = _with(scenario, schedule=shortest.model_copy(update={"train_blocks": train}))
+    scenario = _with(scenario, rounds=max(1, int(seconds / scenario.round_seconds)))
+    training = scenario.recipe.training.model_copy(update=_training(scenario))
+    return _with(scenario, training=training)
 
 
 def _schedule(scenario: Scenario) -> Schedule:
@@ -89,26 +109,23 @@ def _schedule(scenario: Scenario) -> Schedule:
 
 
 def _training(scenario: Scenario) -> dict[str, int]:
-    """Without `swarm_batch_tokens`, the rounds keep their steps, unless those are too large."""
     recipe, swarm, busy = scenario.recipe, scenario.swarm, busy_seconds(scenario)
-    steps, schedule = recipe.training.inner_steps, recipe.schedule
-    tokens = swarm.miners * fmean(swarm.speeds) * busy
-    if wanted := recipe.training.swarm_batch_tokens:
-        steps = round(tokens / wanted)
-    elif tokens > 0:
-        steps = max(
-            steps, ceil(tokens / (USEFUL_BATCH * largest_useful_batch(tokens * recipe.rounds)))
-        )
-    steps = min(max(1, steps), MOST_STEPS)
+    schedule, tokens = recipe.schedule, max(1, swarm.miners * fmean(swarm.speeds) * busy)
+    # No miner's step can hold less than one sequence.
+    least = swarm.miners * recipe.data.sequence_length * fmean(swarm.speeds) / min(swarm.speeds)
+    wanted = max(defaults.useful_batch(tokens * recipe.rounds, swarm.miners), BATCH_LEEWAY * least)
+    steps = min(max(1, round(tokens / wanted)), MOST_STEPS)
 
     def batch(speed: float) -> int:
         return min(max(1, round(speed * busy / steps / recipe.data.sequence_length)), LARGEST_BATCH)
 
     stale_share = 1 - (schedule.train_blocks - schedule.lead_blocks) / schedule.round_blocks
     return {
+        "swarm_batch_tokens": max(1, int(tokens / steps)),
         "inner_steps": steps,
         "overlap_steps": ceil(steps * stale_share),
         "min_batch_size": batch(min(swarm.speeds) / BATCH_LEEWAY),
         "batch_size": batch(median(swarm.speeds)),
         "max_batch_size": max(2, batch(max(swarm.speeds) * BATCH_LEEWAY)),
+        **defaults.rate_schedule(recipe.rounds, steps),
     }

@@ -69,7 +69,7 @@ def test_the_figures_of_a_run_that_fits_its_machines(tmp_path, capsys):
     swarm = "--miners", 64, "--validators", 4, "--tokens-per-second", 24_000
     arguments = "plan", "--spec", write_spec(tmp_path), *swarm, "--price-per-hour", 2
     found = json.loads(in_process(capsys, *arguments, "--validator-price", 1, "--json")[1])
-    (problem,) = found["problems"]
+    problem = found["problems"][0]
     assert "would teach nothing" in problem and 0.98 < found["goodput"] < 1
     assert found["total_steps"] == 10_000 == round(found["run_tokens"] / found["step_tokens"])
     assert (found["round_seconds"], found["run_hours"]) == (ROUND, 180)
@@ -134,11 +134,50 @@ def test_a_measured_time_to_judge_replaces_the_estimate(tmp_path, capsys):
     [
         ((), "--tokens-per-second or --table"),
         (("--tokens-per-second", 1, "--validator-price", 1), "needs --price-per-hour"),
+        (("--gpu", "A100", "--budget", 5), "--budget needs --price-per-hour"),
+        (("--gpu", "A1000"), "none of A100"),
+        (("--gpu", "A100", "--repo", "a/b"), "either --spec"),
     ],
 )
 def test_a_question_that_lacks_a_part_says_which(tmp_path, capsys, arguments, cause):
     code, _, error = in_process(capsys, "plan", "--spec", write_spec(tmp_path), *arguments)
     assert code == 78 and cause in error
+
+
+def planned(capsys, *arguments, spec=LLAMA):
+    return json.loads(in_process(capsys, "plan", "--spec", spec, *arguments, "--json")[1])
+
+
+def test_gpus_can_be_named_as_people_write_them(capsys):
+    names = "A100", "8xH100", "NVIDIA GeForce RTX 4090", "2 x 4090"
+    a100, eight, one, two = planned(capsys, "--gpu", *names)["tokens_per_second"]
+    assert 15_000 < a100 < 25_000 and eight / a100 == pytest.approx(8 * 989 / 312, 1e-3)
+    assert two == pytest.approx(2 * one, abs=1)
+
+
+def test_a_swarm_is_set_beside_one_machine(capsys):
+    found = planned(capsys, "--miners", 64, "--gpu", "A100", "--price", 2, "--validator-price", 0)
+    (low, high), alone = found["efficiency_range"], found["one_machine"]
+    assert low < (share := found["efficiency"]) < high and "bench" in found["efficiency_source"]
+    assert alone["hours"] == pytest.approx(found["run_hours"] * 8 * share, 0.02)
+    assert alone["cost"] == pytest.approx(found["cost"] * share, 0.02)
+    assert 16 <= found["most_useful_miners"] <= 1024
+
+
+def test_a_swarm_that_loses_to_one_machine_is_a_problem_that_the_suggestion_mends(tmp_path, capsys):
+    spec = write_spec(tmp_path, rounds=20, schedule={"train_blocks": 4000})
+    found = planned(capsys, "--miners", 64, "--gpu", "A100", spec=spec)
+    assert any("One machine with eight GPUs" in problem for problem in found["problems"])
+    better = found["suggested"]
+    assert not better["problems"] and better["useful_tokens"] > 2 * found["useful_tokens"]
+    assert 0.99 < better["run_hours"] / found["run_hours"] <= 1
+
+
+def test_a_budget_sizes_the_suggestion(capsys):
+    found = planned(capsys, "--miners", 64, "--gpu", "A100", "--price", 2, "--budget", 5000)
+    (problem,), better = found["problems"], found["suggested"]
+    assert "the budget buys 115 of its 720 rounds" in problem
+    assert 4900 < better["cost"] <= 5000 and "budget" not in str(better["problems"])
 
 
 FAST = {"swarm": {"speeds": (1e7,)}, "training": {"inner_steps": 10_000}}
