@@ -32,6 +32,7 @@ def add_commands(commands: Commands) -> None:
         metavar="KIND",
         help=f"add a cheat; repeatable: {', '.join(UPDATE_CHEATS)}",
     )
+    option("--no-trials", action="store_true", help="do not try other rates, or one miner alone")
     option("--data-hub", metavar="URL", help="where data.repo is (default: huggingface.co)")
     add_json(parser)
 
@@ -50,7 +51,9 @@ def rehearse(options: Options) -> None:
     from node.rehearsal.rehearse import Cast, rehearse
 
     keep_freed_memory()
-    cast = Cast(options.miners, options.adversary, options.rounds, options.seed)
+    cast = Cast(
+        options.miners, options.adversary, options.rounds, options.seed, not options.no_trials
+    )
     where = None, options.data_hub
     data_hub = HubClient(hub_endpoint(*where), token_in_environment(*where))
     summary = rehearse(recipe, cast, data_hub, progress)
@@ -69,6 +72,13 @@ def _report(summary: dict[str, Any]) -> None:
         for uid, kind in summary["nodes"].items()
     )
     print("\n" + table(["UID", "node", "last status", "reason", "tokens paid"], rows, ["UID"]))
+    if trials := summary["trials"]:
+        rows = (
+            [name, each["miners"], f"{each['learning_rate']:g}", _loss(each["loss"])]
+            for name, each in trials.items()
+        )
+        print(f"\nAs whole runs of {last['round']} rounds:\n")
+        print(table(["trial", "miners", "rate", "loss"], rows, ["miners", "rate", "loss"]))
     print(f"\nLoss:    {summary['initial_loss']:.4f} to {last['loss']:.4f} on held-out data.")
     print(f"Proof:   {_proof(summary['proof'])}")
     print(
@@ -78,6 +88,10 @@ def _report(summary: dict[str, Any]) -> None:
     print("\nWhat to change:" if summary["problems"] else "\nNo problems found.")
     for problem in summary["problems"]:
         print(f"- {problem}")
+
+
+def _loss(loss: float | None) -> str:
+    return "diverged" if loss is None else f"{loss:.4f}"
 
 
 def _proof(proof: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """Rounds in one process: real training and the real judge, without a chain or a network."""
 
 from collections.abc import Callable, Iterable
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,15 +17,14 @@ from node.protocol.head import Head
 from node.protocol.messages import Manifest, Presence
 from node.protocol.record import Finding, Panel, Record
 from node.protocol.schedule import Round
-from node.protocol.spec import Recipe, TrainingSpec
+from node.protocol.spec import Recipe
 from node.protocol.wire import Signed, canonical, digest_of, seal
 from node.rehearsal.cheats import Copier
+from node.rehearsal.honest_swarm import own_trainer, pace
+from node.runs.defaults import expected_by
 from node.runs.genesis import create
 from node.training.gradients import GradientMeter
-from node.training.trainer import Trainer
 
-SHARES_OF_THE_DEVICE = 2
-"""A micro-batch may take only a part of the free memory, as more players may join."""
 OnStep = Callable[[str, int], None]
 """Is told a player's name and its steps so far."""
 
@@ -39,12 +37,6 @@ class Player:
     speed: float
     uid: int
 
-    def pace(self, training: TrainingSpec) -> tuple[int, int]:
-        """Its steps and their batch size. It takes fewer steps only at the smallest batch."""
-        sizes, wanted = training.batch_sizes, training.batch_size * self.speed
-        size = min(max(round(wanted), sizes[0]), sizes[-1])
-        return max(1, round(training.inner_steps * min(1, wanted / sizes[0]))), size
-
 
 class Rehearsal:
     """A run that players join and leave. Each `play` is one round."""
@@ -56,14 +48,20 @@ class Rehearsal:
         data_hub: HubClient | None = None,
         bf16: bool = False,
         seed: int | None = None,
+        miners: int | None = None,
     ) -> None:
-        """`seed` decides the keys, the blocks and the miners' data. By default, the recipe does."""
+        """`seed` decides the keys, the blocks and the miners' data. By default, the recipe does.
+
+        The settings that the recipe leaves open are derived for `miners`.
+        """
+        expected = expected_by(recipe, miners)
         # The players' speeds are given, so the rounds have no swarm to follow.
         fixed = {
             "training": recipe.training.model_copy(update={"swarm_batch_tokens": None}),
             "schedule": recipe.schedule.model_copy(update={"miners": None}),
         }
-        made = create(recipe.model_copy(update=fixed), "rehearsal/genesis", folder, data_hub)
+        recipe = recipe.model_copy(update=fixed)
+        self.made = made = create(recipe, "rehearsal/genesis", folder, data_hub, expected=expected)
         self.run, self.state = made.run, made.state
         if seed is not None:
             # The id assigns the data, and a real one hashes a loss that differs between machines.
@@ -82,11 +80,7 @@ class Rehearsal:
         """If known, it saves the overlapped steps that no update would hold."""
 
     def join(self, name: str, kind: type[LocalModel] = LocalModel, speed: float = 1.0) -> None:
-        spec = self.run.spec
-        # All players share one copy of a LoRA run's base model.
-        frozen = {id(p): p for p in self.model.module.parameters() if not p.requires_grad}
-        trainer = Trainer(deepcopy(self.model, frozen), spec.training, bf16=self._bf16)
-        trainer.fit(spec.data.sequence_length, trainer.room() // SHARES_OF_THE_DEVICE)
+        trainer = own_trainer(self.model, self.run.spec, self._bf16)
         model = kind(key_of(self._seed, name), trainer, self.corpus, self.head, self.state)
         self.players[name] = Player(model, speed, self._joined)
         self._joined += 1
@@ -158,7 +152,7 @@ class Rehearsal:
         model, training = player.model, self.run.spec_in(now.number).training
         if self.run.rests(now.number, self.head.progress):
             return None, []
-        steps, size = player.pace(training)
+        steps, size = pace(training, player.speed)
         # A banned miner's update is never opened, so there is no need to spend time on it.
         if self.head.standing(model.signer.hotkey, 0).banned_until >= now.number:
             steps = 0

@@ -16,6 +16,7 @@ from node.protocol.units import MICRO
 from node.rehearsal.diagnosis import MINER, Played, problems_of
 from node.rehearsal.in_process import Rehearsal, key_of
 from node.rehearsal.kinds import CHEATS
+from node.rehearsal.rate_trials import try_rates
 from node.rehearsal.summary import round_summaries
 from node.runs.provable import obstacle_to_proof
 from node.training.devices import any_device, free_memory, has_bf16
@@ -34,6 +35,7 @@ class Cast:
     adversaries: Sequence[str]
     rounds: int
     seed: int
+    tries_rates: bool = True
 
     @property
     def kinds(self) -> list[str]:
@@ -59,8 +61,14 @@ def rehearse(recipe: Recipe, cast: Cast, data_hub: HubClient, say: Say) -> dict[
     records.append(game.close(probes))
     sequences = len(game.corpus) if isinstance(game.corpus, Sized) else None
     is_untested = recipe.scoring.test_work and not spec.scoring.test_work
-    obstacle = obstacle_to_proof(recipe, game.sources) if is_untested else None
+    obstacle = obstacle_to_proof(spec, game.sources) if is_untested else None
     played = Played(spec, kinds, records, min(seconds), sequences, obstacle)
+    problems, trials = problems_of(played), None
+    if cast.tries_rates:
+        game.leave(game.players)  # The trials need their memory.
+        bf16, rounds = has_bf16(any_device()), len(played.records)
+        trials = try_rates(game.made, cast.miners, rounds, cast.seed, bf16, say)
+        problems += trials.problems(rounds / spec.rounds)
     return {
         "nodes": {str(uid): kind for uid, kind in enumerate(kinds)},
         "initial_loss": spec.genesis.loss / MICRO,
@@ -68,7 +76,8 @@ def rehearse(recipe: Recipe, cast: Cast, data_hub: HubClient, say: Say) -> dict[
         "proof": asdict(played.proof),
         "judging": asdict(played.judging) | {"device": str(game.model.device)},
         "pay": {str(uid): played.pay(uid) for uid in range(len(kinds))},
-        "problems": problems_of(played),
+        "trials": trials and asdict(trials),
+        "problems": problems,
     }
 
 
@@ -79,7 +88,8 @@ def _set_up(recipe: Recipe, cast: Cast, data_hub: HubClient) -> Rehearsal:
         scoring = recipe.scoring.model_copy(update={"trusted": partners})
         recipe = recipe.model_copy(update={"scoring": scoring})
     with tempfile.TemporaryDirectory() as folder:
-        game = Rehearsal(recipe, Path(folder), data_hub, has_bf16(any_device()), cast.seed)
+        bf16, miners = has_bf16(any_device()), recipe.schedule.miners or cast.miners
+        game = Rehearsal(recipe, Path(folder), data_hub, bf16, cast.seed, miners)
     each = BYTES_PER_PARAMETER * game.run.spec.genesis.parameters
     # The judge needs about as much as one more player.
     if len(names) > (fitting := free_memory(game.model.device) // each - 1):

@@ -88,3 +88,12 @@ def test_too_little_data_is_named_and_trust_mends_it(rehearse, one_page):
 def test_a_run_that_would_wait_for_more_miners_says_so(rehearse):
     (problem,) = rehearse("--rounds", 1, "--json", scoring="min_miners = 3")["problems"]
     assert "--miners 3" in problem
+
+
+def test_other_rates_and_a_lone_miner_are_shown_and_a_better_rate_is_named(rehearse):
+    summary = rehearse("--rounds", 5, "--json", rate=0.001)
+    lower, own, higher, alone = summary["trials"].values()
+    assert lower["loss"] > own["loss"] > higher["loss"] and higher["learning_rate"] == 0.003
+    assert (own["miners"], alone["miners"], alone["learning_rate"]) == (2, 1, 0.003)
+    assert any("0.003 learned clearly more" in problem for problem in summary["problems"])
+    assert rehearse("--rounds", 1, "--json", "--no-trials")["trials"] is None
