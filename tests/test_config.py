@@ -75,7 +75,7 @@ def test_a_mistake_is_named(load, text, cause):
 
 
 def test_the_example_run_loads():
-    assert load_recipe(ROOT / "configs/run.toml").training.inner_steps == 15
+    assert load_recipe(ROOT / "configs/run.toml").rounds == 30
 
 
 def test_the_docs_name_every_key_and_reason():

@@ -22,7 +22,7 @@ def add_commands(commands: Commands) -> None:
     option = parser.add_argument
     option("spec", type=path, metavar="FILE", help="the run spec, in TOML")
     option("--samples", type=at_least(0, int), default=2, metavar="N", help="of each source (2)")
-    option("--miners", type=at_least(1, int), default=1, metavar="N", help="to count epochs (1)")
+    option("--miners", type=at_least(1, int), metavar="N", help="to count epochs (1)")
     option("--network", type=network, help="a devnet, which is its own Hub")
     option("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
     option("--data-hub", metavar="URL", help="where data.repo is (default: the same)")
@@ -34,15 +34,27 @@ def data(options: Options) -> None:
     from node.data import report
     from node.data.tokens import Tokenizer
     from node.protocol.spec import BYTES
-    from node.runs import starting_model
+    from node.runs import defaults, starting_model
     from node.runs.owner_data import read_data, save_tokenizer
 
     recipe, hub, tokenizer = load_recipe(options.spec), hub_of(options), Tokenizer(None)
-    if recipe.model.tokenizer_name != BYTES:
+    # Building the model takes a while, so that is done only if it has a say in a length.
+    is_open = any(key in defaults.LENGTHS for _, key in defaults.open_keys(recipe))
+    parameters = 0
+    if recipe.model.tokenizer_name != BYTES or is_open:
         with TemporaryDirectory() as scratch:
             model = starting_model.fetch(recipe.model, hub, Path(scratch), weights=False).spec
             tokenizer = save_tokenizer(model, Path(scratch) / "saved")[1]
-    pinned = read_data(recipe, tokenizer, data_hub_of(options, hub))
-    found = report.report(pinned, recipe, options.miners)
+            if is_open:
+                from node.runs import surveying
+
+                parameters = (facts := surveying.model_facts(model)).parameters
+                recipe = surveying.with_sequences(recipe, facts, tokenizer)
+    pinned = read_data(
+        recipe := defaults.with_held_out(recipe), tokenizer, data_hub_of(options, hub)
+    )
+    expected = defaults.expected_by(recipe, options.miners)
+    recipe = defaults.with_lengths(recipe, parameters, pinned.sequences, expected)
+    found = report.report(pinned, recipe, options.miners or 1)
     report.add_samples(found, pinned, tokenizer, options.samples)
     print_json(found) if options.json else print("\n".join(report.lines(found)))

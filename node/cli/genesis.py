@@ -3,15 +3,16 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from node.cli.common import (
     Commands,
     Options,
     add,
     address,
+    at_least,
     chain_token_in_environment,
     data_hub_of,
     hub_of,
@@ -41,6 +42,12 @@ def add_commands(commands: Commands) -> None:
     )
     option("--hub", metavar="URL", help="(default: huggingface.co, or the devnet)")
     option("--data-hub", metavar="URL", help="where data.repo is (default: the same)")
+    option(
+        "--miners",
+        type=at_least(1, int),
+        metavar="N",
+        help="expected, for the derived settings (default: schedule.miners, or 4)",
+    )
     option("--json", action="store_true", help="print the result as one line of JSON")
 
 
@@ -72,6 +79,16 @@ def _who_steers(recipe: "Recipe") -> str:
     return f"Only the run's owner{first} can amend it: {recipe.owner}. The key `owner` names it."
 
 
+def _derived_lines(derived: dict[str, dict[str, Any]], miners: int) -> Iterator[str]:
+    if derived:
+        yield f"Derived for {miners} miner{'s' * (miners > 1)}, as the spec leaves them open:"
+    for table, values in derived.items():
+        shown = (
+            f"{key} = {json.dumps(value)}" for key, value in values.items() if value is not None
+        )
+        yield f"  [{table}] {', '.join(shown)}"
+
+
 def genesis(options: Options) -> None:
     from node.chain.connection import Connection
     from node.chain.subtensor import SubtensorChain
@@ -82,7 +99,7 @@ def genesis(options: Options) -> None:
     from node.protocol.commitment import REPO_PATTERN
     from node.protocol.run import tag
     from node.protocol.units import MICRO
-    from node.runs import blocking, privacy
+    from node.runs import blocking, defaults, privacy
     from node.runs.invite_client import change_access
 
     recipe = load_recipe(options.spec)
@@ -97,11 +114,13 @@ def genesis(options: Options) -> None:
         if not options.json:
             progress(line, 1000)
 
-    async def scheduled() -> "Recipe":
+    async def scheduled() -> tuple["Recipe", bool]:
+        """Also whether the chain's blocks come by the clock."""
         async with Connection([options.network], token=token) as connection:
             head = await connection.head()
             chain = SubtensorChain(connection, recipe.netuid, "")
             subnet, settings = await chain.subnet(head), await chain.settings()
+            is_timed = bool(await chain.block_seconds())
         for hotkey in recipe.validators.first:
             if not (hotkey in subnet.by_hotkey and subnet.by_hotkey[hotkey].permit):
                 raise ConfigError(
@@ -110,13 +129,14 @@ def genesis(options: Options) -> None:
         fitted = _fitted(recipe, subnet, settings, say)
         if recipe.schedule.start_block is not None:
             check_start(recipe, head)
-            return fitted
+            return fitted, is_timed
         schedule = recipe.schedule.model_copy(
             update={"start_block": head + recipe.schedule.train_blocks}
         )
-        return fitted.model_copy(update={"schedule": schedule})
+        return fitted.model_copy(update={"schedule": schedule}), is_timed
 
-    recipe = run_async(scheduled())
+    recipe, is_timed = run_async(scheduled())
+    expected = defaults.expected_by(recipe, options.miners, is_timed)
     data_hub = data_hub_of(options, hub)
     recipe = run_async(privacy.pinned(recipe, hub, data_hub))
     if recipe.is_private:
@@ -133,16 +153,16 @@ def genesis(options: Options) -> None:
 
     with tempfile.TemporaryDirectory() as name:
         say("Reading the data, building the model and measuring its loss")
-        created = create(recipe, options.repo, Path(name), data_hub, hub)
+        created = create(recipe, options.repo, Path(name), data_hub, hub, expected)
         run, model = created.run, created.run.spec.model
-        for line in summary_lines(created.data, recipe):
+        for line in summary_lines(created.data, run.spec):
             say(line)
         if recipe.scoring.test_work and not run.spec.scoring.test_work:
-            progress(untested_note(obstacle_to_proof(recipe, created.data.sources)), 1000)
-        if (chosen := run.spec.training).learning_rate != recipe.training.learning_rate:
-            say(f"Fine-tuning with {chosen.optimizer}, at a rate of {chosen.learning_rate:g}")
-        size = run.spec.genesis.frozen or run.spec.genesis.parameters
-        for problem in obstacles_to_learning(run.spec, size):
+            progress(untested_note(obstacle_to_proof(run.spec, created.data.sources)), 1000)
+        derived = defaults.values_of(run.spec, defaults.open_keys(recipe))
+        for line in _derived_lines(derived, expected.miners):
+            say(line)
+        for problem in obstacles_to_learning(run.spec, run.spec.genesis.size):
             progress(f"Problem: {problem}", 1000)
         if model.revision != recipe.model.revision:
             say(f"Starting from the checkpoint {model.revision} of {model.pretrained}")
@@ -155,8 +175,13 @@ def genesis(options: Options) -> None:
     first = tag(run.id, 0)
     made, start = run.spec.genesis, run.spec.schedule.start_block
     if options.json:
-        facts = {"parameters": made.parameters, "loss": made.loss / MICRO, "start_block": start}
+        facts: dict[str, Any] = {
+            "parameters": made.parameters,
+            "loss": made.loss / MICRO,
+            "start_block": start,
+        }
         facts["private"] = run.is_private
+        facts["derived"] = derived
         facts["tests_work"] = run.spec.scoring.test_work
         print(
             json.dumps(

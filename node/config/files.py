@@ -37,8 +37,10 @@ def load_recipe(path: Path, for_chain: bool = True, owner: str | None = None) ->
     recipe = validate(Recipe, values, str(path))
     check_limits(recipe, str(path))
     fields = recipe.model_dump()
-    # These know which keys the owner has set, as a dump does not.
+    # A dump forgets which keys the owner has set, and only the others may be derived.
     fields |= {table: getattr(recipe, table) for table in ("training", "exchange", "scoring")}
+    for key in {"sequence_length", "held_out"} - recipe.data.model_fields_set:
+        del fields["data"][key]
     for origin in (fields["data"], *fields["data"].get("sources", ())):
         if origin["path"]:
             origin["path"] = str(beside(path, Path(origin["path"])))

@@ -32,6 +32,12 @@ class Pinned:
     corpus: Corpus
     sources: list[PinnedSource]
 
+    @property
+    def sequences(self) -> int:
+        """Those that can be trained on. For a source that stays on the Hub, an estimate."""
+        used = (each for each in self.sources if each.spec.weight)
+        return sum(each.tally.sequences - len(each.corpus.held_out) for each in used)
+
 
 def pin(
     spec: DataSpec, tokenizer: Tokenizer, access: DataAccess, previous: DataSpec | None = None

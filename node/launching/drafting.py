@@ -1,10 +1,11 @@
 """Writes a launched run's spec, and shows what it will train on."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from glob import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import tomli_w
 
@@ -13,12 +14,14 @@ from node.config.limits import check_limits
 from node.data import recognizing, report
 from node.data.pinning import Pinned
 from node.data.tokens import Tokenizer
+from node.launching import lengths
 from node.launching.home import Home, Order
 from node.protocol.errors import ConfigError
 from node.protocol.spec import Origin, Recipe, SourceSpec
 from node.runs import defaults, starting_model, surveying
-from node.runs.defaults import Values, overlaid
+from node.runs.defaults import Values
 from node.runs.owner_data import read_data, save_tokenizer
+from node.runs.surveying import ModelFacts
 from node.store import checkpoint
 from node.store.files import write_bytes
 
@@ -34,18 +37,20 @@ def write_spec(order: Order, hotkey: str, device: str, say: Callable[[str], None
     """Every mistake in the model's description, the data or the owner's spec is found here."""
     where = str(order.spec or "the options")
     chosen = _chosen(order, hotkey, where)
-    machine = surveying.machine(device)
+    machine = lengths.this_machine(device)
     with TemporaryDirectory() as scratch:
         draft = _draft(chosen, where)
         model = starting_model.fetch(draft.model, None, Path(scratch), weights=False).spec
         facts = surveying.model_facts(model)
         tokenizer = save_tokenizer(model, Path(scratch) / "saved")[1]
-        length = defaults.sequence_length(facts, machine, *surveying.lengths(draft.data, tokenizer))
-        cut = {"sequence_length": length, "held_out": defaults.held_out(machine)}
+        cut = lengths.cut(facts, machine, *surveying.lengths(draft.data, tokenizer))
         draft = _draft(chosen := overlaid({"data": cut}, chosen), where)
         data = read_data(draft, tokenizer, None)
         sequences, miners = _weigh(chosen["data"]["sources"], data), 1 + (order.partners or 0)
-        values = defaults.completed(chosen, draft, facts, machine, sequences, miners)
+        values = overlaid(lengths.lengths(chosen, draft, facts, machine, sequences, miners), chosen)
+        if not draft.lora and (lora := lengths.lora_if_needed(draft, facts, machine)):
+            values["lora"] = lora.model_dump(mode="json")
+        values = _with_step_sizes(values, facts, miners, where)
         check_limits(recipe := validate(Recipe, values, where), where)
         for line in _shown(recipe, data, tokenizer, miners):
             say(line)
@@ -62,6 +67,25 @@ def write_spec(order: Order, hotkey: str, device: str, say: Callable[[str], None
     )
     in_order = {key: values[key] for key in Recipe.model_fields if key in values}
     write_bytes(Home(order.folder).spec, (_HEADING + tomli_w.dumps(in_order)).encode())
+
+
+def overlaid(derived: Mapping[str, Any], chosen: Mapping[str, Any]) -> Values:
+    """The chosen keys, and for each table the derived values of those that are missing."""
+    tables = {
+        key: value | chosen[key]
+        for key, value in derived.items()
+        if isinstance(value, dict) and isinstance(chosen.get(key), dict)
+    }
+    return {**derived, **chosen, **tables}
+
+
+def _with_step_sizes(values: Values, model: ModelFacts, miners: int, where: str) -> Values:
+    recipe, size = validate(Recipe, values, where), model.parameters
+    trained = lengths.adapter_parameters(recipe.lora, model) if recipe.lora else size
+    sized = defaults.with_step_sizes(recipe, size, trained, miners)
+    still_open = defaults.open_keys(sized)
+    derived = [key for key in defaults.open_keys(recipe) if key not in still_open]
+    return overlaid(defaults.values_of(sized, derived), values)
 
 
 def _chosen(order: Order, hotkey: str, where: str) -> Values:

@@ -150,14 +150,18 @@ class LoraSpec(Model):
     """If this is empty, peft chooses for the architecture: the query and value projections."""
 
 
+def _batch_within_bounds(fields: dict[str, Any]) -> int:
+    return int(min(max(4, fields["min_batch_size"] or 1), fields["max_batch_size"] or 100_000))
+
+
 class TrainingSpec(Model):
-    """How a miner trains within a round."""
+    """How a miner trains within a round. A new run derives most of these: see `defaults.py`."""
 
     inner_steps: int = Field(15, ge=1, le=100_000)
-    batch_size: int = Field(4, ge=1, le=100_000)
     min_batch_size: Annotated[int, Field(ge=1, le=100_000)] | None = absent_unless_set()
     max_batch_size: Annotated[int, Field(ge=1, le=100_000)] | None = absent_unless_set()
     """Within these bounds, each miner sizes its batches so that its steps fill the round."""
+    batch_size: int = Field(default_factory=_batch_within_bounds, ge=1, le=100_000)
     swarm_batch_tokens: Annotated[int, Field(ge=1, le=10**18)] | None = absent_unless_set()
     """If set, a round's steps follow the swarm's speed, so that one step has about these tokens."""
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -169,8 +173,8 @@ class TrainingSpec(Model):
     Unlike the cosine, that lets a run be extended without a jump in its rate."""
     weight_decay: float = Field(0.1, ge=0)
     gradient_clip: float = Field(1.0, gt=0)
-    overlap_steps: int = Field(0, ge=0)
-    """Of the next update's steps, those taken while a round is decided. See `with_overlap`."""
+    overlap_steps: int = Field(default_factory=lambda fields: fields["inner_steps"] // 5, ge=0)
+    """Of the next update's steps, those taken while a round is decided."""
     carry_rounds: int = Field(3, ge=2, le=16)
 
     @model_validator(mode="after")
@@ -191,12 +195,6 @@ class TrainingSpec(Model):
     def batch_sizes(self) -> range:
         least, most = self.min_batch_size or self.batch_size, self.max_batch_size or self.batch_size
         return range(least, most + 1)
-
-    def with_overlap(self) -> "TrainingSpec":
-        """The default is a fifth of the steps, as deciding takes a fifth of a round."""
-        if "overlap_steps" in self.model_fields_set:
-            return self
-        return self.model_copy(update={"overlap_steps": self.inner_steps // 5})
 
     def allowance(self, rounds_since_parent: int) -> int:
         """The most steps that an update may claim. Void rounds add theirs."""
@@ -292,7 +290,7 @@ class Recipe(Model):
     model: ModelSpec
     lora: LoraSpec | None = None
     data: DataSpec = DataSpec()
-    training: TrainingSpec = Field(TrainingSpec(), validate_default=True)
+    training: TrainingSpec = TrainingSpec()
     exchange: ExchangeSpec = ExchangeSpec()
     scoring: ScoringSpec = Field(ScoringSpec(), validate_default=True)
     schedule: Schedule = Field(Schedule(), validate_default=True)
@@ -323,15 +321,12 @@ class Recipe(Model):
         """The more sequences an update holds, the less each stands out, least in a thin one."""
         if "samples" in scoring.model_fields_set or not (training := info.data.get("training")):
             return scoring
-        samples = max(scoring.samples, training.inner_steps * training.batch_size // 4)
+        samples = max(ScoringSpec().samples, training.inner_steps * training.batch_size // 4)
         if getattr(info.data.get("exchange"), "codec", None) == "thin":
             samples *= 4
-        return scoring.model_copy(update={"samples": min(samples, MOST_DEFAULT_SAMPLES)})
-
-    @field_validator("training")
-    @classmethod
-    def _overlaps_by_default(cls, training: TrainingSpec) -> TrainingSpec:
-        return training.with_overlap()
+        # It stays unset, so that it also follows steps and batches that are derived later.
+        values: dict[str, Any] = dict(scoring) | {"samples": min(samples, MOST_DEFAULT_SAMPLES)}
+        return ScoringSpec.model_construct(scoring.model_fields_set, **values)
 
     @model_validator(mode="after")
     def _can_be_steered(self) -> Self:
@@ -389,6 +384,11 @@ class Genesis(Model):
     data: Digest
     carried: Carried | None = absent_unless_set()
     """Only in a run that `muster migrate` has made."""
+
+    @property
+    def size(self) -> int:
+        """The model's parameters, without any adapters."""
+        return self.frozen or self.parameters
 
 
 class RunSpec(Recipe):

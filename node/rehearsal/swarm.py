@@ -155,8 +155,8 @@ class Swarm:
     async def _genesis(self, recipe: Recipe, tokens: Tokens) -> None:
         """Make the run with `muster genesis`, and download it as a node would."""
         spec, output = self.folder / "run.toml", self.folder / "genesis.txt"
-        fields = {"owner": False} | recipe.model_dump(mode="json", exclude_none=True)
-        spec.write_text(tomli_w.dumps(fields), "utf-8")
+        fields = recipe.model_dump(mode="json", exclude_none=True, exclude_unset=True)
+        spec.write_text(tomli_w.dumps({"owner": False} | fields), "utf-8")
         arguments = ["genesis", spec, "--repo", GENESIS_REPO, "--network", self.address, "--json"]
         launch = self.children.fork if self._fork else self.children.start
         child = launch(arguments, output, {"MUSTER_HUB__TOKEN": tokens.host})

@@ -30,7 +30,7 @@ from node.protocol.wire import Signed, seal
 from node.publishing import notices, shared_data
 from node.runs import blocking, privacy, provable
 from node.runs.data_sharing import ONLY_TOKENS, saved
-from node.runs.defaults import for_fine_tuning
+from node.runs.defaults import as_published
 from node.runs.learning import obstacles_to_learning
 from node.runs.live import Live
 from node.runs.opened_run import OpenedRun
@@ -84,9 +84,7 @@ async def draft(
         earlier.head.as_rewind() if earlier else None,
     )
     recipe = subnet_fit.sized_for_immunity(recipe, live.settings)  # As `muster genesis` did.
-    recipe = for_fine_tuning(
-        recipe, parameters := old.genesis.frozen or old.genesis.parameters, old
-    )
+    recipe = as_published(recipe, old)
     if recipe.public is None and await _stays_private(opened, old, recipe, same_data):
         recipe = recipe.model_copy(update={"public": False})
     try:
@@ -117,7 +115,7 @@ async def draft(
         subnet_fit.require_none_fatal(found)
         notes += [f"Warning: {objection.cause}. {objection.remedy}" for objection in found]
     if any(name.startswith("training.") or name == "rounds" for name in changes):
-        notes += [f"Problem: {each}" for each in obstacles_to_learning(new, parameters)]
+        notes += [f"Problem: {each}" for each in obstacles_to_learning(new, old.genesis.size)]
     known = {own_place(source) for spec in live.specs_ahead for source in spec.data.mix}
     fresh = [source for source in sources if source.path and own_place(source.spec) not in known]
     files: dict[str, Path] = {}

@@ -1,183 +1,193 @@
-"""The settings of a run spec that follow from its model, its data and the owner's machine.
+"""The settings of a run spec that follow from its model, its data and its swarm.
 
-Each is derived with the owner's own keys taken as given, and never replaces one of those.
+Each is derived with the owner's own keys taken as given, and never replaces one of those. The
+constants come from scripts/bench-efficiency, and docs/configuration.md gives the rules in words.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import ceil, sqrt
+from math import ceil, floor, log2, sqrt
 from typing import Any
 
-from node.protocol.errors import ConfigError
-from node.protocol.spec import LoraSpec, Recipe
-from node.training.needs import Needs
+from node.config.files import validate
+from node.protocol.spec import Recipe
+from node.protocol.verdicts.momentum import MOST_MOMENTUM, USUAL_MINERS
+from node.runs.provable import LEAST_ROUND_SEQUENCES
 
 Values = dict[str, Any]
-ROUNDS = 6
-"""A short run has this many. Each costs a validator about 130 sequences of measuring."""
-MOST_INNER_STEPS = 50
-MOST_EPOCHS = 4
-LEAST_STEPS_AN_EPOCH = 32
-CPU_FLOP_A_CORE = 1.2e13
-"""About four minutes' work. On a CPU, the data is repeated only as far as that allows."""
-_LORA_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+DERIVED = {
+    "data": ("sequence_length", "held_out"),
+    "training": (
+        *("inner_steps", "batch_size", "min_batch_size", "max_batch_size", "swarm_batch_tokens"),
+        *("optimizer", "learning_rate", "warmup_steps", "decay_rounds", "final_fraction"),
+        "weight_decay",
+    ),
+    "exchange": ("piece_size", "error_decay", "outer_learning_rate", "outer_momentum"),
+}
+LENGTHS = ("sequence_length", "inner_steps", "batch_size")
+TOKENS_A_PARAMETER = 20
+"""What a new model is planned to train on, if its data and its rounds allow."""
+PLANNED_EPOCHS, MOST_EPOCHS = 2, 4
+"""A fine-tune is planned for the first. No run is let past the second."""
+USUAL_STEPS = 30
+"""The most that a round is planned to take. Miners drift apart in more."""
+BATCH_FACTOR = 0.6
+SHORTEST_SEQUENCE, LONGEST_SEQUENCE, HELD_OUT_TOKENS = 128, 2048, 65_536
 
 
 @dataclass(frozen=True)
-class Machine:
-    memory: int
-    """The bytes of its device that a node's models may take."""
-    is_gpu: bool
-    bf16: bool
-    cores: int
+class Expected:
+    """The swarm that a run is made for."""
+
+    miners: int
+    is_timed: bool
+    """Whether the chain's blocks come by the clock, so that miners size their batches to them."""
 
 
-@dataclass(frozen=True)
-class ModelFacts:
-    config: Mapping[str, Any]
-    parameters: int
-    projections: Mapping[str, int]
-    """By name, the inputs and outputs of all the linear layers that bear it."""
+def expected_by(recipe: Recipe, miners: int | None = None, is_timed: bool = True) -> Expected:
+    return Expected(miners or recipe.schedule.miners or USUAL_MINERS, is_timed)
 
 
-def sequence_length(model: ModelFacts, machine: Machine, longest_chat: int, tokens: int) -> int:
-    """Long enough to keep chats whole, and short enough for little data to give many sequences."""
-    for_text = min(1024 if machine.is_gpu else 128, tokens // 128)
-    wanted = max(32, longest_chat, for_text if machine.is_gpu or not longest_chat else 0)
-    positions = model.config.get("max_position_embeddings") or model.config.get("n_positions")
-    most = 4096 if machine.is_gpu else 1024
-    return int(min(_multiple_of(16, wanted), most, positions or most))
+def useful_batch(run_tokens: float, miners: int) -> float:
+    """The tokens in one step of the swarm with which a run of this length learns most.
 
-
-def held_out(machine: Machine) -> int:
-    return 256 if machine.is_gpu else 32
-
-
-def completed(
-    chosen: Values, draft: Recipe, model: ModelFacts, machine: Machine, sequences: int, miners: int
-) -> Values:
-    """`chosen` with all that it leaves open. `draft` is `chosen`, validated.
-
-    `sequences` is the number that the data has to train on, and `miners` the number expected.
+    Larger steps waste tokens. Smaller ones are more noise than signal for each miner.
     """
-    lora = draft.lora or _lora_if_needed(draft, model, machine)
-    trained = _adapter_parameters(lora, model) if lora else model.parameters
-    batch, inner_steps, rounds = _lengths(chosen, draft, model, machine, sequences, miners)
-    steps = step_sizes(model.parameters, not draft.model.pretrained, bool(lora), miners > 1)
-    training = steps["training"] | {
-        "warmup_steps": min(200, 2 + rounds * inner_steps // 30),
-        "decay_rounds": ceil(rounds / 3),
-        "inner_steps": inner_steps,
-        "batch_size": batch,
-    }
-    piece = _multiple_of(256, trained / max(16, 4 * miners))
-    exchange: Values = {"piece_size": min(max(4096, piece), 1 << (22 if trained > 1e10 else 20))}
-    exchange |= steps["exchange"]
-    derived: Values = {"rounds": rounds, "training": training, "exchange": exchange}
-    if lora and not draft.lora:
-        derived["lora"] = lora.model_dump(mode="json")
-    return overlaid(derived, chosen)
+    return BATCH_FACTOR * sqrt(run_tokens * miners)
 
 
-def step_sizes(parameters: int, is_fresh: bool, has_adapters: bool, is_swarm: bool) -> Values:
-    """The keys that decide how far the inner and the outer optimizer go, by their tables."""
-    rate = usual_rate(parameters, is_fresh, has_adapters)
-    if is_fresh:
-        return {
-            "training": {"optimizer": "muon", "learning_rate": rate, "weight_decay": 0.1},
-            "exchange": {},
-        }
-    # A trained model is near a minimum, which the usual outer momentum overshoots.
-    outer_rate, momentum = (0.7, 0.3) if is_swarm else (1.0, 0.0)
-    return {
-        "training": {"optimizer": "adamw", "learning_rate": rate, "weight_decay": 0.0},
-        "exchange": {"outer_learning_rate": outer_rate, "outer_momentum": momentum},
-    }
-
-
-def for_fine_tuning(recipe: Recipe, parameters: int, published: Recipe | None = None) -> Recipe:
-    """A spec's plain defaults suit a tiny new model, and would wreck a trained one.
-
-    So a fine-tune that names no rate gets its own. Once it is `published`, it keeps what it has.
-    """
-    if not recipe.model.pretrained or "learning_rate" in recipe.training.model_fields_set:
-        return recipe
-    tables = {}
-    for name, derived in step_sizes(parameters, False, bool(recipe.lora), True).items():
-        own, known = getattr(recipe, name), dict(getattr(published, name)) if published else derived
-        unset = derived.keys() - own.model_fields_set
-        tables[name] = own.model_copy(update={key: known[key] for key in unset})
-    return recipe.model_copy(update=tables)
-
-
-def overlaid(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> Values:
-    """The chosen keys, and for each table the defaults of those that are missing."""
-    tables = {
-        key: value | chosen[key]
-        for key, value in defaults.items()
-        if isinstance(value, dict) and isinstance(chosen.get(key), dict)
-    }
-    return {**defaults, **chosen, **tables}
-
-
-def _lengths(
-    chosen: Values, draft: Recipe, model: ModelFacts, machine: Machine, sequences: int, miners: int
-) -> tuple[int, int, int]:
-    """The batch, the steps of a round, and the rounds. The swarm sees the data at least once."""
-    own, training, length = chosen.get("training", {}), draft.training, draft.data.sequence_length
-    most = max(2, (16_384 if machine.is_gpu else 512) // length)
-    batch = min(max(2, sequences // LEAST_STEPS_AN_EPOCH), most)
-    batch = min(max(batch, training.min_batch_size or 1), training.max_batch_size or 100_000)
-    batch = training.batch_size if "batch_size" in own else batch
-    drawn: float = MOST_EPOCHS * sequences
-    if not machine.is_gpu:
-        drawn = min(drawn, machine.cores * CPU_FLOP_A_CORE / (6 * model.parameters * length))
-    steps = max(drawn, sequences / miners) / batch
-    inner_steps = max(min(int(steps / ROUNDS), MOST_INNER_STEPS), 2, training.overlap_steps)
-    inner_steps = training.inner_steps if "inner_steps" in own else inner_steps
-    rounds = max(round(steps / inner_steps), ceil(sequences / miners / batch / inner_steps))
-    return batch, inner_steps, draft.rounds if "rounds" in chosen else rounds
+def miner_batch(run_tokens: float, miners: int, length: int) -> int:
+    return max(1, round(useful_batch(run_tokens, miners) / miners / length))
 
 
 def usual_rate(parameters: int, is_fresh: bool, has_adapters: bool) -> float:
     """Larger models take smaller steps. Muon's steps are scaled to AdamW's, so both can use it."""
     if is_fresh:
-        rate = min(6e-3, 6e-3 * (250_000 / parameters) ** 0.21)
+        rate = min(0.02, 0.014 * (250_000 / parameters) ** 0.3)
     else:
-        rate = 2e-4 * sqrt(135e6 / parameters)
-        rate = min(3e-3, rate * (8 if has_adapters else 1))
-    return float(f"{rate:.1g}")
+        rate = min(3e-3, 2e-4 * sqrt(135e6 / parameters) * (8 if has_adapters else 1))
+    return float(f"{rate:.2g}")
 
 
-def _lora_if_needed(draft: Recipe, model: ModelFacts, machine: Machine) -> LoraSpec | None:
-    """For a validator that also trains, and so holds the model twice."""
+def open_keys(recipe: Recipe) -> list[tuple[str, str]]:
+    """The tables and keys that are muster's to choose.
 
-    def need(trained: int, frozen: int) -> int:
-        spec = draft.model_copy(update={"training": training})
-        return Needs(spec, model.config, trained, frozen).device(True, True, bf16=machine.bf16)
-
-    optimizer = "adamw" if draft.model.pretrained else "muon"
-    training = draft.training.model_copy(update={"optimizer": optimizer})
-    if (least := need(model.parameters, 0)) <= machine.memory:
-        return None
-    if draft.model.pretrained:
-        lora = LoraSpec(modules=tuple(name for name in _LORA_MODULES if name in model.projections))
-        if (least := need(_adapter_parameters(lora, model), model.parameters)) <= machine.memory:
-            return lora
-    raise ConfigError(
-        f"a model of {model.parameters:,} parameters needs about {least / 1e9:.1f} GB here"
-        f"{', even with LoRA' * bool(draft.model.pretrained)}, and the "
-        f"{'GPU' if machine.is_gpu else 'machine'} has {machine.memory / 1e9:.1f} GB to spare: "
-        "take a smaller model, or a shorter data.sequence_length"
-    )
+    An owner who sets `batch_size` means that size, and one who sets `inner_steps` means those.
+    """
+    own = recipe.training.model_fields_set
+    settled = {"min_batch_size", "max_batch_size"} if "batch_size" in own else set()
+    if own & {"batch_size", "inner_steps", "max_batch_size"}:
+        settled.add("swarm_batch_tokens")
+    return [
+        (table, key)
+        for table, keys in DERIVED.items()
+        for key in keys
+        if key not in settled | getattr(recipe, table).model_fields_set
+    ]
 
 
-def _adapter_parameters(lora: LoraSpec, model: ModelFacts) -> int:
-    """Where peft chooses the layers, they are taken to be a query and a value projection."""
-    names = lora.modules or ("q_proj", "v_proj")
-    sides = sum(model.projections.get(name.rpartition(".")[2], 0) for name in names)
-    return lora.rank * (sides or model.parameters // 5000)
+def values_of(recipe: Recipe, keys: list[tuple[str, str]]) -> dict[str, Values]:
+    tables: dict[str, Values] = {}
+    for table, key in keys:
+        tables.setdefault(table, {})[key] = getattr(getattr(recipe, table), key)
+    return tables
 
 
-def _multiple_of(unit: int, least: float) -> int:
+def as_published(recipe: Recipe, published: Recipe) -> Recipe:
+    """What was derived for a run stays as it is until its owner names the key."""
+    return _filled(recipe, values_of(published, open_keys(recipe)))
+
+
+def with_sequences(recipe: Recipe, positions: int | None, width: int, longest_chat: int) -> Recipe:
+    """As long as a model of this width can use, and one miner's step can hold. Chats stay whole."""
+    step = useful_batch(_most_tokens(recipe, 1), 1)
+    for_text = min(2 ** floor(log2(step)), 2 ** ceil(log2(width)), LONGEST_SEQUENCE)
+    wanted = max(SHORTEST_SEQUENCE, multiple_of(16, longest_chat) or for_text)
+    length = min(wanted, positions or wanted, 2 * LONGEST_SEQUENCE)
+    return with_held_out(_filled(recipe, {"data": {"sequence_length": length}}))
+
+
+def with_held_out(recipe: Recipe) -> Recipe:
+    """Validators measure it in every round, so longer sequences are fewer."""
+    held_out = min(512, max(32, HELD_OUT_TOKENS // recipe.data.sequence_length))
+    return _filled(recipe, {"data": {"held_out": held_out}})
+
+
+def with_lengths(
+    recipe: Recipe, parameters: int, sequences: int | None, expected: Expected
+) -> Recipe:
+    """The batches and the steps. `sequences` is the data's number of them, if that is known."""
+    training, length, miners = recipe.training, recipe.data.sequence_length, expected.miners
+    data = sequences * length if sequences else float("inf")
+    wanted = PLANNED_EPOCHS * data if recipe.model.pretrained else TOKENS_A_PARAMETER * parameters
+    tokens = min(wanted, MOST_EPOCHS * data, _most_tokens(recipe, miners))
+    own, batch = training.model_fields_set, miner_batch(tokens, miners, length)
+    in_a_round = max(LEAST_ROUND_SEQUENCES, tokens / recipe.rounds / miners / length)
+    if "inner_steps" in own:
+        batch = max(ceil(LEAST_ROUND_SEQUENCES / training.inner_steps), batch)
+    batch = min(max(batch, training.min_batch_size or 1), training.max_batch_size or 100_000)
+    batch = training.batch_size if "batch_size" in own else batch
+    least = training.overlap_steps if "overlap_steps" in own else 1
+    steps = max(min(ceil(in_a_round / batch), USUAL_STEPS), least)
+    steps = training.inner_steps if "inner_steps" in own else steps
+    derived: Values = {"inner_steps": steps, "batch_size": batch}
+    if expected.is_timed:
+        # One miner may supply the whole swarm's batch, unless that would wear the data out.
+        room = MOST_EPOCHS * data / (recipe.rounds * steps * miners * length)
+        most = int(min(miners * batch, max(batch, room), 100_000))
+        derived |= {"min_batch_size": 1, "max_batch_size": most}
+        if 1 < most == miners * batch and room >= 4 * most:
+            derived["swarm_batch_tokens"] = most * length
+    return _filled(recipe, {"training": derived})
+
+
+def with_step_sizes(recipe: Recipe, parameters: int, trained: int, miners: int) -> Recipe:
+    """How far the inner and the outer optimizer go, and the pieces of `trained` parameters."""
+    is_fresh, steps = not recipe.model.pretrained, recipe.training.inner_steps
+    rate = usual_rate(parameters, is_fresh, bool(recipe.lora))
+    training = {
+        "optimizer": "muon" if is_fresh else "adamw",
+        "learning_rate": rate,
+        "weight_decay": 0.03 if is_fresh else 0.0,
+        **rate_schedule(recipe.rounds, steps),
+        "final_fraction": 0.02,
+    }
+    # The more steps a round has, the steadier its direction is, and the further it can be followed.
+    memory = 0.27 * sqrt(steps)
+    outer_rate, momentum = 1.0, round(min(memory / (1 + memory), MOST_MOMENTUM), 2)
+    if miners == 1:
+        momentum = 0.0
+    elif not is_fresh:  # A trained model is near a minimum, which the usual step overshoots.
+        outer_rate, momentum = 0.7, 0.3
+    piece = multiple_of(256, trained / max(8, 4 * miners))
+    exchange = {
+        "piece_size": min(max(4096, piece), 1 << (22 if trained > 1e10 else 20)),
+        "error_decay": 0.5,
+        "outer_learning_rate": outer_rate,
+        "outer_momentum": momentum,
+    }
+    return _filled(recipe, {"training": training, "exchange": exchange})
+
+
+def rate_schedule(rounds: int, inner_steps: int) -> dict[str, int]:
+    """The rate is stable between its rise and its fall, so a run can be extended until then."""
+    warmup_steps = min(2000, 2 + rounds * inner_steps // 30)
+    return {"warmup_steps": warmup_steps, "decay_rounds": ceil(rounds / 2)}
+
+
+def multiple_of(unit: int, least: float) -> int:
     return unit * ceil(least / unit)
+
+
+def _most_tokens(recipe: Recipe, miners: int) -> float:
+    """Of the longest run whose rounds have room for its steps, when each is a `useful_batch`."""
+    return (recipe.rounds * USUAL_STEPS * BATCH_FACTOR) ** 2 * miners
+
+
+def _filled(recipe: Recipe, derived: Mapping[str, Values]) -> Recipe:
+    tables, wanted = {}, open_keys(recipe)
+    for name, values in derived.items():
+        own = getattr(recipe, name)
+        tables[name] = {key: value for key, value in values.items() if (name, key) in wanted}
+        tables[name] |= {key: getattr(own, key) for key in own.model_fields_set}
+    return validate(Recipe, dict(recipe) | tables, "with its derived settings, the run spec")

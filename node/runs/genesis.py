@@ -21,8 +21,8 @@ from node.protocol.wire import canonical, digest_of
 from node.publishing.leftovers import leftovers
 from node.results import description
 from node.results.finding_runs import BASE_TAG
-from node.runs import starting_model
-from node.runs.defaults import for_fine_tuning
+from node.runs import defaults, starting_model, surveying
+from node.runs.defaults import Expected
 from node.runs.owner_data import read_data, require_end_token, save_tokenizer
 from node.runs.provable import obstacle_to_proof, settled
 from node.store import checkpoint
@@ -59,6 +59,7 @@ def create(
     folder: Path,
     hub: HubClient | None = None,
     model_hub: HubClient | None = None,
+    expected: Expected | None = None,
 ) -> Created:
     """Write the starting checkpoint, which is to be pushed to `repo`, into an empty folder.
 
@@ -67,7 +68,13 @@ def create(
     with TemporaryDirectory() as scratch:
         start = starting_model.fetch(recipe.model, model_hub or hub, Path(scratch))
         stock, tokenizer = save_tokenizer(start.spec, folder)
+        facts, expected = (
+            surveying.model_facts(start.spec),
+            expected or defaults.expected_by(recipe),
+        )
+        recipe = surveying.with_sequences(recipe, facts, tokenizer)
         data = read_data(recipe, tokenizer, hub)
+        recipe = defaults.with_lengths(recipe, facts.parameters, data.sequences, expected)
         require_end_token(data, stock.eos_token_id is not None)
         obstacle = obstacle_to_proof(recipe, data.sources)
         scoring = settled(recipe.scoring, obstacle, recipe.is_private)
@@ -75,7 +82,7 @@ def create(
         state = State.at_rest(source.layout, source.weights())
     named = recipe.model.model_copy(update={"revision": start.revision})
     pinned = {"data": data.spec, "model": named, "scoring": scoring}
-    recipe = _without_paths(for_fine_tuning(recipe, state.layout.size).model_copy(update=pinned))
+    recipe = recipe.model_copy(update=pinned)
     fresh.require_positions(source.module, recipe.data.sequence_length)
 
     plain.require_causal(source.module)
@@ -115,6 +122,8 @@ def create(
             home = repo, base_tag
         adapter = fresh.adapter_config(model.module, *home)
         write_bytes(folder / checkpoint.ADAPTER_CONFIG, json.dumps(adapter, indent=2).encode())
+    recipe = defaults.with_step_sizes(recipe, facts.parameters, state.layout.size, expected.miners)
+    recipe = _without_paths(recipe)
     if state.layout.size > MAX_PIECES * recipe.exchange.piece_size:
         raise ConfigError(
             f"the model would have over {MAX_PIECES} pieces: raise exchange.piece_size"

@@ -1,9 +1,11 @@
-"""Measures the model, the data and this machine, for `defaults.py`."""
+"""Measures a run's model and its data, for the settings that follow from them."""
 
-import os
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,39 +13,52 @@ from node.data.reading import read
 from node.data.tally import Tally
 from node.data.tokens import Tokenizer
 from node.data.units import units_of
-from node.protocol.spec import DataSpec, ModelSpec
-from node.runs.defaults import Machine, ModelFacts
+from node.protocol.spec import DataSpec, ModelSpec, Recipe
+from node.runs import defaults
 from node.training import fresh
-from node.training.devices import has_bf16, pick_device
-from node.training.needs import DEVICE_OVERHEAD, HOST_OVERHEAD, host_memory
 
 SAMPLED_UNITS = 20_000
 _TEXT_UNIT_TOKENS = 128
 
 
-def machine(device_name: str) -> Machine:
-    device = pick_device(device_name)
-    if is_gpu := device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory - DEVICE_OVERHEAD
-    else:  # A quarter is left for the agreed state, the devnet and other programs.
-        memory = host_memory()[0] * 3 // 4 - HOST_OVERHEAD
-    return Machine(max(0, memory), is_gpu, has_bf16(device), len(os.sched_getaffinity(0)))
+@dataclass(frozen=True)
+class ModelFacts:
+    config: Mapping[str, Any]
+    parameters: int
+    projections: Mapping[str, int]
+    """By name, the inputs and outputs of all the linear layers that bear it."""
+    width: int
+    positions: int | None
 
 
 def model_facts(spec: ModelSpec) -> ModelFacts:
     """No weights are loaded."""
-    module = fresh.skeleton(config := fresh.described(spec))
+    config = fresh.described(spec)
+    return facts_of(fresh.skeleton(config), config)
+
+
+def facts_of(module: Any, config: Mapping[str, Any]) -> ModelFacts:
     projections: Counter[str] = Counter()
     for name, layer in module.named_modules():
         if isinstance(layer, torch.nn.Linear):
             projections[name.rpartition(".")[2]] += layer.in_features + layer.out_features
-    return ModelFacts(config, module.num_parameters(), projections)
+    width = module.get_input_embeddings().weight.shape[1]
+    positions = getattr(module.config.get_text_config(), "max_position_embeddings", None) or 0
+    limit = positions if positions > 0 else None
+    return ModelFacts(config, module.num_parameters(), projections, width, limit)
+
+
+def with_sequences(recipe: Recipe, model: ModelFacts, tokenizer: Tokenizer) -> Recipe:
+    """The data is read ahead only if its chats have a say in the length."""
+    is_open = "sequence_length" not in recipe.data.model_fields_set
+    longest_chat = lengths(recipe.data, tokenizer)[0] if is_open else 0
+    return defaults.with_sequences(recipe, model.positions, model.width, longest_chat)
 
 
 def lengths(data: DataSpec, tokenizer: Tokenizer) -> tuple[int, int]:
     """From the start of each local source: the longest chat but for outliers, and all tokens."""
     chats, tokens = list[int](), 0
-    for source in data.mix:
+    for source in (each for each in data.mix if each.path):
         parts = read(Path(source.path or ""), source, Tally())
         units = units_of(parts, tokenizer, _TEXT_UNIT_TOKENS, source.loss == "all", Tally())
         for unit in islice(units, SAMPLED_UNITS):

@@ -151,10 +151,14 @@ GENESIS = "genesis", "--repo", "a/b", "--network", "http://127.0.0.1:1"
     ("old", "new", "words"),
     [
         ("layers = 2", "layers = 10_000_000", "num_hidden_layers is over the limit of 1,000"),
-        ("6e-3", "1e308", "training.learning_rate is over the limit of 10"),
-        ("[exchange]", "[schedule]\nstart_block = 100_000_000_000_000\n[exchange]", "start_block"),
-        ("[exchange]", "[scoring]\nharm_margin = 1e308\n[exchange]", "harm_margin is over"),
-        ("length = 128", "length = 1_000_000_000", "sequence_length is over"),
+        (
+            "# [training]\n# learning_rate = 6e-3",
+            "[training]\nlearning_rate = 1e308",
+            "training.learning_rate is over the limit of 10",
+        ),
+        ("[data]", "[schedule]\nstart_block = 100_000_000_000_000\n[data]", "start_block"),
+        ("[data]", "[scoring]\nharm_margin = 1e308\n[data]", "harm_margin is over"),
+        ("[data]", "[data]\nsequence_length = 1_000_000_000", "sequence_length is over"),
         ("size = 96", "size = inf", "hidden_size is over"),
         ("rounds = 30", "rounds = " + "9" * 5000, "not valid TOML"),
         ('"llama"', "[" * 5000 + "]" * 5000, "nested over 16 deep"),

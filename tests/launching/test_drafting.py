@@ -10,13 +10,12 @@ import tomli_w
 
 from node.config.files import load_recipe
 from node.data.recognizing import readings_of
+from node.launching import lengths
 from node.launching.attendance import Attendance
 from node.launching.drafting import write_spec
 from node.launching.home import Home, Order
 from node.protocol.errors import ConfigError
 from node.protocol.spec import Origin
-from node.runs import surveying
-from node.runs.defaults import Machine
 from tests.data.samples import json_lines, made_up_chats, table
 from tests.support import in_process, key
 from tests.tiny_models import LLAMA, save_model
@@ -56,7 +55,8 @@ def draft(tmp_path, monkeypatch):
     (tmp_path / "faq.csv").write_bytes(table(ROWS))
 
     def written(spec=None, memory=10**10, **options):
-        monkeypatch.setattr(surveying, "machine", lambda _: Machine(memory, False, False, 2))
+        machine = lengths.Machine(memory, False, False, 2)
+        monkeypatch.setattr(lengths, "this_machine", lambda _: machine)
         order = replace(Order(tmp_path / "run", "base", (tmp_path / "faq.csv",)), **options)
         if spec is not None:
             (file := tmp_path / "own.toml").write_text(tomli_w.dumps(spec))
