@@ -11,7 +11,7 @@ from typing import Any
 
 from node.config.files import validate
 from node.protocol.spec import Recipe
-from node.protocol.verdicts.momentum import MOST_MOMENTUM, USUAL_MINERS
+from node.protocol.verdicts.momentum import USUAL_MINERS
 from node.runs.provable import LEAST_ROUND_SEQUENCES
 
 Values = dict[str, Any]
@@ -31,7 +31,8 @@ PLANNED_EPOCHS, MOST_EPOCHS = 2, 4
 """A fine-tune is planned for the first. No run is let past the second."""
 USUAL_STEPS = 30
 """The most that a round is planned to take. Miners drift apart in more."""
-BATCH_FACTOR = 0.6
+BATCH_FACTOR, MOST_RATE, MOST_MOMENTUM = 0.6, 0.04, 0.6
+STEADY_BATCH_TOKENS = 512
 SHORTEST_SEQUENCE, LONGEST_SEQUENCE, HELD_OUT_TOKENS = 128, 2048, 65_536
 
 
@@ -61,9 +62,9 @@ def miner_batch(run_tokens: float, miners: int, length: int) -> int:
 
 
 def usual_rate(parameters: int, is_fresh: bool, has_adapters: bool) -> float:
-    """Larger models take smaller steps. Muon's steps are scaled to AdamW's, so both can use it."""
+    """For one miner. Muon's steps are scaled to AdamW's, so both can use it."""
     if is_fresh:
-        rate = min(0.02, 0.014 * (250_000 / parameters) ** 0.3)
+        rate = min(0.012, 0.009 * (250_000 / parameters) ** 0.3)
     else:
         rate = min(3e-3, 2e-4 * sqrt(135e6 / parameters) * (8 if has_adapters else 1))
     return float(f"{rate:.2g}")
@@ -145,20 +146,26 @@ def with_step_sizes(recipe: Recipe, parameters: int, trained: int, miners: int) 
     """How far the inner and the outer optimizer go, and the pieces of `trained` parameters."""
     is_fresh, steps = not recipe.model.pretrained, recipe.training.inner_steps
     rate = usual_rate(parameters, is_fresh, bool(recipe.lora))
+    # The more steps a round has, the steadier its direction is, and the further it can be followed.
+    outer_rate, momentum = 1.0, min(round(0.22 + 0.03 * steps, 2), MOST_MOMENTUM)
+    if not is_fresh:  # A trained model is near a minimum, which the usual step overshoots.
+        outer_rate, momentum = 0.7, 0.3
+        if not recipe.lora:  # The noise of very small batches would undo what it has learned.
+            rate *= min(1, sqrt(recipe.step_tokens / STEADY_BATCH_TOKENS))
+    elif recipe.exchange.codec == "thin":  # Its aggregate grows no steadier with more miners.
+        rate, momentum = 2 / 3 * rate, MOST_MOMENTUM
+    elif recipe.training.optimizer == "muon":
+        # A few of Muon's steps are mostly noise, which the mean of many miners cancels.
+        rate = min(rate * min(max(1, 4 * miners / steps), miners) ** 0.45, MOST_RATE)
+    if miners == 1:
+        outer_rate, momentum = 1.0, 0.0
     training = {
         "optimizer": "muon" if is_fresh else "adamw",
-        "learning_rate": rate,
+        "learning_rate": float(f"{rate:.2g}"),
         "weight_decay": 0.03 if is_fresh else 0.0,
         **rate_schedule(recipe.rounds, steps),
         "final_fraction": 0.02,
     }
-    # The more steps a round has, the steadier its direction is, and the further it can be followed.
-    memory = 0.27 * sqrt(steps)
-    outer_rate, momentum = 1.0, round(min(memory / (1 + memory), MOST_MOMENTUM), 2)
-    if miners == 1:
-        momentum = 0.0
-    elif not is_fresh:  # A trained model is near a minimum, which the usual step overshoots.
-        outer_rate, momentum = 0.7, 0.3
     piece = multiple_of(256, trained / max(8, 4 * miners))
     exchange = {
         "piece_size": min(max(4096, piece), 1 << (22 if trained > 1e10 else 20)),

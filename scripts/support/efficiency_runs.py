@@ -147,7 +147,7 @@ def train(case: Case) -> dict[str, Any]:
     kind = HonestSwarm if is_central else SWARMS[case.method][0]
     made = genesis(case.data, case.model, case.seed)
     is_tuned = bool(spec.model.pretrained)
-    bf16 = is_tuned and has_bf16(torch.device("cpu"))  # Small models are faster without it.
+    bf16 = made.run.spec.genesis.size > 1e6 and has_bf16(torch.device("cpu"))  # Else it is slower.
     swarm = kind(made, spec, list(speeds / speeds.mean()), case.seed, bf16)
     if isinstance(swarm, SparseLoCo):
         swarm.kept = int(case.settings["kept"])

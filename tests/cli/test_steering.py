@@ -119,7 +119,8 @@ def lab(devnet_thread, tmp_path, capsys, monkeypatch):
         "owner": OWNER.hotkey,
         "model": {"config": reference.MODEL | {"num_hidden_layers": 1}},
         "data": {"sources": sources, "sequence_length": 16, "held_out": 4},
-        "training": {"warmup_steps": 0, "decay_rounds": 5},
+        "training": {"warmup_steps": 0, "decay_rounds": 5}
+        | {"inner_steps": 15, "batch_size": 4, "learning_rate": 0.006},
         "validators": {"first": [OWNER.hotkey]},
     }
     (made := Lab(tmp_path, address, spec, capsys)).write_spec()
@@ -194,6 +195,19 @@ def test_genesis_does_not_let_a_run_pay_by_chance(
     code, shown, said = in_process(lab.capsys, "genesis", lab.folder / "run.toml", *where)
     assert told in said and ("Work is not tested" in said) == (outcome is False and bool(told))
     assert code == 78 if outcome is None else json.loads(shown)["tests_work"] is outcome
+
+
+def test_genesis_shows_what_it_derived_and_pins_it(lab, devnet_thread, monkeypatch):
+    monkeypatch.setenv("MUSTER_HUB__TOKEN", devnet_thread[1].host)
+    lab.spec["training"] = {"weight_decay": 0.5}
+    lab.write_spec()
+    where = "--repo", "lab/derived", "--network", lab.address
+    made = "genesis", lab.folder / "run.toml", *where, "--miners", 2
+    said = in_process(lab.capsys, *made)[2]
+    assert "Derived for 2 miners" in said and 'optimizer = "muon"' in said
+    assert "weight_decay" not in said
+    plan = json.loads(in_process(lab.capsys, "plan", *where, "--gpu", "A100", "--json")[1])
+    assert f"inner_steps = {plan['inner_steps']}," in said and plan["rounds"] == 40
 
 
 def test_nothing_is_published_without_a_yes(lab, monkeypatch):

@@ -39,7 +39,9 @@ def test_genesis_pins_a_fine_tunes_own_settings(tmp_path, recipe):
     torch.manual_seed(0)
     fresh.skeleton(MODEL | {"vocab_size": 256}, "cpu").save_pretrained(tmp_path / "base")
     (folder := tmp_path / "genesis").mkdir()
-    spec = create(recipe(TRAINED, data={"held_out": 8}), "a/b", folder).run.spec
+    spec = create(
+        recipe(TRAINED, data={"held_out": 8}, training={"batch_size": 4}), "a/b", folder
+    ).run.spec
     assert (spec.training.optimizer, spec.training.learning_rate) == ("adamw", 3e-3)
     assert (spec.training.weight_decay, spec.exchange.outer_momentum) == (0, 0.3)
     assert (spec.data.sequence_length, spec.data.held_out) == (128, 8)
@@ -57,6 +59,17 @@ def test_genesis_pins_a_fine_tunes_own_settings(tmp_path, recipe):
 def test_the_rate_follows_the_model_and_the_owners_keys_hold(recipe, tables, optimizer, rate):
     training = derived(recipe(TRAINED, **tables), SMOLLM2).training
     assert (training.optimizer, training.learning_rate) == (optimizer, rate)
+
+
+def test_a_full_fine_tune_with_tiny_batches_takes_smaller_steps(recipe):
+    tiny = recipe(TRAINED, data={"sequence_length": 128}, training={"batch_size": 1})
+    assert derived(tiny, SMOLLM2).training.learning_rate == 1e-4
+
+
+def test_many_miners_in_short_rounds_get_a_higher_rate_and_less_momentum(recipe):
+    short, long = (derived(recipe(training={"inner_steps": n}), 250_000, 16) for n in (6, 600))
+    assert (short.training.learning_rate, short.exchange.outer_momentum) == (0.026, 0.4)
+    assert (long.training.learning_rate, long.exchange.outer_momentum) == (0.009, 0.6)
 
 
 def test_every_key_that_is_derived_holds_if_the_owner_sets_it(recipe):
