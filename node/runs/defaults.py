@@ -154,6 +154,8 @@ def with_step_sizes(recipe: Recipe, parameters: int, trained: int, miners: int) 
             rate *= min(1, sqrt(recipe.step_tokens / STEADY_BATCH_TOKENS))
     elif recipe.exchange.codec == "thin":  # Its aggregate grows no steadier with more miners.
         rate, momentum = 2 / 3 * rate, MOST_MOMENTUM
+    elif not recipe.training.warmup_steps:  # Full steps from the first would be rolled back.
+        rate *= 2 / 3
     elif recipe.training.optimizer == "muon":
         # A few of Muon's steps are mostly noise, which the mean of many miners cancels.
         rate = min(rate * min(max(1, 4 * miners / steps), miners) ** 0.45, MOST_RATE)

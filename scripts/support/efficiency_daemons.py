@@ -23,13 +23,13 @@ async def _play(case: Case, folder: Path) -> dict[str, Any]:
     async with swarm.running(recipe):
         await swarm.start_all()
         await swarm.finish()
-    *records, _ = swarm.records()  # The last record only judges the round before it.
-    states = swarm.states()
+    *records, closing = swarm.records()  # The last record only judges the round before it.
+    states, accepted = swarm.states(), sum(len(record.accepted) for record in records)
+    credit = sum(entry.verdict.credit for r in (*records, closing) for entry in r.entries)
     return {
         "loss": records[-1].loss / MICRO,
-        "tokens": sum(len(record.accepted) for record in records)
-        * spec.training.inner_steps
-        * spec.step_tokens,
+        "tokens": accepted * spec.training.inner_steps * spec.step_tokens,
+        "paid_tokens": credit,
         "rounds": len(records),
         "rounds_with_one_state": sum(len(set(states[r.round].values())) == 1 for r in records),
     }

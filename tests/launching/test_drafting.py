@@ -101,7 +101,7 @@ def test_lora_is_chosen_only_where_the_whole_model_would_not_fit(draft, tmp_path
     whole, _ = draft(memory=8 * 10**9)
     adapted, said = draft(memory=3 * 10**9)
     assert not whole.lora and "down_proj" in adapted.lora.modules and "would not fit" in said
-    assert adapted.training.learning_rate > whole.training.learning_rate == 2e-4
+    assert (adapted.training.learning_rate, whole.training.learning_rate) == (1.5e-3, 1.4e-4)
     assert adapted.exchange.piece_size < whole.exchange.piece_size
     with pytest.raises(ConfigError, match=r"even with LoRA, and the machine has 1\.0 GB"):
         draft(memory=10**9)

@@ -167,7 +167,8 @@ def test_the_probe_works_out_the_weights_that_the_updates_were_trained_on(game):
     )
     whole = slice(0, before.layout.size)
     np.testing.assert_allclose(weights[whole], before.weights, atol=1e-6)
-    np.testing.assert_allclose(momentum[whole], 0.6 * before.momentum, atol=1e-6)
+    decay = game.run.spec.exchange.outer_momentum
+    np.testing.assert_allclose(momentum[whole], decay * before.momentum, atol=1e-6)
 
 
 def test_an_audit_refuses_a_slanted_record(game):

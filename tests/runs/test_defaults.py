@@ -70,6 +70,8 @@ def test_many_miners_in_short_rounds_get_a_higher_rate_and_less_momentum(recipe)
     short, long = (derived(recipe(training={"inner_steps": n}), 250_000, 16) for n in (6, 600))
     assert (short.training.learning_rate, short.exchange.outer_momentum) == (0.026, 0.4)
     assert (long.training.learning_rate, long.exchange.outer_momentum) == (0.009, 0.6)
+    abrupt = recipe(training={"inner_steps": 6, "warmup_steps": 0})
+    assert derived(abrupt, 250_000, 16).training.learning_rate == 0.006
 
 
 def test_every_key_that_is_derived_holds_if_the_owner_sets_it(recipe):
