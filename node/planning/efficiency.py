@@ -17,10 +17,10 @@ SOURCE = (
     "fitted to scripts/bench-efficiency, whose models are small and train from scratch, "
     "with the critical batch size of arXiv 2505.13738"
 )
-WASTE = 0.1
+WASTE = 0.08
 """The tokens that averaging wastes for each useful one: two miners, 128 rounds, no overlap."""
 MINERS_POWER, ROUNDS_POWER = 0.8, 0.5
-OVERLAP_WASTE = 1.0
+OVERLAP_WASTE = 2.5
 """How much more it would waste if every step were taken on old weights."""
 DOUBT = 2
 """The true waste may be this many times as large, or as small."""
