@@ -50,9 +50,8 @@ def data(options: Options) -> None:
 
                 parameters = (facts := surveying.model_facts(model)).parameters
                 recipe = surveying.with_sequences(recipe, facts, tokenizer)
-    pinned = read_data(
-        recipe := defaults.with_held_out(recipe), tokenizer, data_hub_of(options, hub)
-    )
+    recipe = defaults.with_held_out(recipe)
+    pinned = read_data(recipe, tokenizer, data_hub_of(options, hub))
     expected = defaults.expected_by(recipe, options.miners)
     recipe = defaults.with_lengths(recipe, parameters, pinned.sequences, expected)
     found = report.report(pinned, recipe, options.miners or 1)

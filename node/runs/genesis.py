@@ -68,10 +68,8 @@ def create(
     with TemporaryDirectory() as scratch:
         start = starting_model.fetch(recipe.model, model_hub or hub, Path(scratch))
         stock, tokenizer = save_tokenizer(start.spec, folder)
-        facts, expected = (
-            surveying.model_facts(start.spec),
-            expected or defaults.expected_by(recipe),
-        )
+        facts = surveying.model_facts(start.spec)
+        expected = expected or defaults.expected_by(recipe)
         recipe = surveying.with_sequences(recipe, facts, tokenizer)
         data = read_data(recipe, tokenizer, hub)
         recipe = defaults.with_lengths(recipe, facts.parameters, data.sequences, expected)
