@@ -144,7 +144,10 @@ def _report(found: Any) -> None:
     def link(node: str) -> str:
         up, down = (figure(found[f"{node}_{way}_mbit"]) for way in ("upload", "download"))
         disk, written = found[f"{node}_disk_gb"], amount(found[f"{node}_written_gb_per_day"] * 1e9)
-        return f"{up} Mbit/s up, {down} down, and {disk:g} GB of disk; writes {written} a day"
+        return (
+            f"{up} Mbit/s up, {down} down, {found[f'{node}_gpu_gb']:g} GB on its GPU and "
+            f"{disk:g} GB of disk; writes {written} a day"
+        )
 
     def length(hours: float) -> str:
         return f"{figure(hours / 24)} days" if hours >= 48 else f"{figure(hours)} hours"

@@ -24,7 +24,7 @@ from node.runs.learning import obstacles_to_learning
 from node.training import fresh
 from node.training.flops import forward_flops
 from node.training.model import LanguageModel, with_adapters
-from node.training.needs import Needs
+from node.training.needs import DEVICE_OVERHEAD, Needs
 
 KEPT_ROUNDS = 4
 """The default of `storage.keep_rounds`."""
@@ -69,7 +69,7 @@ def plan_run(
     money: Money | None,
 ) -> dict[str, Any]:
     """A swarm without speeds gets those of the named GPUs, or else of the table's machines."""
-    spec, swarm, parameters = scenario.recipe, scenario.swarm, needs.frozen or needs.trained
+    spec, swarm, parameters = scenario.recipe, scenario.swarm, needs.parameters
     known = machines(spec, name_with_size(needs.config, parameters), table) if table else {}
     named = (gpus.tokens_per_second(name, scenario.forward_flops) for name in named_gpus)
     speeds = (*swarm.speeds, *map(round, named))
@@ -88,7 +88,7 @@ def plan_run(
         "miners": swarm.miners,
         "validators": swarm.validators,
         "tokens_per_second": speeds,
-        **_verdict(scenario, parameters, money),
+        **_verdict(scenario, needs, named_gpus, money),
         "averaged_updates": averaged_updates(scenario),
         "probed_updates": scenario.probed,
         "inner_steps": steps,
@@ -101,6 +101,8 @@ def plan_run(
         "update_bytes": scenario.update_bytes,
         "aggregate_bytes": scenario.aggregate_bytes,
         **links.needed_mbit(scenario),
+        "miner_gpu_gb": round((needs.device(True, False) + DEVICE_OVERHEAD) / 1e9, 1),
+        "validator_gpu_gb": round((needs.device(False, True) + DEVICE_OVERHEAD) / 1e9, 1),
         "miner_disk_gb": round(needs.disk(True, False, 1, KEPT_ROUNDS) / 1e9, 1),
         "validator_disk_gb": round(
             needs.disk(False, True, scenario.delivered, KEPT_ROUNDS) / 1e9, 1
@@ -115,7 +117,7 @@ def plan_run(
         "hub_api_calls_per_5_minutes": upkeep.hub_api_calls(scenario),
         "hub_downloads_per_5_minutes": max(upkeep.hub_downloads(scenario)),
         "hardware": [asdict(each) for each in hardware(scenario, needs, known)],
-        "suggested": {"spec": settings(better), **_verdict(better, parameters, money)},
+        "suggested": {"spec": settings(better), **_verdict(better, needs, named_gpus, money)},
     }
 
 
@@ -123,7 +125,9 @@ def _hours(scenario: Scenario) -> float:
     return scenario.recipe.rounds * scenario.round_seconds / 3600
 
 
-def _verdict(scenario: Scenario, parameters: int, money: Money | None) -> dict[str, Any]:
+def _verdict(
+    scenario: Scenario, needs: Needs, named_gpus: Sequence[str], money: Money | None
+) -> dict[str, Any]:
     spec, schedule, hours = scenario.spec, scenario.spec.schedule, _hours(scenario)
     training, useful = efficiency.training_of(scenario), efficiency.useful_tokens(scenario)
     step_tokens, speed = round(training.step_tokens), efficiency.machine_speed(scenario)
@@ -144,7 +148,8 @@ def _verdict(scenario: Scenario, parameters: int, money: Money | None) -> dict[s
         },
         "problems": [
             *problems(scenario),
-            *obstacles_to_learning(spec, parameters, step_tokens),
+            *gpus.too_small(named_gpus, needs),
+            *obstacles_to_learning(spec, needs.parameters, step_tokens),
             *_poor_bargains(scenario, alone, money),
         ],
         "rounds": spec.rounds,

@@ -97,6 +97,11 @@ class Needs:
     frozen: int = 0
 
     @property
+    def parameters(self) -> int:
+        """The model's, without any adapters."""
+        return self.frozen or self.trained
+
+    @property
     def update(self) -> int:
         return sum(Exchange(self.spec.exchange, self.trained).sizes)
 

@@ -24,7 +24,7 @@ from node.exchange.layout import Layout, Vector, layer_of
 from node.exchange.state import State
 from node.planning.bench import device_name
 from node.planning.bench_judging import LEAST_SAMPLES, time_judging
-from node.planning.gpus import PEAK_TFLOPS
+from node.planning.gpus import GPUS
 from node.protocol.errors import MusterError
 from node.protocol.spec import DataSpec, ExchangeSpec, TrainingSpec
 from node.protocol.units import FACTOR_UNIT
@@ -55,7 +55,7 @@ class Subject:
         self.device = device = pick_device(options["device"])
         on_gpu, name = device.type == "cuda", device_name(device)
         self.bf16, self.recipe = on_gpu and has_bf16(device), load_recipe(SPEC)
-        known = (peak for gpu, peak in PEAK_TFLOPS.items() if gpu in name)
+        known = (gpu.peak_tflops for make, gpu in GPUS.items() if make in name)
         self.peak = options["peak_tflops"] or next(known, None)
         if options["size"] == "full" or (on_gpu and not options["size"]):
             config, rows = fresh.described(self.recipe.model), 64

@@ -155,6 +155,21 @@ def test_gpus_can_be_named_as_people_write_them(capsys):
     assert two == pytest.approx(2 * one, abs=1)
 
 
+def test_a_plan_counts_the_gpus_memory_as_doctor_does(capsys):
+    found = planned(capsys, "--miners", 64, "--gpu", "RTX-4090")
+    assert (found["miner_gpu_gb"], found["validator_gpu_gb"]) == (16.0, 19.4)
+    assert "cannot hold" not in str(found["problems"])
+
+
+def test_a_gpu_that_cannot_hold_the_run_is_a_problem_that_no_schedule_mends(tmp_path, capsys):
+    config = load_recipe(LLAMA).model.config | {"num_hidden_layers": 100}
+    spec = write_spec(tmp_path, model={"config": config})
+    found = planned(capsys, "--gpu", "RTX-4090", "2x4090", "8x4090", "A100", spec=spec)
+    for plan in (found, found["suggested"]):
+        small = [problem.split()[0] for problem in plan["problems"] if "cannot hold" in problem]
+        assert small == ["RTX-4090", "2x4090"]
+
+
 def test_a_swarm_is_set_beside_one_machine(capsys):
     found = planned(capsys, "--miners", 64, "--gpu", "A100", "--price", 2, "--validator-price", 0)
     (low, high), alone = found["efficiency_range"], found["one_machine"]
