@@ -77,4 +77,4 @@ class RunData:
         return HubClient(options.endpoint, secret(options.token), options.timeout)
 
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer.of_run(self.run, self.genesis)
+        return Tokenizer.of_run(self.run.spec.genesis, self.genesis)

@@ -49,7 +49,7 @@ class DataAccess:
 
     def for_run(self, run: Run, genesis: Path, round_number: int = 1) -> Corpus:
         """The data of this round. `genesis` is a folder with the run's tokenizer."""
-        return self.for_spec(run.spec_in(round_number), Tokenizer.of_run(run, genesis))
+        return self.for_spec(run.spec_in(round_number), Tokenizer.of_run(run.spec.genesis, genesis))
 
     def for_spec(self, spec: RunSpec, tokenizer: Tokenizer) -> Corpus:
         return combined(

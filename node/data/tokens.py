@@ -13,7 +13,7 @@ from node.data.chats import Chat, is_learned
 from node.data.masks import as_document, masked
 from node.data.passages import Passage
 from node.data.turns import Turns
-from node.protocol.run import Run
+from node.protocol.spec import Genesis
 
 Tokens = NDArray[np.uint32]
 END_OF_TEXT, END_BYTE = "<|endoftext|>", 0xFF
@@ -55,10 +55,9 @@ class Tokenizer:
             self._closing.append(self.separator)
 
     @classmethod
-    def of_run(cls, run: Run, genesis: Path) -> "Tokenizer":
+    def of_run(cls, pinned: Genesis, folder: Path) -> "Tokenizer":
         """From a folder that holds the files of any of the run's checkpoints."""
-        pinned = run.spec.genesis
-        return cls(None if pinned.byte_tokens else genesis, pinned.separator)
+        return cls(None if pinned.byte_tokens else folder, pinned.separator)
 
     def encode(self, texts: list[str]) -> list[Tokens]:
         """Without any token before or after them."""

@@ -37,7 +37,11 @@ class Judges:
             self._data, self._has_data = data_of(spec), False
             if self.access.path or not spec.data.is_local:
                 try:
-                    self._use(self.access.for_spec(spec, Tokenizer.of_run(self.run, self.genesis)))
+                    self._use(
+                        self.access.for_spec(
+                            spec, Tokenizer.of_run(self.run.spec.genesis, self.genesis)
+                        )
+                    )
                 except ConfigError as error:
                     if not spec.owner:
                         raise

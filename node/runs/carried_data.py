@@ -26,7 +26,7 @@ class CarriedData:
         self.folder, self._opened = folder, opened
         shutil.copytree(genesis, folder, copy_function=_copy_or_link)
         self._genesis = pinned = describe_anew(folder, opened.run.spec.genesis)
-        self._tokenizer = Tokenizer(None if pinned.byte_tokens else folder, pinned.separator)
+        self._tokenizer = Tokenizer.of_run(pinned, folder)
         self._read: dict[Hashable, Pinned] = {}
 
     def _pinned(self, spec: RunSpec) -> Pinned:

@@ -61,7 +61,7 @@ class OpenedRun:
         return run
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.of_run(self.run, self.description)
+        return Tokenizer.of_run(self.run.spec.genesis, self.description)
 
     def owners_key(self) -> Key:
         if not (owner := self.run.spec.owner):

@@ -201,7 +201,7 @@ def test_each_run_of_a_repo_can_be_named_and_the_newest_is_the_default(runs, tmp
 def test_a_tag_is_measured_on_the_data_of_its_round(runs, tmp_path):
     game, spec = runs.game, runs.game.run.spec
     other = spec.data.model_copy(update={"path": str(STDLIB / "typing.py"), "digest": None})
-    data = pin(other, Tokenizer.of_run(game.run, runs.start), None)
+    data = pin(other, Tokenizer.of_run(game.run.spec.genesis, runs.start), None)
     pins = spec.genesis.model_copy(update={"data": data.corpus.digest})
     changes = changes_between(spec, spec.model_copy(update={"data": data.spec, "genesis": pins}))
     signed = seal(next_amendment(game.run, changes, 2), key("owner")).raw.decode()
