@@ -2,13 +2,28 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from node.protocol.errors import Unavailable
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 PARALLEL = 8
+
+
+class OwnThread:
+    """Runs blocking work in order, on one thread.
+
+    Work that was cancelled goes on in that thread, so whatever comes next queues behind it.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._thread = ThreadPoolExecutor(1, name)
+
+    async def __call__(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
 
 async def for_each(

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
+from node.concurrency import OwnThread
 from node.exchange.exchange import exchange_for
 from node.failures.reporting import tolerating
 from node.following.follower import Follower
@@ -25,13 +24,8 @@ from node.store.database import Database
 from node.validator.fetching import gather
 from node.validator.held_updates import HeldUpdates
 
-T = TypeVar("T")
-_THREAD = ThreadPoolExecutor(1, "judging")
+on_device = OwnThread("judging")
 """A probe cannot be interrupted. Whatever needs the device next waits for it here."""
-
-
-async def on_device(work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_THREAD, work)
 
 
 @dataclass(eq=False, kw_only=True)
