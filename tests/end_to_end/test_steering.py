@@ -34,11 +34,11 @@ async def test_a_partner_under_torchrun_follows_new_data_and_then_the_successor(
     owner, spec = ("--config", tmp_path / "owner.toml"), tmp_path / "run.toml"
     partner = tmp_path / "miner.toml"
 
-    async def muster(*arguments, **environment):
+    async def muster(*arguments, code=0, **environment):
         (output := tmp_path / "said.txt").unlink(missing_ok=True)
         child = swarm.children.fork(arguments, output, environment)
         await swarm.until(lambda: child.poll() is not None)
-        assert child.returncode == 0, output.read_text()
+        assert child.returncode == code, output.read_text()
         return output.read_text()
 
     def edit(**changes):
@@ -82,6 +82,9 @@ async def test_a_partner_under_torchrun_follows_new_data_and_then_the_successor(
         said = await muster("audit", *owner, "--repo", swarm.repo(0), "--data", copies)
         assert "4 of 4 rounds judge the same again" in said
         assert "1 amendments are the owner's" in said
+        # An A100 would idle in this run, which is a problem.
+        said = await muster("plan", *owner, "--repo", swarm.repo(0), "--gpu", "A100", code=1)
+        assert "4 rounds and 8 steps" in said
 
         edit(name="next", rounds=50)
         host = load_config(owner[1]).hub.token.get_secret_value()
