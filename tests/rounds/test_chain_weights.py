@@ -5,6 +5,7 @@ import pytest
 from node.devnet.writes import Writes
 from node.observe.events import Alert, Judged, PayEnds, Trouble, Void, WeightsSet
 from node.protocol.rewards import same_weights
+from node.protocol.schedule import EPOCH_BLOCKS
 from tests.sim.world import Actor
 from tests.support import play_through, play_until
 
@@ -87,16 +88,24 @@ def test_weights_that_the_chain_drops_in_silence_raise_an_alert(world, monkeypat
 
 @pytest.mark.parametrize("commit_reveal", [False, True])
 def test_evicting_paid_miners_raises_no_alert(world, commit_reveal):
-    """The chain zeroes the weights on a recycled UID, so they never read back as they were set."""
-    w = world("validator", "miner", "miner", rounds=30)
+    """The chain zeroes the weights on a recycled UID, so they never read back as they were set.
+
+    Hidden weights are revealed at an epoch, so that is when a miner is evicted under commit-reveal.
+    The last miner leaves early, and its fading share makes each round's weights unlike any other's.
+    """
+    w = world("validator", "miner", "miner", "miner", rounds=30, scoring={"average_rounds": 100})
     w.chain.ledger.change(commit_reveal=commit_reveal)
+    tallies = [w.round(number).tally + 2 for number in range(4, 24, 2)]
+    epochs = range(EPOCH_BLOCKS, w.round(28).tally, EPOCH_BLOCKS)
 
     async def script():
         w.start()
-        for number in range(4, 24, 2):
-            await w.chain.reached(w.round(number).tally + 2)
+        await w.chain.reached(w.round(3).tally)
+        await w.crash(w.actors[3])
+        for block in epochs if commit_reveal else tallies:
+            await w.chain.reached(block)
             await w.crash(w.actors[2])
-            w.actors[2] = Actor(f"heir-{number}", "miner")
+            w.actors[2] = Actor(f"heir-{block}", "miner")
             w.register(w.actors[2], replace=2)
             w.promises.turnovers.add(2)
             w.promises.disturb(w.actors[2].key.hotkey, w.chain.final, w.chain.final + 10)
