@@ -37,11 +37,8 @@ class Judges:
             self._data, self._has_data = data_of(spec), False
             if self.access.path or not spec.data.is_local:
                 try:
-                    self._use(
-                        self.access.for_spec(
-                            spec, Tokenizer.of_run(self.run.spec.genesis, self.genesis)
-                        )
-                    )
+                    tokenizer = Tokenizer.of_run(self.run.spec.genesis, self.genesis)
+                    self._use(self.access.for_spec(spec, tokenizer))
                 except ConfigError as error:
                     if not spec.owner:
                         raise

@@ -89,10 +89,8 @@ class Evaluator:
             self._model = run.id, LanguageModel.load(base, self._device, run.spec.lora)
         spec = run.spec_in(max(1, head.round))
         if self._corpus is None or self._corpus[0] != data_of(spec):
-            self._corpus = (
-                data_of(spec),
-                self._open(run, spec, Tokenizer.of_run(run.spec.genesis, genesis)),
-            )
+            tokenizer = Tokenizer.of_run(run.spec.genesis, genesis)
+            self._corpus = data_of(spec), self._open(run, spec, tokenizer)
         return self._model[1], self._corpus[1]
 
     def _open(self, run: Run, spec: RunSpec, tokenizer: Tokenizer) -> Corpus:
