@@ -8,7 +8,7 @@ from node.planning.scenario import Scenario
 from node.planning.speed import Prediction, SpeedModel
 from node.planning.throughput import Row
 from node.protocol.spec import Recipe
-from node.training.needs import DEVICE_OVERHEAD, Needs
+from node.training.needs import Needs
 
 Machines = dict[tuple[str, int], Prediction]
 """The speed of each kind and number of GPUs."""
@@ -58,7 +58,7 @@ def hardware(scenario: Scenario, needs: Needs, found: Machines) -> Iterator[Hard
             steps,
             steps == scenario.spec.training.inner_steps,
             round(averaged_tokens(scenario, speed) / (speed * scenario.round_seconds), 3),
-            round((needs.device(True, False, count) + DEVICE_OVERHEAD) / 1e9, 1),
+            needs.gpu_gb(True, False, count),
             prediction.extrapolated,
             prediction.notes,
         )

@@ -24,7 +24,7 @@ from node.runs.learning import obstacles_to_learning
 from node.training import fresh
 from node.training.flops import forward_flops
 from node.training.model import LanguageModel, with_adapters
-from node.training.needs import DEVICE_OVERHEAD, Needs
+from node.training.needs import Needs
 
 KEPT_ROUNDS = 4
 """The default of `storage.keep_rounds`."""
@@ -101,8 +101,8 @@ def plan_run(
         "update_bytes": scenario.update_bytes,
         "aggregate_bytes": scenario.aggregate_bytes,
         **links.needed_mbit(scenario),
-        "miner_gpu_gb": round((needs.device(True, False) + DEVICE_OVERHEAD) / 1e9, 1),
-        "validator_gpu_gb": round((needs.device(False, True) + DEVICE_OVERHEAD) / 1e9, 1),
+        "miner_gpu_gb": needs.gpu_gb(True, False),
+        "validator_gpu_gb": needs.gpu_gb(False, True),
         "miner_disk_gb": round(needs.disk(True, False, 1, KEPT_ROUNDS) / 1e9, 1),
         "validator_disk_gb": round(
             needs.disk(False, True, scenario.delivered, KEPT_ROUNDS) / 1e9, 1

@@ -147,6 +147,10 @@ class Needs:
         work = [self._training(bf16, lean)] * trains + [self._judging(bf16, lean)] * validates
         return max(((resting + spread) // gpus + whole for spread, whole in work), default=0)
 
+    def gpu_gb(self, trains: bool, validates: bool, gpus: int = 1) -> float:
+        """As plans show it, with what CUDA itself takes."""
+        return round((self.device(trains, validates, gpus) + DEVICE_OVERHEAD) / 1e9, 1)
+
     def _training(self, bf16: bool, lean: bool) -> tuple[int, int]:
         """The bytes that several devices share, and those that each has in full."""
         kept = activation_bytes(self.config, self.spec.data.sequence_length, True, bf16)
