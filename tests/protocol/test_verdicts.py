@@ -9,7 +9,7 @@ from node.protocol.explanation import explain
 from node.protocol.head import Head
 from node.protocol.record import Outcome
 from node.protocol.rewards import weights
-from node.protocol.units import FACTOR_UNIT
+from node.protocol.units import FACTOR_UNIT, MICRO
 from tests.support import ERROR, ROUND_TOKENS, decide, key, make_run, probed, settled, verdict
 
 START = Head(make_run())
@@ -254,6 +254,48 @@ def test_updates_that_had_a_round_rolled_back_are_not_paid_for_it():
     head = decide(rounds(START, 2, *PEERS), [probed(1), *swollen], outcome=Outcome.ROLLED_BACK)
     assert [result(head, uid) for uid in (1, 2, 3)] == ["passed", "overshot", "overshot"]
     assert [total(head, uid) // ROUND_TOKENS for uid in (1, 2, 3)] == [3, 2, 2]
+
+
+def unsure(uid, gain, gain_error, curvature, curvature_error, effect=3.0):
+    finding = probed(uid, effect, gain=gain, curvature=curvature)
+    errors = {"gain_error": gain_error, "curvature_error": curvature_error}
+    errors = {name: round(error * MICRO) for name, error in errors.items()}
+    return finding.model_copy(update={"probe": finding.probe.model_copy(update=errors)})
+
+
+@pytest.mark.parametrize("effect", [3.0, None])
+def test_nobody_is_blamed_for_a_rollback_when_the_updates_differ_by_chance(effect):
+    """The probes are those of two honest partners, on data that had no more to teach."""
+    start = Head(make_run(scoring={"test_work": bool(effect)}))
+    pair = [
+        unsure(0, -0.018865, 0.018282, 0.109425, 0.045788, effect),
+        unsure(1, 0.007470, 0.011783, 0.102964, 0.031248, effect),
+    ]
+    before = rounds(start, 2, probed(0, effect), probed(1, effect))
+    head = decide(before, pair, outcome=Outcome.ROLLED_BACK, loss_rise=103_371)
+    assert total(head, 0) == total(head, 1) == 3 * ROUND_TOKENS
+    assert decide(head, pair).norm == head.norm // 2
+
+
+@pytest.mark.parametrize("curvature", [0.05, 0.1, 0.2, 0.4, 1.0])
+def test_trusted_partners_lose_no_pay_to_a_rate_that_is_too_high(curvature):
+    start, random = Head(make_run(scoring={"test_work": False})), Random(0)
+    for _ in range(50):
+        pair = [
+            unsure(uid, random.gauss(0.01, 0.01), 0.01, random.gauss(curvature, 0.03), 0.03, None)
+            for uid in (0, 1)
+        ]
+        head = decide(start, pair, outcome=Outcome.ROLLED_BACK)
+        assert total(head, 0) == total(head, 1) == ROUND_TOKENS
+
+
+def test_damage_that_only_some_texts_show_is_no_excuse_for_a_rollback():
+    """Such damage has large errors of its own."""
+    before = rounds(START, 2, probed(0), *PEERS)
+    one = decide(before, [unsure(0, 0, 1, 5, 5), *PEERS], outcome=Outcome.ROLLED_BACK)
+    assert result(one, 0) == "harmful"
+    most = [unsure(uid, 0, 1, 5, 5) for uid in (0, 2, 3)]
+    assert result(decide(before, [probed(1), *most], outcome=Outcome.ROLLED_BACK), 0) == "overshot"
 
 
 def test_a_trusted_hotkey_is_paid_its_claim_and_still_checked_for_harm():

@@ -34,6 +34,11 @@ def rise(probe: Probe, step: float) -> float:
     return (probe.curvature * step - slope) * step / MICRO
 
 
+def doubt(probe: Probe) -> float:
+    """The most that chance can have added to the rise of a whole step, in nats."""
+    return CLEARLY * (4 * probe.gain_error + 0.75 * probe.curvature_error) / MICRO
+
+
 @dataclass(frozen=True)
 class UsualStep:
     """What a round's typical update does. It decides weights in the aggregate, and never pay."""

@@ -8,8 +8,8 @@ from node.protocol.head import Head
 from node.protocol.messages import steps_in
 from node.protocol.record import Entry, Finding, Outcome, Record, Result, Review
 from node.protocol.spec import RunSpec
-from node.protocol.units import FACTOR_UNIT, MICRO
-from node.protocol.verdicts import credit, harm, shares
+from node.protocol.units import MICRO
+from node.protocol.verdicts import blame, credit, harm, shares
 from node.protocol.verdicts.credit import Claim, FullWork
 
 KNOWN_TO_WORK = 2.5
@@ -68,9 +68,10 @@ def review_all(
     everyone = [(case, 1) for case in cases.values()]
     probes = [(case.probe, say) for case, say in models or everyone if case.probe]
     usual = harm.usual_step(spec.scoring, probes)
-    culprits = _culprits(spec, record, cases)
+    undone = _undone(record, cases)
+    culprits, too_long = blame.culprits(spec.scoring, undone), blame.too_long(spec.scoring, undone)
     for hotkey, case in cases.items():
-        standing, result, estimate = _review(spec, record, case, full, usual)
+        standing, result, estimate = _review(spec, case, full, usual, hotkey in too_long)
         result = Result.HARMFUL if hotkey in culprits else result
         confidence = round(standing.account.confidence * MICRO)
         if result in (Result.UNPROVEN, Result.HARMFUL):
@@ -107,24 +108,16 @@ def _models(cases: Mapping[str, _Case]) -> list[tuple[_Case, int]]:
     return [(cases[hotkey], say) for hotkey, say in shares.voices(known).items()]
 
 
-def _culprits(spec: RunSpec, record: Record, cases: Mapping[str, _Case]) -> set[str]:
-    """The updates whose own part of a step that was rolled back does much of the damage.
-
-    If those are most of the aggregate, the step was too long, and nobody is to blame.
-    """
-    found = {
-        hotkey: share
+def _undone(record: Record, cases: Mapping[str, _Case]) -> blame.Undone:
+    return {
+        hotkey: (case.probe, case.entry.verdict.share)
         for hotkey, case in cases.items()
-        if record.outcome is Outcome.ROLLED_BACK and case.probe
-        if (share := case.entry.verdict.share / FACTOR_UNIT)
-        # With its momentum, the outer step is up to twice as long as the aggregate.
-        if 2 * harm.rise(case.probe, min(1, 2 * share)) > spec.scoring.max_loss_rise
+        if record.outcome is Outcome.ROLLED_BACK and case.probe and case.entry.is_accepted
     }
-    return set(found) if sum(found.values()) <= 1 / 2 else set()
 
 
 def _review(
-    spec: RunSpec, record: Record, case: _Case, full: FullWork | None, usual: harm.UsualStep
+    spec: RunSpec, case: _Case, full: FullWork | None, usual: harm.UsualStep, overshot: bool
 ) -> tuple[Standing, Result, int]:
     """The standing as if the update had passed, the result, and the tokens it seems to hold."""
     before, probe = case.before, case.probe
@@ -133,8 +126,6 @@ def _review(
 
     account, estimate, refuted = _with_work(case, full)
     recent_harm, harmful = harm.assess(spec.scoring, probe, before.harm)
-    was_undone = record.outcome is Outcome.ROLLED_BACK and case.entry.is_accepted
-    overshot = was_undone and harm.rise(probe, 1) > spec.scoring.max_loss_rise
     if overshot:
         claimed = max(account.paid, account.claimed - case.tokens)
         account = account.model_copy(update={"claimed": claimed})
