@@ -10,7 +10,7 @@ from math import ceil
 import torch
 
 from node.protocol.errors import ConfigError
-from node.protocol.spec import LoraSpec, Recipe
+from node.protocol.spec import LoraSpec, Recipe, bounded_batch
 from node.runs.defaults import MOST_EPOCHS, Values, multiple_of
 from node.runs.surveying import ModelFacts
 from node.training.devices import has_bf16, pick_device
@@ -62,7 +62,7 @@ def lengths(
     own, training, length = chosen.get("training", {}), draft.training, draft.data.sequence_length
     most = max(2, (16_384 if machine.is_gpu else 512) // length)
     batch = min(max(2, sequences // LEAST_STEPS_AN_EPOCH), most)
-    batch = min(max(batch, training.min_batch_size or 1), training.max_batch_size or 100_000)
+    batch = bounded_batch(batch, training.min_batch_size, training.max_batch_size)
     batch = training.batch_size if "batch_size" in own else batch
     drawn: float = MOST_EPOCHS * sequences
     if not machine.is_gpu:

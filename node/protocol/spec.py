@@ -150,8 +150,12 @@ class LoraSpec(Model):
     """If this is empty, peft chooses for the architecture: the query and value projections."""
 
 
-def _batch_within_bounds(fields: dict[str, Any]) -> int:
-    return int(min(max(4, fields["min_batch_size"] or 1), fields["max_batch_size"] or 100_000))
+def bounded_batch(batch: int, least: int | None, most: int | None) -> int:
+    return min(max(batch, least or 1), most or 100_000)
+
+
+def _default_batch(fields: dict[str, Any]) -> int:
+    return bounded_batch(4, fields["min_batch_size"], fields["max_batch_size"])
 
 
 class TrainingSpec(Model):
@@ -161,7 +165,7 @@ class TrainingSpec(Model):
     min_batch_size: Annotated[int, Field(ge=1, le=100_000)] | None = absent_unless_set()
     max_batch_size: Annotated[int, Field(ge=1, le=100_000)] | None = absent_unless_set()
     """Within these bounds, each miner sizes its batches so that its steps fill the round."""
-    batch_size: int = Field(default_factory=_batch_within_bounds, ge=1, le=100_000)
+    batch_size: int = Field(default_factory=_default_batch, ge=1, le=100_000)
     swarm_batch_tokens: Annotated[int, Field(ge=1, le=10**18)] | None = absent_unless_set()
     """If set, a round's steps follow the swarm's speed, so that one step has about these tokens."""
     optimizer: Literal["muon", "adamw"] = "muon"

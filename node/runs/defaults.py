@@ -10,7 +10,7 @@ from math import ceil, floor, log2, sqrt
 from typing import Any
 
 from node.config.files import validate
-from node.protocol.spec import Recipe
+from node.protocol.spec import Recipe, bounded_batch
 from node.protocol.verdicts.momentum import USUAL_MINERS
 from node.runs.provable import LEAST_ROUND_SEQUENCES
 
@@ -126,7 +126,7 @@ def with_lengths(
     in_a_round = max(LEAST_ROUND_SEQUENCES, tokens / recipe.rounds / miners / length)
     if "inner_steps" in own:
         batch = max(ceil(LEAST_ROUND_SEQUENCES / training.inner_steps), batch)
-    batch = min(max(batch, training.min_batch_size or 1), training.max_batch_size or 100_000)
+    batch = bounded_batch(batch, training.min_batch_size, training.max_batch_size)
     batch = training.batch_size if "batch_size" in own else batch
     least = training.overlap_steps if "overlap_steps" in own else 1
     steps = max(min(ceil(in_a_round / batch), USUAL_STEPS), least)
