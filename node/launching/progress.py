@@ -37,8 +37,10 @@ class Progress:
         self.fruitless = 0
         """The rounds in a row that should have changed the weights, and did not."""
         self._read = folder.log.stat().st_size if folder.log.exists() else 0
+        self._is_resumed = bool(self._read)
         self._round_seconds: deque[float] = deque(maxlen=5)
-        self._round_began = 0.0
+        self._round_began: float | None = None
+        """None in the round that a launch resumes in, of which it sees only the end."""
         self._troubles: set[str] = set()
         if folder.database.exists():
             self._add_records(lambda _: None)
@@ -52,9 +54,10 @@ class Progress:
     def _tell(self, event: dict[str, Any]) -> None:
         match event["event"]:
             case "started":
-                self.has_started, self._round_began = True, monotonic()
                 self._say(f"Status page: {event['page']}")
                 self._add_records(self._say)
+                self.has_started = True
+                self._round_began = None if self._is_resumed else monotonic()
             case "applied":
                 self._add_records(self._say)
             case "trained" if event["seconds"] > QUIET_SECONDS:
@@ -86,9 +89,10 @@ class Progress:
         self.is_void = False
         waits = any(entry.verdict.reason in _WAITING for entry in record.entries)
         paused = head.run.spec_in(head.round).paused or self._node.folder.paused.exists()
-        if (learned := record.outcome is Outcome.APPLIED) and self.has_started:
+        if (learned := record.outcome is Outcome.APPLIED) and self._round_began is not None:
             self._round_seconds.append(monotonic() - self._round_began)
-        self._round_began = monotonic()
+        if self.has_started:
+            self._round_began = monotonic()
         self.is_resting = not (learned or head.is_trained) and (waits or paused)
         self.fruitless = 0 if learned or self.is_resting else self.fruitless + 1
 
