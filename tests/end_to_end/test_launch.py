@@ -4,6 +4,7 @@ import json
 import random
 import re
 import signal
+import string
 import subprocess
 from contextlib import ExitStack
 
@@ -21,10 +22,13 @@ ROUNDS = 60
 
 
 def chats_of_noise():
-    """Beyond their form, they can only be learned by heart."""
+    """Beyond their form, they can only be learned by heart.
+
+    With so many letters that is quick, and the held-out loss soon rises far beyond its noise.
+    """
     draws = random.Random(0)
     for number in range(100):
-        answer = "".join(draws.choices("abcdefgh", k=12))
+        answer = "".join(draws.choices(string.ascii_letters, k=12))
         turns = ("user", f"{number}?"), ("assistant", answer)
         yield {"messages": [{"role": role, "content": text} for role, text in turns]}
 
